@@ -1,0 +1,1 @@
+"""Inlaid runs language models that see, hear and speak."""

@@ -1,0 +1,13 @@
+"""Every failure that Inlaid reports. A message is one line: the input, the cause, the remedy."""
+
+
+class InlaidError(Exception):
+    """A request or a model could not be served; the message says why."""
+
+
+class InputError(InlaidError):
+    """The caller's input is at fault: a file, a message or an option."""
+
+
+class CheckpointError(InlaidError):
+    """A model cannot be found, read or run as published."""
