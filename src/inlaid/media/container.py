@@ -1,0 +1,82 @@
+"""Opening audio and video with FFmpeg, confined to the bytes of the input."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TypeVar, cast
+
+import av
+from av.container import InputContainer
+from av.stream import Discard, Disposition, Stream
+
+from inlaid.media import limits
+from inlaid.media.content import Reader, damaged
+from inlaid.media.refusal import reason
+from inlaid.media.signatures import is_recording, unreadable
+from inlaid.media.stated_size import stated_size
+
+# Names no protocol, and nested demuxers inherit it: playlists and references can open nothing.
+_NO_PROTOCOLS = {"protocol_whitelist": "none"}
+_LEAST_PRESENT = 0.9  # a recording that lost only its last moments is still of use
+
+_S = TypeVar("_S", bound=Stream)
+
+
+def decoder_options() -> dict[str, str]:
+    """Holds FFmpeg to the frame limit when a stream outgrows its header."""
+    return {"max_pixels": str(limits.FRAME_PIXELS)}
+
+
+@contextmanager
+def open_container(reader: Reader, wanted: str) -> Iterator[InputContainer]:
+    """Failures inside the block count as the file's."""
+    content = reader.content
+    with reader.decoding():
+        check_whole(content.name, content.size, stated_size(content) or 0, "bytes")
+        try:
+            container = av.open(
+                reader,
+                "r",
+                options=decoder_options(),
+                container_options=_NO_PROTOCOLS,
+                metadata_errors="replace",
+                timeout=limits.DECODE_SECONDS,
+            )
+        except av.FFmpegError as error:
+            evidence = reason(error) if is_recording(content) else None
+            raise unreadable(content, wanted, evidence) from error
+        with container:
+            is_still = container.format.name.endswith("_pipe")  # FFmpeg's own image readers
+            if is_still or not (container.streams.audio or container.streams.video):
+                raise unreadable(content, wanted, "no tracks" if is_recording(content) else None)
+            limits.check_duration(content.name, (container.duration or 0) / av.time_base)
+            yield container
+
+
+def check_whole(name: str, present: int, stated: int, unit: str) -> None:
+    if present < _LEAST_PRESENT * stated:
+        raise damaged(name, f"{present:,} of {stated:,} {unit}")
+
+
+def picture_track(container: InputContainer) -> av.VideoStream | None:
+    """The track that a player would show, not counting cover art."""
+    tracks = [s for s in container.streams.video if Disposition.attached_pic not in s.disposition]
+    return max(tracks, key=_preference, default=None)
+
+
+def sound_track(container: InputContainer) -> av.AudioStream | None:
+    return max(container.streams.audio, key=_preference, default=None)
+
+
+def _preference(track: Stream) -> tuple[bool, bool]:
+    return track.codec_context is not None, Disposition.default in track.disposition
+
+
+def packets(container: InputContainer, track: _S, reader: Reader) -> Iterator["av.Packet[_S]"]:
+    """The track's packets in stored order, without PyAV's empty one at the end."""
+    for other in container.streams:
+        if other.index != track.index:
+            other.discard = Discard.all
+    for packet in container.demux(track):
+        reader.check_time()
+        if packet.size:
+            yield cast("av.Packet[_S]", packet)

@@ -1,0 +1,81 @@
+"""Opening the listed image formats with Pillow, leaving its process-wide settings alone.
+
+`PIL.Image.open` would try every registered format, and refuse a 200-megapixel photo unless a
+global were raised. So the formats' own openers are called, under this package's limit.
+"""
+
+import struct
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import IO, cast
+
+import PIL.Image
+from PIL.ExifTags import Base as Tag
+
+from inlaid.media import limits
+from inlaid.media.content import Content, Reader
+from inlaid.media.refusal import reason, refusal
+from inlaid.media.signatures import is_recording, unreadable
+
+_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "TIFF", "BMP", "GIF", "PPM", "ICO", "JPEG2000", "QOI")
+_HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
+
+_Opener = Callable[[IO[bytes], str], PIL.Image.Image]
+
+
+def is_image(content: Content) -> bool:
+    return bool(_openers(content))
+
+
+@contextmanager
+def open_image(reader: Reader) -> Iterator[PIL.Image.Image]:
+    """The image with only its header read. Failures inside the block count as the file's."""
+    name = reader.content.name
+    with reader.decoding():
+        try:
+            image = _read_header(reader)
+            limits.check_pixels(name, *image.size, limits.IMAGE_PIXELS)
+            if image.format == "TIFF":
+                _allocate_tiff(image)
+            yield image
+        except PIL.Image.DecompressionBombError as error:
+            cause = "has more pixels than Pillow allows in this format"
+            raise refusal(name, cause, "scale it down, or convert it to PNG or JPEG") from error
+
+
+def _read_header(reader: Reader) -> PIL.Image.Image:
+    content, complaint = reader.content, None
+    for opener in _openers(content):
+        reader.seek(0)
+        try:
+            return opener(cast(IO[bytes], reader), "")
+        except (SyntaxError, OSError, ValueError, RuntimeError) as error:
+            complaint = reason(error)
+    if complaint is None and is_recording(content):
+        raise refusal(content.name, "is audio or video, not an image", "pass it as Audio or Video")
+    raise unreadable(content, "an image", complaint)
+
+
+def _openers(content: Content) -> list[_Opener]:
+    """Those whose signature fits: one, except that AVIF and HEIF share some."""
+    PIL.Image.init()
+    head = content.read_at(0, 16)
+    is_iso = head[4:8] == b"ftyp"  # whose leading box size can pass for ICO's signature
+    openers: list[_Opener] = []
+    for name in ("AVIF",) if is_iso else _FORMATS:
+        opener, accepts = PIL.Image.OPEN[name]
+        with suppress(IndexError, struct.error):  # shorter than the signature
+            if accepts and accepts(head):
+                openers.append(opener)
+    if is_iso and head[8:12] in _HEIF_BRANDS:
+        from pillow_heif import HeifImageFile
+
+        openers.append(HeifImageFile)
+    return openers
+
+
+def _allocate_tiff(image: PIL.Image.Image) -> None:
+    """Pillow applies its global limit when it allocates a TIFF, so do that for it."""
+    tags = image.getexif()
+    stored_size = tags[Tag.ImageWidth], tags[Tag.ImageLength]
+    image.im = PIL.Image.new(image.mode, stored_size).im

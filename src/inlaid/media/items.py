@@ -1,0 +1,102 @@
+"""What a caller hands over: a source and its options. Nothing is read until it is used."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, fields
+from numbers import Integral, Real
+from typing import ClassVar, Literal, TypeAlias
+
+import PIL.Image
+
+from inlaid.errors import InputError
+from inlaid.media import limits
+from inlaid.media.refusal import refusal, shorten
+from inlaid.media.source import Source, is_encoded, name_of
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _Item:
+    modality: ClassVar[str]
+    source: Source | Sequence[Source]
+
+    def __post_init__(self) -> None:
+        source = self.source
+        is_decoded = isinstance(source, PIL.Image.Image | Sequence) or hasattr(source, "__array__")
+        if not (is_encoded(source) or is_decoded or hasattr(source, "__array_interface__")):
+            remedy = "pass a path, a URL, bytes, a binary file or an array"
+            raise refusal(self._name, "is not a source of media", remedy)
+
+    def __repr__(self) -> str:
+        options = {field.name: getattr(self, field.name) for field in fields(self)[1:]}
+        given = "".join(f", {key}={value!r}" for key, value in options.items() if value is not None)
+        return f"{type(self).__name__}({self._name!r}{given})"
+
+    @property
+    def _name(self) -> str:
+        return name_of(self.source, self.modality)
+
+    def _check_positive(self, option: str, *, whole: bool = True) -> None:
+        value = getattr(self, option)
+        is_number = isinstance(value, Integral if whole else Real) and not isinstance(value, bool)
+        if value is not None and not (is_number and 0 < value < math.inf):
+            raise self._bad_option(option, f"pass a positive {'integer' if whole else 'number'}")
+
+    def _bad_option(self, option: str, remedy: str) -> InputError:
+        value = shorten(repr(getattr(self, option)), 40)
+        return refusal(self._name, f"{option} cannot be {value}", remedy)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Image(_Item):
+    """A picture. `detail` and `max_pixels` tell the model's processor how closely to look."""
+
+    modality: ClassVar[Literal["image"]] = "image"
+    _: KW_ONLY
+    detail: str | None = None
+    max_pixels: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.detail not in (None, "auto", "low", "high"):
+            raise self._bad_option("detail", "use 'auto', 'low' or 'high'")
+        self._check_positive("max_pixels")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Audio(_Item):
+    """A recording. `sample_rate` is the rate of an array; a file states its own."""
+
+    modality: ClassVar[Literal["audio"]] = "audio"
+    _: KW_ONLY
+    sample_rate: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check_positive("sample_rate")
+        if self.sample_rate is not None:
+            limits.check_sample_rate(self._name, self.sample_rate)
+        elif not is_encoded(self.source):
+            raise refusal(self._name, "samples do not state their rate", "pass sample_rate")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Video(_Item):
+    """A moving picture. The options tell the model's processor which frames to take, how large.
+
+    Frames given as a list or an array are taken to be spaced at `fps`, or one a second.
+    """
+
+    modality: ClassVar[Literal["video"]] = "video"
+    _: KW_ONLY
+    fps: float | None = None
+    max_frames: int | None = None
+    max_pixels: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check_positive("fps", whole=False)
+        self._check_positive("max_frames")
+        self._check_positive("max_pixels")
+
+
+Media: TypeAlias = Image | Audio | Video

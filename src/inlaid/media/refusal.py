@@ -1,0 +1,19 @@
+"""The one shape of a media error."""
+
+from inlaid.errors import InputError
+
+
+def refusal(name: str, cause: str, remedy: str) -> InputError:
+    """`name: cause; remedy`, on one line whatever a file name or a library put into it."""
+    line = f"{name}: {cause}; {remedy}"
+    return InputError("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line))
+
+
+def shorten(text: str, width: int = 100) -> str:
+    """Cut out the middle, since both ends of a path or a URL tell something."""
+    return text if len(text) <= width else f"{text[: width // 2]}...{text[-width // 2 :]}"
+
+
+def reason(error: BaseException) -> str:
+    """A library's account of a failure, without its error number and file name."""
+    return shorten(getattr(error, "strerror", None) or str(error) or type(error).__name__, 160)

@@ -1,0 +1,58 @@
+"""Decoding a file's sound to blocks of samples at the file's own rate."""
+
+from collections.abc import Generator, Iterator
+from itertools import chain
+from typing import Any
+
+import av
+import numpy as np
+from av.container import InputContainer
+from numpy.typing import NDArray
+
+from inlaid.media.container import check_whole, open_container, packets, sound_track
+from inlaid.media.content import Reader, damaged
+from inlaid.media.image_file import is_image
+from inlaid.media.refusal import refusal
+
+Block = tuple[int, NDArray[Any]]  # sample rate, [channels, time]
+
+
+def decode_sound(reader: Reader) -> Generator[Block]:
+    name = reader.content.name
+    if is_image(reader.content):
+        raise refusal(name, "is an image, not audio", "pass it as Image")
+    with open_container(reader, "audio") as container:
+        track = sound_track(container)
+        if track is None:
+            raise refusal(name, "has no sound track", "pass it as Video")
+        if track.codec_context is None:
+            raise refusal(name, "its sound has an unsupported codec", "convert it to WAV or FLAC")
+        count = 0
+        for rate, samples in _blocks(container, track, reader):
+            count += samples.shape[1]
+            yield rate, samples
+        if not count:
+            raise damaged(name, "no samples decode")
+        if container.format.name == "flac":  # states its length in samples, not in bytes
+            check_whole(name, count, track.duration or 0, "samples")
+
+
+def _blocks(container: InputContainer, track: av.AudioStream, reader: Reader) -> Iterator[Block]:
+    """A damaged packet becomes silence, so that what follows keeps its time."""
+    rate = 0
+    for packet in chain(packets(container, track, reader), [None]):
+        try:
+            frames = track.codec_context.decode(packet)
+        except av.FFmpegError:
+            if rate and packet and packet.duration:
+                seconds = min(float(packet.duration * packet.time_base), 1.0)
+                yield rate, np.zeros((1, round(max(seconds, 0) * rate)), np.float32)
+            continue
+        for frame in frames:
+            rate = frame.sample_rate
+            yield rate, _samples(frame)
+
+
+def _samples(frame: av.AudioFrame) -> NDArray[Any]:
+    samples = frame.to_ndarray()
+    return samples if frame.format.is_planar else samples.reshape(frame.samples, -1).T

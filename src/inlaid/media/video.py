@@ -1,0 +1,41 @@
+"""A Video to its clip."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+
+import PIL.Image
+
+from inlaid.media.animation import Animation
+from inlaid.media.clip import Clip
+from inlaid.media.content import Content
+from inlaid.media.image_file import is_image
+from inlaid.media.items import Video
+from inlaid.media.refusal import refusal
+from inlaid.media.slides import Slides
+from inlaid.media.source import is_encoded, name_of, opened
+
+
+@contextmanager
+def open_video(item: Video) -> Iterator[Clip]:
+    """The clip, whose frames can be read until the block ends."""
+    with ExitStack() as stack:
+        if is_encoded(item.source):
+            clip = _from_file(stack.enter_context(opened(item.source, item.modality)))
+        else:
+            clip = _from_frames(item)
+        yield stack.enter_context(closing(clip))
+
+
+def _from_file(content: Content) -> Clip:
+    if is_image(content):
+        return Animation(content)
+    from inlaid.media.film import Film
+
+    return Film(content)
+
+
+def _from_frames(item: Video) -> Clip:
+    name = name_of(item.source, item.modality)
+    if isinstance(item.source, PIL.Image.Image):  # stepping through it would change it
+        raise refusal(name, "is a single Pillow image", "pass its file, or a list of its frames")
+    return Slides(item.source, float(item.fps or 1), name)
