@@ -1,0 +1,55 @@
+cmake_minimum_required(VERSION 3.18)
+project(inlaid LANGUAGES CXX)
+
+option(INLAID_WERROR "Treat warnings as errors" OFF)
+set(INLAID_SANITIZE "" CACHE STRING "A value for -fsanitize, such as address,undefined")
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(OpenMP REQUIRED)
+
+# No implicit fused multiply-adds: every instantiation of a kernel must round alike, or a token's
+# result would depend on the size of its batch.
+add_library(flags INTERFACE)
+target_include_directories(flags INTERFACE csrc)
+target_compile_options(flags INTERFACE -Wall -Wextra -ffp-contract=off -fno-strict-aliasing)
+if(INLAID_WERROR)
+  target_compile_options(flags INTERFACE -Werror)
+endif()
+if(INLAID_SANITIZE)
+  target_compile_options(flags INTERFACE -g1 -fsanitize=${INLAID_SANITIZE} -fno-sanitize-recover=all)
+  target_link_options(flags INTERFACE -fsanitize=${INLAID_SANITIZE})
+endif()
+
+nanobind_add_module(_native NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS
+  csrc/bindings.cpp csrc/dispatch.cpp csrc/layout.cpp csrc/program.cpp csrc/stages.cpp)
+target_link_libraries(_native PRIVATE flags OpenMP::OpenMP_CXX)
+
+# The one kernel source, compiled into a namespace of its own for each instruction set.
+function(add_kernels isa)
+  add_library(${isa} OBJECT csrc/kernels/kernels.cpp)
+  target_compile_definitions(${isa} PRIVATE INLAID_ISA=${isa})
+  target_compile_options(${isa} PRIVATE ${ARGN})
+  target_link_libraries(${isa} PRIVATE flags)
+  target_link_libraries(_native PRIVATE ${isa})
+endfunction()
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(avx2_flags -mavx2 -mfma)
+  set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+  add_kernels(avx512 ${avx512_flags} -mavx512bf16)
+  add_kernels(avx512vnni ${avx512_flags})
+  add_kernels(avxvnni ${avx2_flags} -mavxvnni)
+  add_kernels(avx2 ${avx2_flags})
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_kernels(neon -march=armv8.2-a+dotprod)
+else()
+  message(FATAL_ERROR "There are no kernels for ${CMAKE_SYSTEM_PROCESSOR}")
+endif()
+
+install(TARGETS _native LIBRARY DESTINATION inlaid/ops)

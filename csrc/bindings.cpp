@@ -1,0 +1,234 @@
+// The Python module. Every shape is checked here, so that the kernels need not.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <optional>
+#include <tuple>
+
+#include "dispatch.h"
+#include "stages.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace inlaid {
+namespace {
+
+using Array = nb::ndarray<float, nb::ndim<2>, nb::device::cpu>;
+using Vector = nb::ndarray<float, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using Storage = nb::ndarray<Word, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using OptionalArray = std::optional<Array>;
+using NormArguments = std::optional<std::tuple<Vector, std::optional<Vector>, float, bool>>;
+
+// A matrix or a cache, with the memory that holds it and the kernels that laid it out.
+template <class Geometry>
+struct Stored {
+  const Kernels* kernels;
+  Geometry geometry;
+  size_t words;
+  Storage storage{};
+
+  void attach(Storage zeros) {
+    require(zeros.size() == words, "the storage has the wrong size");
+    storage = zeros;
+    geometry.data = storage.data();
+  }
+};
+
+// A program, and references to all that it reads and writes.
+class Recording {
+ public:
+  Recording(const InstructionSet& isa, int threads) : kernels_(*isa.kernels), program_(threads) {
+    require(threads > 0, "threads must be positive");
+  }
+
+  void run() const { program_.run(); }
+
+  void pack(const Stored<Matrix>& stored, int first_row, Array weights,
+            std::optional<Vector> bias) {
+    const Matrix& matrix = hold(stored);
+    const int rows = rows_of(weights);
+    require(first_row >= 0 && first_row + rows <= matrix.outputs * (matrix.gated ? 2 : 1),
+            "the rows lie outside the matrix");
+    add_pack(program_, kernels_, matrix, first_row, rows, hold(weights, rows, matrix.inputs),
+             hold(bias, rows));
+  }
+
+  void norm(Array x, NormArguments norm, Array out) {
+    const int rows = rows_of(x), width = int(x.shape(1));
+    require(norm.has_value(), "the norm is missing");
+    add_norm(program_, kernels_, rows, width, hold(x, rows, width), hold(norm, width),
+             hold<float>(out, rows, width));
+  }
+
+  void linear(Array x, const Stored<Matrix>& matrix, NormArguments norm, Activation activation,
+              OptionalArray residual, Array out) {
+    add_linear(program_, kernels_, rows_of(x), product(x, matrix, norm, activation, residual, out));
+  }
+
+  void mlp(Array x, const Stored<Matrix>& up, const Stored<Matrix>& down, NormArguments norm,
+           Activation activation, OptionalArray residual, Array hidden, Array out) {
+    add_mlp(program_, kernels_, rows_of(x), product(x, up, norm, activation, {}, hidden),
+            product(hidden, down, {}, Activation::none, residual, out));
+  }
+
+  void write_cache(OptionalArray q, Array k, Array v, const Stored<Cache>& stored, Layout& layout,
+                   OptionalArray cos, OptionalArray sin, NormArguments q_norm,
+                   NormArguments k_norm) {
+    const Cache& cache = hold(stored);
+    const int rows = rows_of(k), dim = cache.head_dim, width = cache.heads * dim;
+    const int group = q ? group_of(*q, cache) : 1;
+    require(cos.has_value() == sin.has_value(), "cos and sin go together");
+    require(!cos || dim % 2 == 0, "a rotated head needs an even size");
+    add_cache_write(program_, kernels_, rows,
+                    {cache, hold<float>(q, rows, group * width), hold(k, rows, width),
+                     hold(v, rows, width), group, hold(cos, rows, dim / 2),
+                     hold(sin, rows, dim / 2), hold(q_norm, dim), hold(k_norm, dim)},
+                    hold(layout));
+  }
+
+  void attend(Array q, const Stored<Cache>& stored, Layout& layout, float scale, bool causal,
+              int window, OptionalArray bias, Array out) {
+    const Cache& cache = hold(stored);
+    const int rows = rows_of(q), width = int(q.shape(1)), group = group_of(q, cache);
+    const int heads = group * cache.heads, extent = bias ? int(bias->shape(1)) / heads : 0;
+    require(scale > 0 && window >= 0, "the scale and the window must be positive");
+    require(causal || (!window && !bias), "a window or a bias needs causal attention");
+    add_attention(program_, kernels_, rows,
+                  {cache, hold(q, rows, width), hold<float>(out, rows, width), group, scale, causal,
+                   window, hold(bias, rows, heads * extent), extent},
+                  hold(layout));
+  }
+
+ private:
+  static int rows_of(const Array& x) {
+    require(x.size() > 0, "an array is empty");
+    return int(x.shape(0));
+  }
+
+  static int group_of(const Array& q, const Cache& cache) {
+    const int group = int(q.shape(1)) / (cache.heads * cache.head_dim);
+    require(group > 0 && size_t(group) * cache.heads * cache.head_dim == q.shape(1),
+            "the query heads do not divide among the key heads");
+    return group;
+  }
+
+  Linear product(Array x, const Stored<Matrix>& stored, NormArguments norm, Activation activation,
+                 OptionalArray residual, Array out) {
+    const Matrix& matrix = hold(stored);
+    const int rows = rows_of(x);
+    return {matrix, hold(x, rows, matrix.inputs), hold(norm, matrix.inputs),
+            Epilogue{activation, hold(residual, rows, matrix.outputs),
+                     hold<float>(out, rows, matrix.outputs)}};
+  }
+
+  template <class T = const float>
+  Rows<T> hold(const OptionalArray& x, size_t rows, size_t width) {
+    if (!x) return {};
+    require(x->shape(0) == rows && x->shape(1) == width, "an array has the wrong shape");
+    require(width == 1 || x->stride(1) == 1, "an array's rows are not contiguous");
+    arrays_.emplace_back(*x);
+    return {x->data(), x->stride(0)};
+  }
+
+  const float* hold(const std::optional<Vector>& x, size_t size) {
+    if (!x) return nullptr;
+    require(x->size() == size, "a vector has the wrong size");
+    arrays_.emplace_back(*x);
+    return x->data();
+  }
+
+  Norm hold(const NormArguments& norm, size_t width) {
+    if (!norm) return {};
+    const auto& [weight, bias, eps, centered] = *norm;
+    return {hold(std::optional(weight), width), hold(bias, width), eps, centered};
+  }
+
+  template <class Geometry>
+  const Geometry& hold(const Stored<Geometry>& stored) {
+    require(stored.geometry.data, "no storage is attached");
+    require(stored.kernels == &kernels_, "the data was laid out for another instruction set");
+    arrays_.emplace_back(stored.storage);
+    return stored.geometry;
+  }
+
+  Layout& hold(Layout& layout) {
+    layouts_.push_back(nb::find(layout));
+    return layout;
+  }
+
+  const Kernels& kernels_;
+  Program program_;
+  std::vector<nb::ndarray<>> arrays_;
+  std::vector<nb::object> layouts_;
+};
+
+template <class Geometry>
+auto bind_stored(nb::module_& module, const char* name) {
+  return nb::class_<Stored<Geometry>>(module, name)
+      .def_ro("words", &Stored<Geometry>::words)
+      .def("attach", &Stored<Geometry>::attach, "zeros"_a.noconvert());
+}
+
+}  // namespace
+}  // namespace inlaid
+
+NB_MODULE(_native, module) {
+  using namespace inlaid;
+  // A silent copy would be stale on replay, and would swallow what is written to it.
+  const auto array = [](const char* name) { return nb::arg(name).noconvert(); };
+  const auto optional = [](const char* name) { return nb::arg(name).noconvert().none(); };
+
+  nb::set_leak_warnings(false);  // An engine may well be open when the interpreter exits.
+  module.attr("PAGE_TOKENS") = kPageTokens;
+
+  nb::enum_<Precision>(module, "Precision")
+      .value("int8", Precision::int8)
+      .value("bf16", Precision::bf16)
+      .value("fp32", Precision::fp32);
+  nb::enum_<Activation>(module, "Activation")
+      .value("none", Activation::none)
+      .value("silu", Activation::silu)
+      .value("gelu", Activation::gelu)
+      .value("gelu_tanh", Activation::gelu_tanh)
+      .value("quick_gelu", Activation::quick_gelu);
+
+  nb::class_<InstructionSet>(module, "InstructionSet").def_ro("name", &InstructionSet::name);
+  module.def("instruction_sets", &instruction_sets);
+
+  bind_stored<Matrix>(module, "Matrix")
+      .def("__init__", [](Stored<Matrix>* self, const InstructionSet& isa, Precision precision,
+                          int outputs, int inputs, bool gated) {
+        require(outputs > 0 && inputs > 0, "a matrix is empty");
+        const Matrix matrix = describe_matrix(*isa.kernels, precision, outputs, inputs, gated);
+        new (self) Stored<Matrix>{isa.kernels, matrix, words_in(*isa.kernels, matrix)};
+      });
+  bind_stored<Cache>(module, "Cache")
+      .def("__init__", [](Stored<Cache>* self, const InstructionSet& isa, Precision precision,
+                          int pages, int heads, int head_dim) {
+        require(pages > 0 && heads > 0 && head_dim > 0, "a cache is empty");
+        require(precision != Precision::int8, "a cache is bf16 or fp32");
+        const Cache cache = describe_cache(*isa.kernels, precision, pages, heads, head_dim);
+        new (self) Stored<Cache>{isa.kernels, cache, words_in(cache)};
+      });
+
+  nb::class_<Layout>(module, "Layout").def(nb::init<>()).def("assign", &Layout::assign);
+
+  nb::class_<Recording>(module, "Program")
+      .def(nb::init<const InstructionSet&, int>())
+      .def("run", &Recording::run, nb::call_guard<nb::gil_scoped_release>())
+      .def("pack", &Recording::pack, "matrix"_a, "first_row"_a, array("weights"), optional("bias"))
+      .def("norm", &Recording::norm, array("x"), "norm"_a, array("out"))
+      .def("linear", &Recording::linear, array("x"), "matrix"_a, "norm"_a.none(), "activation"_a,
+           optional("residual"), array("out"))
+      .def("mlp", &Recording::mlp, array("x"), "up"_a, "down"_a, "norm"_a.none(), "activation"_a,
+           optional("residual"), array("hidden"), array("out"))
+      .def("write_cache", &Recording::write_cache, optional("q"), array("k"), array("v"), "cache"_a,
+           "layout"_a, optional("cos"), optional("sin"), "q_norm"_a.none(), "k_norm"_a.none())
+      .def("attend", &Recording::attend, array("q"), "cache"_a, "layout"_a, "scale"_a, "causal"_a,
+           "window"_a, optional("bias"), array("out"));
+}

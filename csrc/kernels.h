@@ -1,0 +1,139 @@
+// The boundary between portable code and the kernels, which are compiled once per instruction set.
+//
+// A kernel does one task on one thread, on memory that it is handed. Only plain data crosses here:
+// a library template instantiated on both sides could be merged by the linker into its widest form.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace inlaid {
+
+// Operands are stored as 32-bit words. A word holds 4 int8, 2 bf16 or 1 fp32 neighbours along the
+// axis that is summed over, which is what one lane of a dot-product instruction consumes.
+using Word = uint32_t;
+
+enum class Precision { int8, bf16, fp32 };
+enum class Activation { none, silu, gelu, gelu_tanh, quick_gelu };
+
+constexpr int kRotationBlock =
+    64;  // Channels mixed by one Hadamard matrix; inputs are padded to it.
+constexpr int kPageTokens = 32;
+constexpr int kKeyChunk = 256;  // Keys under one softmax. Chunks start at multiples of this.
+constexpr int kMaxTileRows = 6;
+
+static constexpr int ceil_div(int n, int unit) { return (n + unit - 1) / unit; }
+static constexpr int round_up(int n, int unit) { return ceil_div(n, unit) * unit; }
+static constexpr int per_word(Precision precision) {
+  return precision == Precision::int8 ? 4 : precision == Precision::bf16 ? 2 : 1;
+}
+
+template <class T>
+struct Rows {
+  T* data = nullptr;
+  ptrdiff_t stride = 0;
+
+  [[gnu::always_inline]] T* operator[](ptrdiff_t row) const { return data + row * stride; }
+  [[gnu::always_inline]] Rows from(ptrdiff_t row) const {
+    return data ? Rows{data + row * stride, stride} : *this;
+  }
+};
+
+struct Norm {
+  const float* weight = nullptr;  // Null: no normalisation.
+  const float* bias = nullptr;
+  float eps = 0;
+  bool centered = false;  // LayerNorm rather than RMSNorm.
+};
+
+// A linear layer's weights, as panels of neighbouring outputs. A panel is [steps][panel width]
+// words, then the three rows of `Trailer`. A gated panel holds gates in its first half, and the
+// matching up projections in its second.
+struct Matrix {
+  enum Trailer { kScale, kOffset, kBias, kTrailerRows };
+
+  Word* data;
+  Precision precision;
+  bool gated;
+  int inputs, outputs;
+  int steps;  // Words along the inputs, padding included.
+  int panels;
+};
+
+// Rows of activations, ready to be multiplied by one matrix.
+struct Operand {
+  Rows<Word> words;
+  float* scales;  // [rows], for int8.
+};
+
+struct Epilogue {
+  Activation activation = Activation::none;
+  Rows<const float> residual;
+  Rows<float> out;
+};
+
+// One layer's keys and values. Each head of each page holds keys as [key_steps][kPageTokens] words,
+// then values as [kPageTokens / per_word][value_width] words: both ready to be multiplied.
+struct Cache {
+  Word* data;
+  Precision precision;
+  int pages, heads, head_dim;
+  int key_steps, value_width, head_words;
+};
+
+// Neighbouring tokens of one sequence.
+struct Block {
+  int row, tokens;  // Where they are in the batch.
+  int index;        // The cache index of the first.
+  int length;       // The sequence's length in the cache.
+  const int* pages;
+};
+
+struct CacheWrite {
+  Cache cache;
+  Rows<float> q;  // [rows][heads * head_dim], changed in place; may be null.
+  Rows<const float> k, v;
+  int group;                   // Query heads per key head.
+  Rows<const float> cos, sin;  // [rows][head_dim / 2]; may be null.
+  Norm q_norm, k_norm;
+};
+
+struct Attention {
+  Cache cache;
+  Rows<const float> q;
+  Rows<float> out;
+  int group;
+  float scale;
+  bool causal;
+  int window;              // Keys that a causal query sees, its own included; 0 for all.
+  Rows<const float> bias;  // [rows][heads * extent], by distance back to the key; may be null.
+  int extent;
+};
+
+// A query's softmax over some of the keys is a "partial": `value_width` weighted sums, then this.
+struct Softmax {
+  float max, sum;
+};
+constexpr int kPartialTail = 16;  // Floats set aside for it, which keeps partials aligned.
+
+struct Kernels {
+  int lanes, panel_width, tile_rows;
+
+  // `line` is scratch for one row of floats, padded to kRotationBlock.
+  void (*pack)(const Matrix&, int row, const float* weights, float bias, float* line);
+  void (*normalize)(const float* x, int width, const Norm&, float* out);
+  void (*prepare)(const Matrix&, Rows<const float> x, int rows, const Norm&, const Operand& out,
+                  float* line);
+  void (*multiply)(const Matrix&, const Operand&, int rows, int first_panel, int end_panel,
+                   const Epilogue&);
+
+  void (*write_cache)(const CacheWrite&, const Block&, int head, float* line);
+  // Leaves one partial for each query of the block over the chunks [first_chunk, end_chunk).
+  // `scratch` holds (queries + kMaxTileRows) padded lines.
+  void (*attend)(const Attention&, const Block&, int head, int first_chunk, int end_chunk,
+                 float* partials, float* scratch);
+  // Merges `sets` sets of the block's partials, in order, and writes the output.
+  void (*conclude)(const Attention&, const Block&, int head, float* partials, int sets);
+};
+
+}  // namespace inlaid

@@ -1,0 +1,181 @@
+// Flash attention over pages, for encoders, prefill and decode alike.
+//
+// Each chunk of keys gets a softmax of its own, and chunks are merged in order. Hidden keys add
+// exact zeros. So a query's result is the same to the bit in any block, and whether one thread
+// walks its chunks or several share them.
+#pragma once
+
+#include "kernels/cache.h"
+#include "kernels/functions.h"
+#include "kernels/tile.h"
+
+namespace inlaid::INLAID_ISA {
+
+constexpr float kHidden = -__builtin_inff();
+
+struct KeyRange {
+  int begin, end;
+};
+
+inline KeyRange visible_keys(const Attention& op, const Block& block, int token, int chunk) {
+  const int end = op.causal ? block.index + token + 1 : block.length;
+  const int begin = op.window ? end - op.window : 0;
+  return {max(begin, chunk * kKeyChunk), min(end, (chunk + 1) * kKeyChunk)};
+}
+
+inline Softmax& softmax_of(float* partial, int width) {
+  return *reinterpret_cast<Softmax*>(partial + width);
+}
+
+inline void merge(float* into, float* from, int width) {
+  Softmax& ours = softmax_of(into, width);
+  const Softmax theirs = softmax_of(from, width);
+  if (theirs.sum == 0) return;
+  if (ours.sum == 0) {
+    for (int i = 0; i < width; i += kLanes) store(into + i, load(from + i));
+    ours = theirs;
+    return;
+  }
+  const float top = ours.max > theirs.max ? ours.max : theirs.max;
+  const Floats a = exp2(splat(ours.max - top)), b = exp2(splat(theirs.max - top));
+  for (int i = 0; i < width; i += kLanes) {
+    store(into + i, fma(load(into + i), a, load(from + i) * b));
+  }
+  ours = {top, ours.sum * a[0] + theirs.sum * b[0]};
+}
+
+// scores[r][key - keys.begin] = queries[r] . key, in whole panels.
+template <class Format, int Height>
+[[gnu::noinline]] void score_keys(const Cache& cache, const int* pages, int head, KeyRange keys,
+                                  Rows<const Word> queries, float* scores) {
+  for (int first = keys.begin; first < keys.end; first += kPanelWidth) {
+    const Word* columns[kTileVectors];
+    for (int c = 0; c < kTileVectors; ++c) {
+      const unsigned key = first + c * kLanes < keys.end ? first + c * kLanes : first;
+      columns[c] = keys_at(cache, pages[key / kPageTokens], head) + key % kPageTokens;
+    }
+    Tile<Format, Height, kTileVectors> tile;
+    tile.accumulate(queries, columns, kPageTokens, cache.key_steps);
+    tile.write({scores + first - keys.begin, kKeyChunk});
+  }
+}
+
+// out[r] = the sum of weights[r][key - keys.begin] * value, for Width vectors from `column` on.
+template <class Format, int Height, int Width>
+[[gnu::noinline]] void weigh_values(const Cache& cache, const int* pages, int head, KeyRange keys,
+                                    const Word* weights, int column, Rows<float> out) {
+  Tile<Format, Height, Width> tile;
+  for (int first = keys.begin; first < keys.end; first += kPageTokens) {
+    const Word* values = values_at(cache, pages[first / kPageTokens], head) + column;
+    const Word* columns[Width];
+    for (int c = 0; c < Width; ++c) columns[c] = values + c * kLanes;
+    const int steps = ceil_div(min(kPageTokens, keys.end - first), Format::kPerWord);
+    tile.accumulate({weights + (first - keys.begin) / Format::kPerWord, kKeyChunk}, columns,
+                    cache.value_width, steps);
+  }
+  tile.write({out.data + column, out.stride});
+}
+
+// Turns `count` scores into weights, in place. `factor` takes a score to a power of two.
+template <class Format>
+INLAID_INLINE Softmax exponentiate(float* scores, int count, float factor) {
+  Floats even = splat(kHidden), odd = even;
+  for (int i = 0; i < count; i += 2 * kLanes) {
+    even = max(even, load(scores + i));
+    odd = max(odd, load(scores + i + kLanes));
+  }
+  const float top = max_of(max(even, odd)) * factor;
+  const Floats shift = splat(top == kHidden ? 0 : -top);
+  Floats sum{};
+  for (int i = 0; i < count; i += Format::kPerWord * kLanes) {
+    Floats weights[Format::kPerWord];
+    for (int j = 0; j < Format::kPerWord; ++j) {
+      weights[j] = exp2(fma(load(scores + i + j * kLanes), splat(factor), shift));
+      sum += weights[j];
+    }
+    store(scores + i / Format::kPerWord, Format::encode(weights));
+  }
+  return {top, sum_of(sum)};
+}
+
+// Queries are numbered by token, then by head within the key head's group.
+template <class Format>
+void attend_as(const Attention& op, const Block& block, int head, int first_chunk, int end_chunk,
+               float* partials, float* scratch) {
+  const Cache& cache = op.cache;
+  const int count = block.tokens * op.group, dim = cache.head_dim, width = cache.value_width;
+  const Rows<float> state{partials, width + kPartialTail};
+  const Rows<float> fresh{scratch, state.stride};
+  const Rows<Word> queries{reinterpret_cast<Word*>(fresh[kTileRows]),
+                           round_up(cache.key_steps, kLanes)};
+  for (int i = 0; i < count; ++i) {
+    const float* q = op.q[block.row + i / op.group] + (head * op.group + i % op.group) * dim;
+    encode_row<Format>(q, dim, queries[i]);
+    softmax_of(state[i], width) = {kHidden, 0};
+  }
+
+  alignas(64) float scores[kTileRows][kKeyChunk];
+  static_assert(kKeyChunk % kPanelWidth == 0);
+  for (int chunk = first_chunk; chunk < end_chunk; ++chunk) {
+    for (int first = 0; first < count; first += kTileRows) {
+      const int height = min(kTileRows, count - first);
+      KeyRange keys{visible_keys(op, block, first / op.group, chunk).begin,
+                    visible_keys(op, block, (first + height - 1) / op.group, chunk).end};
+      if (keys.begin >= keys.end) continue;
+      keys.begin -= keys.begin % kPageTokens;
+      const int padded = round_up(keys.end - keys.begin, kPageTokens);
+
+      with_constant<kTileRows>(height, [&](auto kHeight) {
+        score_keys<Format, kHeight>(cache, block.pages, head, keys,
+                                    {queries[first], queries.stride}, scores[0]);
+      });
+      for (int r = 0; r < height; ++r) {
+        const int token = (first + r) / op.group;
+        const KeyRange seen = visible_keys(op, block, token, chunk);
+        float* row = scores[r];
+        if (op.bias.data) {
+          const int query_head = head * op.group + (first + r) % op.group;
+          const float* bias = op.bias[block.row + token] + query_head * op.extent;
+          const int own = block.index + token;
+          for (int key = max(seen.begin, own - op.extent + 1); key < seen.end; ++key) {
+            row[key - keys.begin] += bias[own - key] / op.scale;
+          }
+        }
+        for (int i = 0; i < min(seen.begin - keys.begin, padded); ++i) row[i] = kHidden;
+        for (int i = max(seen.end - keys.begin, 0); i < padded; ++i) row[i] = kHidden;
+        softmax_of(fresh[r], width) = exponentiate<Format>(row, padded, op.scale * kLog2E);
+      }
+      for (int done = 0, vectors = width / kLanes; done < vectors;) {
+        const int span = ceil_div(vectors - done, ceil_div(vectors - done, kTileVectors));
+        with_constant<kTileRows>(height, [&](auto kHeight) {
+          with_constant<kTileVectors>(span, [&](auto kWidth) {
+            weigh_values<Format, decltype(kHeight){}, kWidth>(cache, block.pages, head, keys,
+                                                              reinterpret_cast<Word*>(scores),
+                                                              done * kLanes, fresh);
+          });
+        });
+        done += span;
+      }
+      for (int r = 0; r < height; ++r) merge(state[first + r], fresh[r], width);
+    }
+  }
+}
+
+inline void attend(const Attention& op, const Block& block, int head, int first_chunk,
+                   int end_chunk, float* partials, float* scratch) {
+  const auto body = op.cache.precision == Precision::bf16 ? attend_as<Bf16> : attend_as<Fp32>;
+  body(op, block, head, first_chunk, end_chunk, partials, scratch);
+}
+
+inline void conclude(const Attention& op, const Block& block, int head, float* partials, int sets) {
+  const int count = block.tokens * op.group, dim = op.cache.head_dim, width = op.cache.value_width;
+  const Rows<float> state{partials, width + kPartialTail};
+  for (int i = 0; i < count; ++i) {
+    for (int set = 1; set < sets; ++set) merge(state[i], state[set * count + i], width);
+    float* out = op.out[block.row + i / op.group] + (head * op.group + i % op.group) * dim;
+    const float factor = 1 / softmax_of(state[i], width).sum;
+    for (int d = 0; d < dim; d += kLanes) store(out + d, load(state[i] + d) * factor, dim - d);
+  }
+}
+
+}  // namespace inlaid::INLAID_ISA

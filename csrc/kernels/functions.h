@@ -1,0 +1,60 @@
+// Elementwise functions, accurate to a few units in fp32's last place.
+#pragma once
+
+#include "kernels/simd.h"
+
+namespace inlaid::INLAID_ISA {
+
+constexpr float kLog2E = 1.44269504f;
+
+// 2^x for x < 127. Exactly 1 at 0, and exactly 0 from -127 down, which masks rely on.
+INLAID_INLINE Floats exp2(Floats x) {
+  constexpr float kRound =
+      0x1.8p23f + 127;  // Adding it leaves the biased exponent in the low bits.
+  x = max(splat(-127.0f), x);
+  const Floats rounded = x + kRound;
+  const Floats f = x - (rounded - kRound);
+  Floats p = splat(1.32647275e-3f);
+  p = fma(p, f, splat(9.67151299e-3f));
+  p = fma(p, f, splat(5.55073358e-2f));
+  p = fma(p, f, splat(2.40222424e-1f));
+  p = fma(p, f, splat(6.93147004e-1f));
+  p = fma(p, f, splat(1.0f));
+  return p * Floats(Words(rounded) << 23);
+}
+
+// x * sigmoid(y), given -y * log2(e).
+INLAID_INLINE Floats gate(Floats x, Floats exponent) {
+  return x / (1.0f + exp2(min(splat(100.0f), exponent)));
+}
+
+// The error function is formula 7.1.26 of Abramowitz and Stegun.
+INLAID_INLINE Floats gelu(Floats x) {
+  const Floats t = 1.0f / fma(abs(x), splat(0.3275911f * 0.70710678f), splat(1.0f));
+  Floats p = splat(1.061405429f);
+  p = fma(p, t, splat(-1.453152027f));
+  p = fma(p, t, splat(1.421413741f));
+  p = fma(p, t, splat(-0.284496736f));
+  p = fma(p, t, splat(0.254829592f));
+  const Floats tail = 0.5f * p * t * exp2(x * x * (-0.5f * kLog2E));
+  return fma(-abs(x), tail, max(Floats{}, x));
+}
+
+template <Activation A>
+INLAID_INLINE Floats activate(Floats x) {
+  constexpr float kTanh = -2 * 0.79788456f * kLog2E;  // (1 + tanh(u)) / 2 = sigmoid(2u)
+  switch (A) {
+    case Activation::silu:
+      return gate(x, x * -kLog2E);
+    case Activation::gelu:
+      return gelu(x);
+    case Activation::gelu_tanh:
+      return gate(x, x * fma(x * x, splat(0.044715f * kTanh), splat(kTanh)));
+    case Activation::quick_gelu:
+      return gate(x, x * (-1.702f * kLog2E));
+    default:
+      return x;
+  }
+}
+
+}  // namespace inlaid::INLAID_ISA

@@ -1,0 +1,20 @@
+// Compiled once for each instruction set, with INLAID_ISA naming the namespace.
+#include "kernels/attention.h"
+#include "kernels/linear.h"
+
+namespace inlaid::INLAID_ISA {
+
+extern const Kernels kernels = {
+    .lanes = kLanes,
+    .panel_width = kPanelWidth,
+    .tile_rows = kTileRows,
+    .pack = pack,
+    .normalize = normalize,
+    .prepare = prepare,
+    .multiply = multiply,
+    .write_cache = write_cache,
+    .attend = attend,
+    .conclude = conclude,
+};
+
+}  // namespace inlaid::INLAID_ISA

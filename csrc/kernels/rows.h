@@ -1,0 +1,90 @@
+// What happens to one row before it is multiplied: norm, Hadamard rotation, quantization.
+#pragma once
+
+#include "kernels/formats.h"
+
+namespace inlaid::INLAID_ISA {
+
+// `out` may be `x`.
+inline void normalize(const float* x, int width, const Norm& norm, float* out) {
+  float mean = 0;
+  if (norm.centered) {
+    Floats sum{};
+    for (int i = 0; i < width; i += kLanes) sum += load(x + i, width - i);
+    mean = sum_of(sum) / width;
+  }
+  Floats squares{};
+  for (int i = 0; i < width; i += kLanes) {
+    const Floats v = lane_numbers() < width - i ? load(x + i, width - i) - mean : Floats{};
+    squares = fma(v, v, squares);
+  }
+  const float factor = 1 / __builtin_sqrtf(sum_of(squares) / width + norm.eps);
+  for (int i = 0; i < width; i += kLanes) {
+    const int left = width - i;
+    const Floats v = (load(x + i, left) - mean) * factor * load(norm.weight + i, left);
+    store(out + i, norm.bias ? v + load(norm.bias + i, left) : v, left);
+  }
+}
+
+// The butterflies of a Walsh-Hadamard transform that lie within one vector.
+template <int D = 1>
+INLAID_INLINE Floats mix_lanes(Floats v) {
+  if constexpr (D == kLanes) {
+    return v;
+  } else {
+    const Floats signs = (lane_numbers() & D) != 0 ? splat(-1.0f) : splat(1.0f);
+    return mix_lanes<2 * D>(fma(v, signs, exchange<D>(v)));
+  }
+}
+
+// Multiplies each block of x by the Hadamard matrix, unnormalised, which spreads an outlier over
+// the whole block. Returns the largest magnitude. `out` is padded to whole blocks, and may be `x`.
+inline float rotate(const float* x, int width, float* out) {
+  constexpr int kVectors = kRotationBlock / kLanes;
+  Floats peak{};
+  for (int i = 0; i < width; i += kRotationBlock) {
+    Floats v[kVectors];
+#pragma GCC unroll 16
+    for (int j = 0; j < kVectors; ++j) {
+      v[j] = mix_lanes(load(x + i + j * kLanes, width - i - j * kLanes));
+    }
+#pragma GCC unroll 4
+    for (int distance = 1; distance < kVectors; distance *= 2) {
+#pragma GCC unroll 16
+      for (int j = 0; j < kVectors; ++j) {
+        if (j & distance) continue;
+        const Floats a = v[j], b = v[j | distance];
+        v[j] = a + b;
+        v[j | distance] = a - b;
+      }
+    }
+    Floats block_peak{};
+#pragma GCC unroll 16
+    for (int j = 0; j < kVectors; ++j) {
+      block_peak = max(block_peak, abs(v[j]));
+      store(out + i + j * kLanes, v[j]);
+    }
+    peak = max(peak, block_peak);
+  }
+  return max_of(peak);
+}
+
+// Writes a row of weights or inputs as `matrix.steps` words, and returns what one int8 unit is
+// worth. `offset` is added to each int8. Both `x` and `out` may be `line`.
+inline float to_words(const Matrix& matrix, const float* x, int offset, Word* out, float* line) {
+  const int width = matrix.inputs;
+  if (matrix.precision == Precision::int8) {
+    static_assert(kRotationBlock == 8 * 8);  // Dividing by 8 makes the rotation orthonormal.
+    const float peak = __builtin_fmaxf(rotate(x, width, line), 1e-30f);
+    encode_row<Int8>(line, matrix.steps * 4, out, 127 / peak, offset * 0x01010101u);
+    return peak / (127 * 8);
+  }
+  if (matrix.precision == Precision::bf16) {
+    encode_row<Bf16>(x, width, out);
+  } else {
+    encode_row<Fp32>(x, width, out);
+  }
+  return 1;
+}
+
+}  // namespace inlaid::INLAID_ISA

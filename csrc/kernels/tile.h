@@ -1,0 +1,58 @@
+// The one multiply loop, behind linear layers and both halves of attention.
+#pragma once
+
+#include "kernels/formats.h"
+
+namespace inlaid::INLAID_ISA {
+
+// Height x Width vectors of sums, held in registers. Inputs are broadcast, so nothing is summed
+// across lanes, and each sum is the same whatever the tile's shape.
+template <class Format, int Height, int Width>
+struct Tile {
+  typename Format::Sum sums[Height][Width] = {};
+
+  // inputs: [Height][steps] words. Column c of the weights starts at columns[c] and advances by
+  // `stride` words a step. Each step also prefetches `Lines` cache lines, walking on from `ahead`.
+  template <int Lines = 0>
+  INLAID_INLINE void accumulate(Rows<const Word> inputs, const Word* const (&columns)[Width],
+                                ptrdiff_t stride, int steps, const Word* ahead = nullptr) {
+    for (ptrdiff_t step = 0; step < steps; ++step) {
+      Words weights[Width];
+#pragma GCC unroll 4
+      for (int c = 0; c < Width; ++c) weights[c] = load<Words>(columns[c] + step * stride);
+      for (int line = 0; line < Lines; ++line) {
+        __builtin_prefetch(ahead + (step * Lines + line) * 16, 0, 2);
+      }
+#pragma GCC unroll 8
+      for (int r = 0; r < Height; ++r) {
+        const Words input = splat(inputs[r][step]);
+#pragma GCC unroll 4
+        for (int c = 0; c < Width; ++c) sums[r][c] = Format::dot(sums[r][c], input, weights[c]);
+      }
+    }
+  }
+
+  INLAID_INLINE void write(Rows<float> out) const {
+#pragma GCC unroll 8
+    for (int r = 0; r < Height; ++r) {
+#pragma GCC unroll 4
+      for (int c = 0; c < Width; ++c) store(out[r] + c * kLanes, sums[r][c]);
+    }
+  }
+};
+
+template <int N>
+struct Constant {
+  constexpr operator int() const { return N; }
+};
+
+// Calls `body` with `n`, which lies in [1, Most], as a compile-time constant.
+template <int Most, class Body>
+INLAID_INLINE void with_constant(int n, const Body& body) {
+  if constexpr (Most > 1) {
+    if (n < Most) return with_constant<Most - 1>(n, body);
+  }
+  body(Constant<Most>{});
+}
+
+}  // namespace inlaid::INLAID_ISA

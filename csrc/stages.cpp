@@ -1,0 +1,209 @@
+#include "stages.h"
+
+#include <algorithm>
+#include <numeric>
+
+namespace inlaid {
+namespace {
+
+// Enough rows to pay for streaming the weights, and few enough that their inputs stay in L2.
+constexpr int kBlockRows = 96;
+constexpr int kRowsPerSmallTask = 32;
+
+size_t line_floats(int width) { return round_up(width, kRotationBlock) + kPartialTail; }
+
+// A product is cut into blocks of rows; and into slices of panels too, if threads would lack work.
+struct Split {
+  int rows, block_rows, blocks, slices;
+
+  Split(const Kernels& kernels, const Matrix& matrix, int rows, int threads) : rows(rows) {
+    blocks = ceil_div(rows, kBlockRows);
+    if (blocks >= threads) blocks = round_up(blocks, threads);
+    block_rows = round_up(ceil_div(rows, blocks), kernels.tile_rows);
+    slices = std::min(matrix.panels, threads / std::gcd(blocks, threads));
+    blocks = ceil_div(rows, block_rows);
+  }
+
+  int first_row(int block) const { return block * block_rows; }
+  int rows_in(int block) const { return std::min(block_rows, rows - first_row(block)); }
+};
+
+// One cache line of padding keeps rows from sharing cache sets.
+int operand_stride(const Matrix& matrix) { return round_up(matrix.steps, 16) + 16; }
+
+size_t linear_scratch(const Matrix& matrix, int rows) {
+  return line_floats(matrix.inputs) + size_t(rows) * (operand_stride(matrix) + 1);
+}
+
+// Each slice prepares its rows for itself, which costs less than a barrier.
+void run_linear(const Kernels& kernels, const Linear& op, int rows, int slice, int slices,
+                float* scratch) {
+  const Matrix& matrix = op.matrix;
+  const Rows<Word> words{reinterpret_cast<Word*>(scratch + line_floats(matrix.inputs)),
+                         operand_stride(matrix)};
+  const Operand operand{words, reinterpret_cast<float*>(words[rows])};
+  kernels.prepare(matrix, op.x, rows, op.norm, operand, scratch);
+  kernels.multiply(matrix, operand, rows, matrix.panels * slice / slices,
+                   matrix.panels * (slice + 1) / slices, op.epilogue);
+}
+
+Linear from_row(Linear op, int row) {
+  op.x = op.x.from(row);
+  op.epilogue.residual = op.epilogue.residual.from(row);
+  op.epilogue.out = op.epilogue.out.from(row);
+  return op;
+}
+
+template <class Body>
+void add_rowwise(Program& program, int rows, size_t scratch_floats, Body body) {
+  program.add({[=] { return ceil_div(rows, kRowsPerSmallTask); }, scratch_floats,
+               [=](int task, float* scratch) {
+                 const int end = std::min(rows, (task + 1) * kRowsPerSmallTask);
+                 for (int row = task * kRowsPerSmallTask; row < end; ++row) body(row, scratch);
+               }});
+}
+
+}  // namespace
+
+Matrix describe_matrix(const Kernels& kernels, Precision precision, int outputs, int inputs,
+                       bool gated) {
+  const int padded = precision == Precision::int8 ? round_up(inputs, kRotationBlock) : inputs;
+  return {.data = nullptr,
+          .precision = precision,
+          .gated = gated,
+          .inputs = inputs,
+          .outputs = outputs,
+          .steps = ceil_div(padded, per_word(precision)),
+          .panels = ceil_div(outputs, kernels.panel_width / (gated ? 2 : 1))};
+}
+
+Cache describe_cache(const Kernels& kernels, Precision precision, int pages, int heads,
+                     int head_dim) {
+  const int key_steps = ceil_div(head_dim, per_word(precision));
+  const int value_width = round_up(head_dim, kernels.lanes);
+  return {.data = nullptr,
+          .precision = precision,
+          .pages = pages,
+          .heads = heads,
+          .head_dim = head_dim,
+          .key_steps = key_steps,
+          .value_width = value_width,
+          .head_words = kPageTokens * key_steps + kPageTokens / per_word(precision) * value_width};
+}
+
+size_t words_in(const Kernels& kernels, const Matrix& matrix) {
+  return size_t(matrix.panels) * (matrix.steps + Matrix::kTrailerRows) * kernels.panel_width;
+}
+
+size_t words_in(const Cache& cache) { return size_t(cache.pages) * cache.heads * cache.head_words; }
+
+void add_pack(Program& program, const Kernels& kernels, const Matrix& matrix, int first_row,
+              int rows, Rows<const float> weights, const float* bias) {
+  add_rowwise(program, rows, line_floats(matrix.inputs), [=, &kernels](int row, float* line) {
+    kernels.pack(matrix, first_row + row, weights[row], bias ? bias[row] : 0, line);
+  });
+}
+
+void add_norm(Program& program, const Kernels& kernels, int rows, int width, Rows<const float> x,
+              const Norm& norm, Rows<float> out) {
+  add_rowwise(program, rows, 0,
+              [=, &kernels](int row, float*) { kernels.normalize(x[row], width, norm, out[row]); });
+}
+
+void add_linear(Program& program, const Kernels& kernels, int rows, const Linear& op) {
+  const Split split(kernels, op.matrix, rows, program.threads());
+  program.add({[=] { return split.blocks * split.slices; },
+               linear_scratch(op.matrix, split.block_rows),
+               [=, &kernels](int task, float* scratch) {
+                 const int block = task % split.blocks;
+                 run_linear(kernels, from_row(op, split.first_row(block)), split.rows_in(block),
+                            task / split.blocks, split.slices, scratch);
+               }});
+}
+
+void add_mlp(Program& program, const Kernels& kernels, int rows, const Linear& up,
+             const Linear& down) {
+  const Split split(kernels, up.matrix, rows, program.threads());
+  if (split.slices > 1) {
+    add_linear(program, kernels, rows, up);
+    add_linear(program, kernels, rows, down);
+    return;
+  }
+  // A thread takes its rows through both products, so the wide rows between them stay in its cache.
+  const ptrdiff_t stride = line_floats(up.matrix.outputs);
+  const size_t hidden = split.block_rows * stride;
+  const size_t rest = std::max(linear_scratch(up.matrix, split.block_rows),
+                               linear_scratch(down.matrix, split.block_rows));
+  program.add({[=] { return split.blocks; }, hidden + rest,
+               [=, &kernels](int block, float* scratch) {
+                 Linear first = from_row(up, split.first_row(block));
+                 Linear second = from_row(down, split.first_row(block));
+                 first.epilogue.out = {scratch, stride};
+                 second.x = {scratch, stride};
+                 run_linear(kernels, first, split.rows_in(block), 0, 1, scratch + hidden);
+                 run_linear(kernels, second, split.rows_in(block), 0, 1, scratch + hidden);
+               }});
+}
+
+void add_cache_write(Program& program, const Kernels& kernels, int rows, const CacheWrite& op,
+                     const Layout& layout) {
+  const int heads = op.cache.heads;
+  program.add({[=, &layout] {
+                 layout.check(rows, op.cache, true);
+                 return int(layout.blocks().size()) * heads;
+               },
+               line_floats(op.cache.head_dim),
+               [=, &kernels, &layout](int task, float* line) {
+                 kernels.write_cache(op, layout.blocks()[task / heads], task % heads, line);
+               }});
+}
+
+void add_attention(Program& program, const Kernels& kernels, int rows, const Attention& op,
+                   Layout& layout) {
+  const int heads = op.cache.heads, threads = program.threads();
+  const size_t line = line_floats(op.cache.head_dim), queries = size_t(kBlockTokens) * op.group;
+  const size_t scratch_floats = (2 * queries + kMaxTileRows) * line;
+  const auto chunks_of = [](const Block& block) { return ceil_div(block.length, kKeyChunk); };
+
+  // When a few sequences decode, there are too few queries to go round: threads share the keys.
+  const auto shares_keys = [=, &layout] {
+    return int(layout.pieces().size()) > rows && rows * heads < 4 * threads;
+  };
+  const auto partials_of = [=, &layout](int head, int piece) {
+    const size_t set = size_t(op.group) * (op.cache.value_width + kPartialTail);
+    return layout.partials.data() + (head * layout.pieces().size() + piece) * set;
+  };
+
+  const auto count_tasks = [=, &layout] {
+    layout.check(rows, op.cache, op.causal);
+    if (!shares_keys()) return int(layout.blocks().size()) * heads;
+    const size_t tasks = layout.pieces().size() * heads;
+    layout.partials.resize(std::max(layout.partials.size(), tasks * op.group * line));
+    return int(tasks);
+  };
+  program.add({count_tasks, scratch_floats, [=, &kernels, &layout](int task, float* scratch) {
+                 if (shares_keys()) {
+                   const int pieces = int(layout.pieces().size()), head = task / pieces;
+                   const auto [block, chunk] = layout.pieces()[task % pieces];
+                   kernels.attend(op, layout.blocks()[block], head, chunk, chunk + 1,
+                                  partials_of(head, task % pieces), scratch);
+                   return;
+                 }
+                 // Head by head, to reuse its keys; last blocks first, as they see the most.
+                 const int blocks = int(layout.blocks().size()), head = task / blocks;
+                 const Block& block = layout.blocks()[blocks - 1 - task % blocks];
+                 kernels.attend(op, block, head, 0, chunks_of(block), scratch,
+                                scratch + queries * line);
+                 kernels.conclude(op, block, head, scratch, 1);
+               }});
+  program.add({[=] { return shares_keys() ? rows : 0; }, 0,
+               [=, &kernels, &layout](int row, float*) {
+                 const Block& block = layout.blocks()[row];
+                 for (int head = 0; head < heads; ++head) {
+                   kernels.conclude(op, block, head, partials_of(head, layout.first_piece(row)),
+                                    chunks_of(block));
+                 }
+               }});
+}
+
+}  // namespace inlaid

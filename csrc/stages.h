@@ -1,0 +1,33 @@
+// How each op is split into tasks. These append to a program, and compute nothing themselves.
+#pragma once
+
+#include "kernels.h"
+#include "layout.h"
+#include "program.h"
+
+namespace inlaid {
+
+// Geometry only: the caller supplies `data`, zeroed.
+Matrix describe_matrix(const Kernels&, Precision, int outputs, int inputs, bool gated);
+Cache describe_cache(const Kernels&, Precision, int pages, int heads, int head_dim);
+size_t words_in(const Kernels&, const Matrix&);
+size_t words_in(const Cache&);
+
+struct Linear {
+  Matrix matrix;
+  Rows<const float> x;
+  Norm norm;
+  Epilogue epilogue;
+};
+
+void add_pack(Program&, const Kernels&, const Matrix&, int first_row, int rows,
+              Rows<const float> weights, const float* bias);
+void add_norm(Program&, const Kernels&, int rows, int width, Rows<const float> x, const Norm&,
+              Rows<float> out);
+void add_linear(Program&, const Kernels&, int rows, const Linear&);
+// `down` reads what `up` writes, and nobody else may: it is left untouched where that is faster.
+void add_mlp(Program&, const Kernels&, int rows, const Linear& up, const Linear& down);
+void add_cache_write(Program&, const Kernels&, int rows, const CacheWrite&, const Layout&);
+void add_attention(Program&, const Kernels&, int rows, const Attention&, Layout&);
+
+}  // namespace inlaid

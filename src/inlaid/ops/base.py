@@ -1,0 +1,182 @@
+"""The ops that every model is written in. A back end owns the layout of weights and caches.
+
+Activations are float32 `[rows, width]` tensors. A row's result never depends on the other rows.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, Literal, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+Precision = Literal["int8", "bf16", "fp32"]
+Activation = Literal["none", "silu", "gelu", "gelu_tanh", "quick_gelu"]
+
+BYTES: dict[Precision, int] = {"int8": 1, "bf16": 2, "fp32": 4}
+PAGE_TOKENS = 32
+
+
+def unquantized(precision: Precision) -> Precision:
+    """The precision of what stays in floating point within a part: attention, embeddings."""
+    return "bf16" if precision == "int8" else precision
+
+
+def float_type(precision: Precision) -> torch.dtype:
+    return torch.float32 if precision == "fp32" else torch.bfloat16
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
+
+
+@dataclass(frozen=True, eq=False)
+class Norm:
+    """RMSNorm, or LayerNorm if `centered`."""
+
+    weight: Tensor
+    bias: Tensor | None
+    eps: float
+    centered: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Matrix:
+    """A linear layer. If `gated`, it holds `outputs` gate rows and then as many up rows."""
+
+    outputs: int
+    inputs: int
+    precision: Precision
+    gated: bool = False
+    packed: Any = None  # The back end's own.
+
+
+class Heads(NamedTuple):
+    """The key and value heads of one attention layer."""
+
+    number: int
+    size: int
+    precision: Precision
+
+    @property
+    def page_bytes(self) -> int:
+        return 2 * PAGE_TOKENS * self.number * self.size * BYTES[self.precision]
+
+
+@dataclass(frozen=True, eq=False)
+class Cache:
+    """One layer's keys and values, in pages of `PAGE_TOKENS`."""
+
+    heads: Heads
+    packed: Any  # The back end's own.
+
+
+class Rotation(NamedTuple):
+    """`[rows, head size / 2]` each. Channel i of a head turns with channel i + size / 2."""
+
+    cos: Tensor
+    sin: Tensor
+
+
+class Layout(Protocol):
+    """Which rows of a batch belong to which sequence, and where each lies in the cache."""
+
+    def assign(
+        self, counts: Sequence[int], lengths: Sequence[int], pages: Sequence[Sequence[int]], /
+    ) -> None:
+        """Sequence i has `counts[i]` rows, the last of its `lengths[i]` tokens in `pages[i]`."""
+
+
+class Ops(ABC):
+    name: str
+    device: torch.device
+    fast_precisions: tuple[Precision, ...]  # Those that `auto` may pick; the first is the fallback.
+
+    @abstractmethod
+    def pack(self, shape: Matrix, blocks: Iterable[Tensor], bias: Tensor | None = None) -> Matrix:
+        """Fill `shape` with weights, which arrive as consecutive blocks of rows."""
+
+    @abstractmethod
+    def norm(self, x: Tensor, norm: Norm) -> Tensor: ...
+
+    @abstractmethod
+    def linear(
+        self,
+        x: Tensor,
+        matrix: Matrix,
+        *,
+        norm: Norm | None = None,
+        activation: Activation = "none",
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        """`residual + activation(matrix @ norm(x))`. A gated matrix gives `act(gate) * up`."""
+
+    def mlp(
+        self,
+        x: Tensor,
+        up: Matrix,
+        down: Matrix,
+        *,
+        activation: Activation,
+        norm: Norm | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        hidden = self.linear(x, up, norm=norm, activation=activation)
+        return self.linear(hidden, down, residual=residual)
+
+    @abstractmethod
+    def new_cache(self, heads: Heads, pages: int) -> Cache: ...
+
+    @abstractmethod
+    def new_layout(self) -> Layout: ...
+
+    @abstractmethod
+    def write_cache(
+        self,
+        q: Tensor | None,
+        k: Tensor,
+        v: Tensor,
+        cache: Cache,
+        layout: Layout,
+        *,
+        rotation: Rotation | None = None,
+        q_norm: Norm | None = None,
+        k_norm: Norm | None = None,
+    ) -> None:
+        """Normalise and rotate each head of `q` (in place) and of `k`, and store `k` and `v`."""
+
+    @abstractmethod
+    def attend(
+        self,
+        q: Tensor,
+        cache: Cache,
+        layout: Layout,
+        *,
+        scale: float,
+        causal: bool = True,
+        window: int | None = None,
+        bias: Tensor | None = None,
+    ) -> Tensor:
+        """Attention of each row to its sequence's cached tokens.
+
+        Without `causal`, rows see all of them and need not be among them: cross-attention.
+        `window` counts the keys that a row sees, its own included. `bias` is
+        `[rows, heads * extent]`: what a head adds to the scores of keys 0 to extent - 1 back.
+        """
+
+    def record(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """A faster way to call `step` again and again, after changing its inputs in place.
+
+        `step` may only call ops and take views. Its result is valid until the next call.
+        """
+        return step
+
+    def private_cache(self, heads: Heads, lengths: Sequence[int]) -> tuple[Cache, Layout]:
+        """Room for whole sequences that are seen at once, as in an encoder."""
+        needs = [pages_for(length) for length in lengths]
+        numbers = iter(range(sum(needs)))
+        layout = self.new_layout()
+        layout.assign(lengths, lengths, [list(islice(numbers, need)) for need in needs])
+        return self.new_cache(heads, sum(needs)), layout

@@ -1,0 +1,157 @@
+"""The ops on the C++ kernels. Each adds its stages to a program, which runs at once, unless a step
+is being recorded."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any
+
+import torch  # Before the extension, which then shares torch's OpenMP threads.
+from torch import Tensor
+
+from inlaid.ops import _native  # type: ignore[attr-defined]
+from inlaid.ops.base import (
+    PAGE_TOKENS,
+    Activation,
+    Cache,
+    Heads,
+    Layout,
+    Matrix,
+    Norm,
+    Ops,
+    Rotation,
+)
+from inlaid.ops.buffers import Arena, Recycler, untouched_words
+
+assert _native.PAGE_TOKENS == PAGE_TOKENS
+
+# Those that this CPU runs, fastest first.
+INSTRUCTION_SETS: dict[str, Any] = {isa.name: isa for isa in _native.instruction_sets()}
+
+
+class NativeOps(Ops):
+    def __init__(self, isa: str, threads: int) -> None:
+        self.name = isa
+        self.device = torch.device("cpu")
+        self.fast_precisions = ("fp32", "bf16", "int8")
+        self._isa = INSTRUCTION_SETS[isa]
+        self._threads = threads
+        self._arena = Arena()
+        self._recording: Any = None
+        self._recycler: Recycler | None = None
+
+    def pack(self, shape: Matrix, blocks: Iterable[Tensor], bias: Tensor | None = None) -> Matrix:
+        precision = _native.Precision[shape.precision]
+        packed = _native.Matrix(self._isa, precision, shape.outputs, shape.inputs, shape.gated)
+        packed.attach(self._arena.take(packed.words))
+        row = 0
+        for block in blocks:
+            biases = None if bias is None else bias[row : row + len(block)].float()
+            self._call("pack", packed, row, block.float().contiguous(), biases)
+            row += len(block)
+        return replace(shape, packed=packed)
+
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        out = self._empty(*x.shape)
+        self._call("norm", x, norm, out)
+        return out
+
+    def linear(
+        self,
+        x: Tensor,
+        matrix: Matrix,
+        *,
+        norm: Norm | None = None,
+        activation: Activation = "none",
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        out = self._empty(x.shape[0], matrix.outputs)
+        self._call("linear", x, matrix.packed, norm, _native.Activation[activation], residual, out)
+        return out
+
+    def mlp(
+        self,
+        x: Tensor,
+        up: Matrix,
+        down: Matrix,
+        *,
+        activation: Activation,
+        norm: Norm | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        hidden, out = self._empty(x.shape[0], up.outputs), self._empty(x.shape[0], down.outputs)
+        function = _native.Activation[activation]
+        self._call("mlp", x, up.packed, down.packed, norm, function, residual, hidden, out)
+        return out
+
+    def new_cache(self, heads: Heads, pages: int) -> Cache:
+        precision = _native.Precision[heads.precision]
+        packed = _native.Cache(self._isa, precision, pages, heads.number, heads.size)
+        packed.attach(untouched_words(packed.words))
+        return Cache(heads, packed)
+
+    def new_layout(self) -> Layout:
+        layout: Layout = _native.Layout()
+        return layout
+
+    def write_cache(
+        self,
+        q: Tensor | None,
+        k: Tensor,
+        v: Tensor,
+        cache: Cache,
+        layout: Layout,
+        *,
+        rotation: Rotation | None = None,
+        q_norm: Norm | None = None,
+        k_norm: Norm | None = None,
+    ) -> None:
+        cos, sin = rotation or (None, None)
+        self._call("write_cache", q, k, v, cache.packed, layout, cos, sin, q_norm, k_norm)
+
+    def attend(
+        self,
+        q: Tensor,
+        cache: Cache,
+        layout: Layout,
+        *,
+        scale: float,
+        causal: bool = True,
+        window: int | None = None,
+        bias: Tensor | None = None,
+    ) -> Tensor:
+        out = self._empty(*q.shape)
+        self._call("attend", q, cache.packed, layout, scale, causal, window or 0, bias, out)
+        return out
+
+    def record(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        program = self._recording = _native.Program(self._isa, self._threads)
+        self._recycler = Recycler()
+        try:
+            result = step()
+        finally:
+            self._recording = self._recycler = None
+
+        def replay() -> Tensor:
+            program.run()
+            return result
+
+        return replay
+
+    def _empty(self, rows: int, width: int) -> Tensor:
+        if self._recycler:
+            return self._recycler.empty(rows, width)
+        return torch.empty(rows, width, dtype=torch.float32)
+
+    def _call(self, op: str, *arguments: object) -> None:
+        program = self._recording or _native.Program(self._isa, self._threads)
+        getattr(program, op)(*map(self._lower, arguments))
+        if program is not self._recording:
+            program.run()
+
+    def _lower(self, argument: object) -> object:
+        if isinstance(argument, Tensor):
+            return self._recycler.array(argument) if self._recycler else argument.numpy()
+        if isinstance(argument, Norm):
+            bias = None if argument.bias is None else argument.bias.numpy()
+            return argument.weight.numpy(), bias, argument.eps, argument.centered
+        return argument

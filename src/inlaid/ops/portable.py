@@ -1,0 +1,199 @@
+"""The ops in plain torch, for any device: the definition that the native kernels are held to."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cache, partial
+from typing import NamedTuple, cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from inlaid.ops.base import (
+    PAGE_TOKENS,
+    Activation,
+    Cache,
+    Heads,
+    Layout,
+    Matrix,
+    Norm,
+    Ops,
+    Rotation,
+    float_type,
+)
+
+ROTATION_BLOCK = 64
+
+ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "none": lambda x: x,
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+}
+
+
+@cache
+def hadamard(device: torch.device) -> Tensor:
+    matrix = torch.ones(1, 1)
+    while len(matrix) < ROTATION_BLOCK:
+        matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
+    return matrix.div(ROTATION_BLOCK**0.5).to(device)
+
+
+def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Rotate each row, then round it to int8: `[rows, padded width]` and `[rows, 1]` scales.
+
+    Weights and inputs turn alike, so their product is unchanged, but outliers are spread out.
+    """
+    blocks = F.pad(x, (0, -x.shape[1] % ROTATION_BLOCK)).unflatten(1, (-1, ROTATION_BLOCK))
+    rotated = (blocks @ hadamard(x.device)).flatten(1)
+    scales = rotated.abs().amax(1, keepdim=True).clamp(min=1e-30) / 127
+    return (rotated / scales).round().to(torch.int8), scales
+
+
+class Packed(NamedTuple):
+    weight: Tensor
+    scales: Tensor | None
+    bias: Tensor | None
+
+
+class SlotLayout:
+    """A token's slot is its row in the cache tensor."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def assign(
+        self, counts: Sequence[int], lengths: Sequence[int], pages: Sequence[Sequence[int]], /
+    ) -> None:
+        self.counts = list(counts)
+        self.slots = [
+            (torch.tensor(table)[:, None] * PAGE_TOKENS + torch.arange(PAGE_TOKENS))
+            .flatten()[:length]
+            .to(self.device)
+            for table, length in zip(pages, lengths, strict=True)
+        ]
+        self.new_slots = torch.cat([s[-n:] for s, n in zip(self.slots, counts, strict=True)])
+
+    def sequences(self) -> Iterator[tuple[slice, Tensor]]:
+        start = 0
+        for count, slots in zip(self.counts, self.slots, strict=True):
+            yield slice(start, start + count), slots
+            start += count
+
+
+class TorchOps(Ops):
+    def __init__(self, device: torch.device) -> None:
+        self.name = f"torch ({device})"
+        self.device = device
+        self.fast_precisions = ("fp32",) if device.type == "cpu" else ("bf16", "fp32")
+
+    def pack(self, shape: Matrix, blocks: Iterable[Tensor], bias: Tensor | None = None) -> Matrix:
+        bias = None if bias is None else bias.to(self.device, torch.float32)
+        if shape.precision == "int8":
+            parts = [quantize(block.to(self.device, torch.float32)) for block in blocks]
+            weight, scales = (torch.cat(column) for column in zip(*parts, strict=True))
+            return replace(shape, packed=Packed(weight, scales.T, bias))
+        dtype = float_type(shape.precision)
+        weight = torch.cat([block.to(self.device, dtype) for block in blocks])
+        return replace(shape, packed=Packed(weight, None, bias))
+
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        if norm.centered:
+            x = x - x.mean(-1, keepdim=True)
+        x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps) * norm.weight
+        return x if norm.bias is None else x + norm.bias
+
+    def linear(
+        self,
+        x: Tensor,
+        matrix: Matrix,
+        *,
+        norm: Norm | None = None,
+        activation: Activation = "none",
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        weight, scales, bias = matrix.packed
+        if norm:
+            x = self.norm(x, norm)
+        if matrix.precision == "int8":
+            x, row_scales = quantize(x)
+            y = F.linear(x.float(), weight.float()) * row_scales * scales
+        else:
+            y = F.linear(x.to(weight.dtype), weight).float()
+        if bias is not None:
+            y += bias
+        if matrix.gated:
+            gate, up = y.chunk(2, dim=1)
+            y = ACTIVATIONS[activation](gate) * up
+        else:
+            y = ACTIVATIONS[activation](y)
+        return y if residual is None else y + residual
+
+    def new_cache(self, heads: Heads, pages: int) -> Cache:
+        shape = (2, pages * PAGE_TOKENS, heads.number, heads.size)
+        dtype = float_type(heads.precision)
+        return Cache(heads, torch.empty(shape, dtype=dtype, device=self.device))
+
+    def new_layout(self) -> Layout:
+        return SlotLayout(self.device)
+
+    def write_cache(
+        self,
+        q: Tensor | None,
+        k: Tensor,
+        v: Tensor,
+        cache: Cache,
+        layout: Layout,
+        *,
+        rotation: Rotation | None = None,
+        q_norm: Norm | None = None,
+        k_norm: Norm | None = None,
+    ) -> None:
+        def heads_of(x: Tensor, norm: Norm | None, rotation: Rotation | None) -> Tensor:
+            x = x.unflatten(1, (-1, cache.heads.size))
+            if norm:
+                x = self.norm(x, norm)
+            if rotation:
+                cos, sin = rotation.cos[:, None], rotation.sin[:, None]
+                a, b = x.chunk(2, dim=-1)
+                x = torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
+            return x
+
+        if q is not None:
+            q.copy_(heads_of(q, q_norm, rotation).flatten(1))
+        fresh = torch.stack([heads_of(k, k_norm, rotation), heads_of(v, None, None)])
+        cache.packed[:, cast(SlotLayout, layout).new_slots] = fresh.to(cache.packed.dtype)
+
+    def attend(
+        self,
+        q: Tensor,
+        cache: Cache,
+        layout: Layout,
+        *,
+        scale: float,
+        causal: bool = True,
+        window: int | None = None,
+        bias: Tensor | None = None,
+    ) -> Tensor:
+        dtype = cache.packed.dtype
+        queries = q.unflatten(1, (-1, cache.heads.size)).transpose(0, 1).to(dtype)
+        outputs = []
+        for rows, slots in cast(SlotLayout, layout).sequences():
+            keys, values = cache.packed[:, slots].transpose(1, 2)  # [heads, tokens, size]
+            mask = None
+            if causal:
+                index = torch.arange(len(slots), device=self.device)
+                distance = index[rows.start - rows.stop :, None] - index  # [rows, tokens]
+                mask = (distance >= 0) & (distance < (window or len(slots)))
+                if bias is not None:
+                    table = F.pad(bias[rows].unflatten(1, (len(queries), -1)), (0, 1))
+                    column = distance.clamp(0, table.shape[2] - 1).expand(len(queries), -1, -1)
+                    added = table.transpose(0, 1).gather(2, column)
+                    mask = added.masked_fill(~mask, -torch.inf).to(dtype)
+            mixed = F.scaled_dot_product_attention(
+                queries[None, :, rows], keys[None], values[None], mask, scale=scale, enable_gqa=True
+            )
+            outputs.append(mixed[0].transpose(0, 1).flatten(1))
+        return torch.cat(outputs).float()

@@ -1,0 +1,18 @@
+import torch
+
+from inlaid.ops import Norm
+
+# Relative to the size of the whole result. In bf16 the twin rounds its outputs to 8 bits, where
+# the kernels keep fp32. In int8 a value on a rounding boundary may fall either way; a wrong scale
+# or a lost rotation would show as 1e-2 or more.
+TOLERANCE = {"fp32": 2e-6, "bf16": 5e-3, "int8": 5e-4}
+
+
+def error(ours, theirs):
+    assert ours.shape == theirs.shape
+    return float((ours - theirs).norm() / theirs.norm())
+
+
+def random_norm(width, centered=False):
+    bias = torch.randn(width) if centered else None
+    return Norm(torch.rand(width) + 0.5, bias, 1e-5, centered)

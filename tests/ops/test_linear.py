@@ -1,0 +1,106 @@
+import pytest
+import torch
+
+from inlaid.ops import Matrix, instruction_sets
+from inlaid.ops.portable import ACTIVATIONS
+from tests.ops.helpers import TOLERANCE, error, random_norm
+
+PRECISIONS = list(TOLERANCE)
+
+
+def pack_for(backends, outputs, inputs, precision, gated=False):
+    weight = torch.randn(outputs * (1 + gated), inputs) / inputs**0.5
+    bias = torch.randn(len(weight))
+    shape = Matrix(outputs, inputs, precision, gated)
+    return [ops.pack(shape, weight.split(37), bias) for ops in backends]
+
+
+def test_the_kernels_are_built():
+    assert instruction_sets()
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize(
+    ("rows", "outputs", "inputs"),
+    [(1, 1, 1), (1, 200, 576), (5, 17, 3), (7, 65, 129), (23, 72, 4304), (301, 130, 75)],
+)
+def test_linear_equals_its_twin(native, twin, precision, rows, outputs, inputs):
+    ours, theirs = pack_for((native, twin), outputs, inputs, precision)
+    x = torch.randn(rows, inputs + 5)[:, 2:-3]
+    assert error(native.linear(x, ours), twin.linear(x, theirs)) < TOLERANCE[precision]
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize("activation", list(ACTIVATIONS))
+def test_fused_linear_equals_its_twin(native, twin, precision, gated, activation):
+    ours, theirs = pack_for((native, twin), 101, 90, precision, gated)
+    x = torch.randn(13, 90) * 7 + 3
+    fused = {
+        "norm": random_norm(90, centered=gated),
+        "activation": activation,
+        "residual": torch.randn(13, 101),
+    }
+    expected = twin.linear(x, theirs, **fused)
+    assert error(native.linear(x, ours, **fused), expected) < TOLERANCE[precision]
+
+
+@pytest.mark.parametrize("activation", list(ACTIVATIONS))
+def test_activations_hold_far_from_zero(native, activation):
+    x = torch.cat([torch.linspace(-12, 12, 999), torch.tensor([-1e9, -300, 300, 1e9])])[:, None]
+    identity = native.pack(Matrix(1, 1, "fp32"), [torch.ones(1, 1)])
+    ours = native.linear(x, identity, activation=activation)
+    torch.testing.assert_close(ours, ACTIVATIONS[activation](x), rtol=1e-6, atol=1e-6)
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("rows", [3, 290])
+def test_mlp_is_two_linears(native, precision, rows):
+    (up,) = pack_for([native], 139, 70, precision, gated=True)
+    (down,) = pack_for([native], 70, 139, precision)
+    x, norm = torch.randn(rows, 70), random_norm(70)
+    hidden = native.linear(x, up, norm=norm, activation="silu")
+    fused = native.mlp(x, up, down, norm=norm, activation="silu", residual=x)
+    assert torch.equal(fused, native.linear(hidden, down, residual=x))
+
+
+@pytest.mark.parametrize("centered", [False, True])
+@pytest.mark.parametrize("width", [2, 72, 1153])
+def test_norm_equals_its_twin(native, twin, centered, width):
+    x, norm = torch.randn(37, width) + 2, random_norm(width, centered)
+    assert error(native.norm(x, norm), twin.norm(x, norm)) < TOLERANCE["fp32"]
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_a_row_does_not_depend_on_its_batch(native, precision):
+    (matrix,) = pack_for([native], 77, 200, precision)
+    x = torch.randn(300, 200) * torch.logspace(-3, 3, 300)[:, None]
+    together = native.linear(x, matrix, activation="gelu")
+    apart = [native.linear(rows, matrix, activation="gelu") for rows in x.split([1, 2, 16, 281])]
+    assert torch.equal(together, torch.cat(apart))
+
+
+def test_int8_survives_outlier_channels_and_zero_rows(native):
+    weight, x = torch.randn(64, 512), torch.randn(8, 512)
+    x[:, 7] *= 300
+    weight[:, 7] /= 300
+    x[0] = 0
+    ours = native.linear(x, native.pack(Matrix(64, 512, "int8"), [weight]))
+    assert not ours[0].any()
+    # Rounding without the rotation leaves the other channels at about 0.4.
+    assert error(ours, x @ weight.T) < 0.1
+
+
+def test_int8_sums_never_saturate(native):
+    spikes = torch.zeros(2, 4096)  # A spike rotates to a block at full scale.
+    spikes[0, ::64], spikes[1, ::64] = 1, -1
+    ours = native.linear(spikes, native.pack(Matrix(2, 4096, "int8"), [spikes]))
+    torch.testing.assert_close(ours, spikes @ spikes.T)
+
+
+def test_a_wrong_shape_is_refused(native):
+    (matrix,) = pack_for([native], 8, 16, "int8")
+    with pytest.raises(ValueError, match="wrong shape"):
+        native.linear(torch.zeros(2, 17), matrix)
+    with pytest.raises(ValueError, match="not contiguous"):
+        native.linear(torch.zeros(16, 2).T, matrix)
