@@ -78,4 +78,4 @@ def _allocate_tiff(image: PIL.Image.Image) -> None:
     """Pillow applies its global limit when it allocates a TIFF, so do that for it."""
     tags = image.getexif()
     stored_size = tags[Tag.ImageWidth], tags[Tag.ImageLength]
-    image.im = PIL.Image.new(image.mode, stored_size).im
+    image.im = PIL.Image.new(image.mode, stored_size, None).im

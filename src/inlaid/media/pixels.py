@@ -93,8 +93,8 @@ def _scale_undeclared(values: NDArray[np.int32 | np.float32]) -> NDArray[np.uint
     finite = np.isfinite(values)
     black = float(values.min(where=finite, initial=0))
     white = float(values.max(where=finite, initial=0))
-    for usual in (1, 255, 65535) if values.dtype.kind == "f" else (255, 65535):
-        if black / usual >= -_OVERSHOOT and white / usual <= 1 + _OVERSHOOT:
+    for usual in (1, 255) if values.dtype.kind == "f" else (255, 65535):
+        if black >= -_OVERSHOOT * white and white <= (1 + _OVERSHOOT) * usual:
             black, white = 0, usual
             break
     levels = values.astype(np.float32)

@@ -2,7 +2,7 @@
 
 from collections.abc import Generator, Iterator
 from itertools import chain
-from typing import Any
+from typing import Any, cast
 
 import av
 import numpy as np
@@ -11,16 +11,19 @@ from numpy.typing import NDArray
 
 from inlaid.media.container import check_whole, open_container, packets, sound_track
 from inlaid.media.content import Reader, damaged
-from inlaid.media.image_file import is_image
+from inlaid.media.image_file import is_image, open_image
 from inlaid.media.refusal import refusal
 
 Block = tuple[int, NDArray[Any]]  # sample rate, [channels, time]
+
+_SAMPLE_TYPES = {"u8": "u1", "s16": "i2", "s32": "i4", "s64": "i8", "flt": "f4", "dbl": "f8"}
 
 
 def decode_sound(reader: Reader) -> Generator[Block]:
     name = reader.content.name
     if is_image(reader.content):
-        raise refusal(name, "is an image, not audio", "pass it as Image")
+        with open_image(reader):  # unless it only begins like one, which this explains
+            raise refusal(name, "is an image, not audio", "pass it as Image")
     with open_container(reader, "audio") as container:
         track = sound_track(container)
         if track is None:
@@ -54,5 +57,9 @@ def _blocks(container: InputContainer, track: av.AudioStream, reader: Reader) ->
 
 
 def _samples(frame: av.AudioFrame) -> NDArray[Any]:
-    samples = frame.to_ndarray()
+    """As `frame.to_ndarray`, which lacks 64-bit integers and leaves channels interleaved."""
+    dtype = _SAMPLE_TYPES[frame.format.packed.name]
+    planes = cast(tuple[bytes, ...], frame.planes)  # buffers, which the stubs do not say
+    count = frame.samples * frame.layout.nb_channels // len(planes)
+    samples = np.array([np.frombuffer(plane, dtype, count) for plane in planes])
     return samples if frame.format.is_planar else samples.reshape(frame.samples, -1).T

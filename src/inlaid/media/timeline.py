@@ -12,7 +12,7 @@ from inlaid.media import limits
 from inlaid.media.content import damaged
 
 _DEFAULT_RATE = 25
-_DECODE_ORDER_FORMATS = ("avi", "asf")  # they store no presentation times
+_DECODE_ORDER_FORMATS = ("avi", "asf")  # they store no presentation times, so FFmpeg guesses
 
 
 @dataclass(frozen=True)
@@ -63,12 +63,13 @@ def read_timeline(
     duration = float(times[-1] + np.asarray(steps)[is_shown][first_packets[-1]] * tick)
     limits.check_duration(name, duration)
     frame_of_packet = frame_stamps.searchsorted(all_stamps)
-    is_unordered = not has_stamps or track.container.format.name in _DECODE_ORDER_FORMATS
+    is_guessed = not has_stamps or track.container.format.name in _DECODE_ORDER_FORMATS
+    never_reordered = bool((np.diff(all_stamps) >= 0).all())
     return Timeline(
         times=times,
         duration=duration,
         frame_of_packet=frame_of_packet,
         entry_packets=np.array(entries),
         entry_frames=np.maximum.accumulate([0, *frame_of_packet[entries[1:]]]),
-        in_decode_order=is_unordered and bool(track.codec_context.has_b_frames),
+        in_decode_order=is_guessed and never_reordered and bool(track.codec_context.has_b_frames),
     )

@@ -35,7 +35,9 @@ def _from_file(content: Content) -> Clip:
 
 
 def _from_frames(item: Video) -> Clip:
-    name = name_of(item.source, item.modality)
-    if isinstance(item.source, PIL.Image.Image):  # stepping through it would change it
-        raise refusal(name, "is a single Pillow image", "pass its file, or a list of its frames")
-    return Slides(item.source, float(item.fps or 1), name)
+    name, frames = name_of(item.source, item.modality), item.source
+    if isinstance(frames, PIL.Image.Image):
+        if getattr(frames, "is_animated", False):  # stepping through it would change it
+            raise refusal(name, "is an open animation", "pass its file, or a list of its frames")
+        frames = [frames]
+    return Slides(frames, float(item.fps or 1), name)
