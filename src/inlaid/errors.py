@@ -11,3 +11,8 @@ class InputError(InlaidError):
 
 class CheckpointError(InlaidError):
     """A model cannot be found, read or run as published."""
+
+
+def one_line(error: BaseException) -> str:
+    """Another library's error, fit to be quoted in one of ours."""
+    return " ".join(str(error).split())[:300] or type(error).__name__

@@ -1,0 +1,42 @@
+"""The command line. Commands import the engine only when they run, so that `--help` is quick."""
+
+import os
+import sys
+import warnings
+from typing import NoReturn
+
+import typer
+
+from inlaid.cli.ask import ask
+from inlaid.cli.chat import chat
+from inlaid.cli.info import info
+from inlaid.cli.terminal import note
+from inlaid.errors import InlaidError
+
+app = typer.Typer(
+    help="Run language models that see, hear and speak.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (ask, chat, info):
+    app.command()(command)
+
+
+def main() -> NoReturn:
+    warnings.showwarning = lambda message, *_, **__: note(f"inlaid: warning: {message}")
+    try:
+        status = app(sys.argv[1:] or ["--help"], prog_name="inlaid", standalone_mode=False)
+    except InlaidError as error:
+        note(f"inlaid: {error}")
+        status = 2
+    except typer.TyperException as error:
+        note(f"inlaid: {error.format_message()} See --help.")
+        status = 2
+    except (KeyboardInterrupt, typer.Abort):
+        status = 130
+    except BrokenPipeError:  # The reader has had enough, and Python must not flush to it again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = 0
+    sys.exit(status)

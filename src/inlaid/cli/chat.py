@@ -1,0 +1,84 @@
+"""`inlaid chat`"""
+
+import shlex
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument
+
+from inlaid.cli import flags
+from inlaid.cli.terminal import note, print_answer, progress_bar
+from inlaid.errors import InlaidError, InputError
+
+HELP = "/file PATH... attaches to your next message, /clear starts again, /exit or Ctrl-D leaves."
+
+
+@flags.with_flag_groups
+def chat(
+    files: Annotated[list[str] | None, Argument(help="Files for the first message.")] = None,
+    *,
+    model: flags.Model = flags.CHAT_MODEL,
+    system: flags.System = None,
+    as_json: flags.AsJson = False,
+    engine_flags: flags.EngineFlags,
+    media_flags: flags.MediaFlags,
+    sampling: flags.SamplingFlags,
+) -> None:
+    """Hold a conversation. A picture is read once, however often you ask about it."""
+    attached = [media_flags.open(path) for path in files or ()]
+    keywords = sampling.keywords()
+    opening: list[dict[str, Any]] = [{"role": "system", "content": system}] if system else []
+    history = opening
+    with progress_bar():
+        engine = engine_flags.open(model)
+    note(HELP)
+    with engine:
+        for line in _lines():
+            command, _, rest = line.partition(" ")
+            try:
+                if command in ("/exit", "/quit"):
+                    return
+                if command == "/clear":
+                    history, attached = opening, []
+                elif command == "/file":
+                    attached += [media_flags.open(path) for path in _paths(rest)]
+                elif command == "/help":
+                    note(HELP)
+                else:
+                    # A turn that fails takes its files with it, or they could block later turns.
+                    content, attached = [*attached, line] if attached else line, []
+                    asked = [*history, {"role": "user", "content": content}]
+                    reply = print_answer(engine.stream(asked, **keywords), as_json)
+                    history = [*asked, {"role": "assistant", "content": reply.text.lstrip(" ")}]
+            except InlaidError as error:
+                note(f"inlaid: {error}")
+            except KeyboardInterrupt:
+                note(" Stopped; that turn is forgotten.")
+
+
+def _lines() -> Iterator[str]:
+    interactive = sys.stdin.isatty() and sys.stdout.isatty()
+    if interactive:
+        with suppress(ImportError):
+            import readline  # noqa: F401 (gives input() editing and history)
+    with suppress(EOFError):
+        while True:
+            if line := input("> " if interactive else "").lstrip("\ufeff").strip():
+                yield line
+
+
+def _paths(text: str) -> list[str]:
+    """One path as it stands, or several as a shell would split them."""
+    with suppress(OSError):
+        if Path(text).is_file():
+            return [text]
+    try:
+        words = shlex.split(text)
+    except ValueError as error:
+        raise InputError(f"cannot read those paths: {error}") from None
+    if not words:
+        raise InputError("/file needs a path or a URL")
+    return [str(Path(word).expanduser()) if word.startswith("~/") else word for word in words]

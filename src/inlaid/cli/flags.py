@@ -1,0 +1,94 @@
+"""Flags that mean the same in every command. A group is a dataclass, spread into a signature."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, fields, is_dataclass, replace
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from inlaid.errors import InputError
+
+if TYPE_CHECKING:
+    from inlaid.engine import Engine
+    from inlaid.media import Media
+
+CHAT_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
+
+Model = Annotated[str, Option("--model", "-m", help="A folder, or an id on the Hugging Face Hub.")]
+System = Annotated[str | None, Option(help="A system message.")]
+AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+
+
+@dataclass
+class EngineFlags:
+    precision: Annotated[str, Option(help="auto, int8, bf16 or fp32.")] = "auto"
+    device: Annotated[str, Option(help="auto, or a torch device.")] = "auto"
+    threads: Annotated[int | None, Option(help="By default, one for each core.")] = None
+    memory: Annotated[str | None, Option(help="For weights and caches, such as 4GiB.")] = None
+
+    def open(self, model: str) -> "Engine":
+        from inlaid.engine import Engine
+
+        return Engine(model, **asdict(self))
+
+
+@dataclass
+class SamplingFlags:
+    max_tokens: Annotated[int | None, Option(help="Cut the answer at this many tokens.")] = None
+    min_tokens: Annotated[int | None, Option(help="Do not stop before this many.")] = None
+    temperature: Annotated[float | None, Option(help="0 always takes the likeliest.")] = None
+    top_p: Annotated[float | None, Option(help="Draw from this much of the probability.")] = None
+    top_k: Annotated[int | None, Option(help="Draw from this many tokens.")] = None
+    min_p: Annotated[float | None, Option(help="Least probability, relative to the best.")] = None
+    seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None
+    stop: Annotated[list[str] | None, Option(help="Stop at this text; repeatable.")] = None
+    repetition_penalty: Annotated[float | None, Option(help="1 is none.")] = None
+    presence_penalty: Annotated[float | None, Option(help="0 is none.")] = None
+    frequency_penalty: Annotated[float | None, Option(help="0 is none.")] = None
+    logit_bias: Annotated[list[str] | None, Option(metavar="ID=BIAS", help="Repeatable.")] = None
+    ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past the answer's end.")] = False
+    top_logprobs: Annotated[int | None, Option(help="Alternatives per token, with --json.")] = None
+
+    def keywords(self) -> dict[str, Any]:
+        if not all("=" in entry for entry in self.logit_bias or ()):
+            raise InputError("--logit-bias takes a token id and a number, as in 504=-100")
+        return asdict(self) | {"logit_bias": dict(e.split("=", 1) for e in self.logit_bias or ())}
+
+
+@dataclass
+class MediaFlags:
+    detail: Annotated[str | None, Option(help="'low' looks at a picture once, whole.")] = None
+    max_pixels: Annotated[int | None, Option(help="The most pixels to look at.")] = None
+    fps: Annotated[float | None, Option(help="Frames to take from each second of video.")] = None
+    max_frames: Annotated[int | None, Option(help="The most frames to take from a video.")] = None
+
+    def open(self, path: str) -> "Media":
+        """The file's kind is told by its content. It takes those flags that apply to it."""
+        from inlaid.media import from_file
+
+        item = from_file(path)
+        return replace(item, **{k: v for k, v in asdict(self).items() if hasattr(item, k)})
+
+
+def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows Typer each field of a dataclass parameter as a flag, and gathers them again."""
+    own = inspect.signature(command).parameters.values()
+    groups: dict[str, Any] = {p.name: p.annotation for p in own if is_dataclass(p.annotation)}
+    flat = [p for p in own if p.name not in groups]
+    for group in groups.values():
+        flat += inspect.signature(group).parameters.values()
+
+    @functools.wraps(command)
+    def gather(**flags: Any) -> None:
+        gathered = {
+            name: group(**{field.name: flags.pop(field.name) for field in fields(group)})
+            for name, group in groups.items()
+        }
+        command(**flags, **gathered)
+
+    keywords = [p.replace(kind=inspect.Parameter.KEYWORD_ONLY) for p in flat]
+    gather.__signature__ = inspect.Signature(keywords)  # type: ignore[attr-defined]
+    gather.__annotations__ = {p.name: p.annotation for p in flat}
+    return gather

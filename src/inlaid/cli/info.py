@@ -1,0 +1,62 @@
+"""`inlaid info`"""
+
+from dataclasses import asdict
+from importlib.metadata import version
+from typing import Annotated, Any
+
+from typer import Option
+
+from inlaid.cli import flags
+from inlaid.cli.terminal import print_json
+
+SIZES = ("available_memory", "budget", "weights", "working", "encoder_cache", "kv_cache", "total")
+
+
+@flags.with_flag_groups
+def info(
+    *,
+    model: Annotated[str | None, Option("--model", "-m", help="Plan this model's memory.")] = None,
+    as_json: flags.AsJson = False,
+    engine_flags: flags.EngineFlags,
+) -> None:
+    """Show what Inlaid would use here, and a model's memory plan without fetching its weights."""
+    from inlaid.models import model_types
+    from inlaid.ops import instruction_sets, select_ops
+    from inlaid.runtime.blueprint import Blueprint, choose_threads
+    from inlaid.runtime.machine import available_memory
+    from inlaid.runtime.memory import format_size
+
+    threads = choose_threads(engine_flags.threads)
+    facts: dict[str, Any] = {
+        "version": version("inlaid"),
+        "torch": version("torch"),
+        "instruction_set": select_ops(engine_flags.device, threads).name,
+        "instruction_sets": instruction_sets(),
+        "threads": threads,
+        "available_memory": available_memory(),
+        "families": model_types(),
+    }
+    if model:
+        blueprint = Blueprint(model, **asdict(engine_flags))
+        plan = blueprint.plan
+        facts |= {
+            "model": model,
+            "input": ["text", *blueprint.family.processor.placeholders],
+            "precision": blueprint.precisions,
+            "memory_plan": asdict(plan) | {"total": plan.total, "fits": plan.fits},
+        }
+    if as_json:
+        print_json(facts)
+        return
+
+    plan_facts = facts.pop("memory_plan", {})
+    for name, value in (facts | plan_facts).items():
+        if name in SIZES:
+            value = format_size(value)
+        elif isinstance(value, dict):
+            value = ", ".join(f"{part} {precision}" for part, precision in value.items())
+        elif isinstance(value, list):
+            value = ", ".join(value) or "none"
+        elif isinstance(value, bool):
+            value = "yes" if value else "no"
+        print(f"{name.replace('_', ' '):<18}{value}")

@@ -1,0 +1,95 @@
+"""Results go to stdout; progress and timings to stderr."""
+
+import json
+import sys
+import threading
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import asdict
+from itertools import chain
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeElapsedColumn
+
+from inlaid import progress
+from inlaid.results import Delta, Reply
+
+# A model can be led to write escape sequences, which a terminal would obey.
+_CONTROLS = {code: "\ufffd" for code in (*range(32), *range(127, 160)) if chr(code) not in "\t\n"}
+
+
+def note(text: str) -> None:
+    print(" ".join(text.splitlines()).translate(_CONTROLS), file=sys.stderr, flush=True)
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value), flush=True)
+
+
+@contextmanager
+def progress_bar() -> Iterator[None]:
+    """Shown on a terminal from the first report on, so as not to cover a download's own bar."""
+    console = Console(stderr=True)
+    columns = "{task.description}", BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
+    bar = Progress(
+        *columns,
+        console=console,
+        transient=True,
+        refresh_per_second=4,
+        redirect_stdout=False,
+        disable=not console.is_terminal,
+    )
+    row, lock, over = bar.add_task(""), threading.Lock(), False
+
+    def show(task: str, done: int, total: int) -> None:
+        with lock:
+            if not over:
+                bar.update(row, description=task, completed=done, total=total)
+                bar.start()
+
+    token = progress.listener.set(show)
+    try:
+        yield
+    finally:
+        progress.listener.reset(token)
+        with lock:
+            over = True
+            bar.stop()
+
+
+def print_answer(deltas: Generator[Delta], as_json: bool = False) -> Reply:
+    with closing(deltas):
+        with progress_bar():
+            first = next(deltas)
+        begun = False
+        for delta in chain([first], deltas):
+            text = delta.text if begun else delta.text.lstrip(" ")
+            if text and not as_json:
+                begun = True
+                _write(text)
+    reply = delta.reply
+    assert reply
+    if as_json:
+        print_json(asdict(reply))
+    else:
+        print(flush=True)
+    if reply.finish_reason == "length":
+        note(f"The answer was cut at {len(reply.token_ids)} tokens (--max-tokens, or the context).")
+    note(_summary(reply))
+    return reply
+
+
+def _write(text: str) -> None:
+    if sys.stdout.isatty():
+        text = text.replace("\r", "").translate(_CONTROLS)
+    encoding = sys.stdout.encoding
+    print(text.encode(encoding, "replace").decode(encoding), end="", flush=True)
+
+
+def _summary(reply: Reply) -> str:
+    first, total, count = reply.timings["first_token"], reply.timings["total"], len(reply.token_ids)
+    cached = f" ({reply.cached_tokens} cached)" if reply.cached_tokens else ""
+    speed = f" at {(count - 1) / (total - first):.0f}/s" if count > 1 else ""
+    return (
+        f"[{reply.prompt_tokens} tokens in{cached}, first out after {first:.2f} s, {count}{speed}]"
+    )

@@ -1,0 +1,135 @@
+"""The public engines."""
+
+import asyncio
+import os
+import weakref
+from collections.abc import AsyncGenerator, Generator, Mapping, Sequence
+from contextlib import aclosing
+from typing import Any, Self
+
+from numpy.typing import ArrayLike
+
+from inlaid.media import Media
+from inlaid.prompt import ChatInput
+from inlaid.results import Delta, Reply
+from inlaid.runtime import delivery
+from inlaid.runtime.blueprint import Blueprint
+from inlaid.runtime.service import Service
+
+
+class _Loaded:
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        precision: str = "auto",
+        device: str = "auto",
+        threads: int | None = None,
+        memory: int | str | None = None,
+        processor_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Load a model from a folder, or by its id on the Hugging Face Hub.
+
+        Args:
+            precision: `auto`, `int8`, `bf16` or `fp32`.
+            device: `auto`, or a torch device.
+            threads: by default, one for each physical core that the process may use.
+            memory: the budget for weights and caches, in bytes or as text such as `"4GiB"`.
+            processor_options: changes to preprocessing, by the reference processor's names.
+        """
+        self._service = Service(
+            Blueprint(model, precision, device, threads, memory, processor_options)
+        )
+        self._worker = self._service.worker
+        self._finalizer = weakref.finalize(self, self._worker.close)
+
+    def close(self) -> None:
+        """Free the model. Calls that are still under way raise `InlaidError`."""
+        self._finalizer()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class Engine(_Loaded):
+    """A model, ready to answer. Calls from several threads are batched together."""
+
+    def chat(
+        self,
+        input: ChatInput,
+        *,
+        template_options: Mapping[str, Any] | None = None,
+        **sampling: Any,
+    ) -> Reply:
+        """Answer a string, one message as a list of strings and media, or OpenAI messages."""
+        return delivery.reply(self._worker, self._service.chat(input, template_options, sampling))
+
+    def stream(
+        self,
+        input: ChatInput,
+        *,
+        template_options: Mapping[str, Any] | None = None,
+        **sampling: Any,
+    ) -> Generator[Delta]:
+        """As `chat`, a token at a time. Closing the generator cancels the request."""
+        request = self._service.chat(input, template_options, sampling)
+        yield from delivery.stream(self._worker, request)
+
+    def generate(
+        self,
+        prompt: str | Sequence[int] | None = None,
+        media: Sequence[Media] = (),
+        embeds: ArrayLike | None = None,
+        **sampling: Any,
+    ) -> Reply:
+        """Continue text or token ids as they are, without a template.
+
+        Each item of `media` has its placeholder in the prompt, once or already expanded.
+        Or `embeds` is the whole prompt, as an `[n, width]` array.
+        """
+        return delivery.reply(self._worker, self._service.generate(prompt, media, embeds, sampling))
+
+
+class AsyncEngine(_Loaded):
+    """`Engine`'s calls, awaited. Media is decoded off the event loop; cancelling a call ends it."""
+
+    async def chat(
+        self,
+        input: ChatInput,
+        *,
+        template_options: Mapping[str, Any] | None = None,
+        **sampling: Any,
+    ) -> Reply:
+        request = await asyncio.to_thread(self._service.chat, input, template_options, sampling)
+        return await delivery.reply_async(self._worker, request)
+
+    async def stream(
+        self,
+        input: ChatInput,
+        *,
+        template_options: Mapping[str, Any] | None = None,
+        **sampling: Any,
+    ) -> AsyncGenerator[Delta]:
+        request = await asyncio.to_thread(self._service.chat, input, template_options, sampling)
+        async with aclosing(delivery.stream_async(self._worker, request)) as deltas:
+            async for delta in deltas:
+                yield delta
+
+    async def generate(
+        self,
+        prompt: str | Sequence[int] | None = None,
+        media: Sequence[Media] = (),
+        embeds: ArrayLike | None = None,
+        **sampling: Any,
+    ) -> Reply:
+        request = await asyncio.to_thread(self._service.generate, prompt, media, embeds, sampling)
+        return await delivery.reply_async(self._worker, request)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await asyncio.to_thread(self.close)

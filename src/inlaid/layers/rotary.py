@@ -1,0 +1,80 @@
+"""Rotary position embeddings, over one axis or several."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from inlaid.ops import Rotation
+
+
+@dataclass(frozen=True, eq=False)
+class Rotary:
+    frequencies: Tensor  # [head size / 2]
+    amplitude: float = 1.0
+    axes: Tensor | None = None  # The axis of the position that each frequency follows.
+
+    def __call__(self, positions: Tensor) -> Rotation:
+        """`positions` is `[rows, axes]`; a single column stands for all axes."""
+        if positions.shape[1] > 1:
+            positions = positions[:, self.axes]
+        angles = positions.float() * self.frequencies.to(positions.device)
+        return Rotation(angles.cos() * self.amplitude, angles.sin() * self.amplitude)
+
+
+def geometric_frequencies(head_size: int, base: float) -> Tensor:
+    return 1.0 / base ** (torch.arange(0, head_size, 2, dtype=torch.float32) / head_size)
+
+
+def rotary_from_config(config: Mapping[str, Any], head_size: int) -> Rotary:
+    """Reads `rope_parameters`, or the older `rope_theta` with `rope_scaling`."""
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    base = rope.get("rope_theta", config.get("rope_theta", 10_000.0))
+    if rope.get("partial_rotary_factor", config.get("partial_rotary_factor", 1)) != 1:
+        raise ValueError("partial_rotary_factor is not supported")
+    frequencies = geometric_frequencies(head_size, base)
+    trained = rope.get("original_max_position_embeddings", config["max_position_embeddings"])
+
+    match kind := rope.get("rope_type", rope.get("type", "default")):
+        case "default" | "dynamic":  # They differ only past max_position_embeddings.
+            return Rotary(frequencies)
+        case "linear":
+            return Rotary(frequencies / rope["factor"])
+        case "llama3":
+            turns = trained * frequencies / (2 * math.pi)
+            low, high = rope["low_freq_factor"], rope["high_freq_factor"]
+            return Rotary(_slow_down(frequencies, rope["factor"], (high - turns) / (high - low)))
+        case "yarn":
+            factor = rope.get("factor") or config["max_position_embeddings"] / trained
+            return _yarn(frequencies, rope, base, trained, factor)
+    raise ValueError(f"the rotary scaling {kind!r} is not supported")
+
+
+def _slow_down(frequencies: Tensor, factor: float, share: Tensor) -> Tensor:
+    """From unchanged where `share` is 0 or less, to `factor` times slower where it is 1 or more."""
+    return torch.lerp(frequencies, frequencies / factor, share.clamp(0, 1))
+
+
+def _yarn(
+    frequencies: Tensor, rope: Mapping[str, Any], base: float, trained: int, factor: float
+) -> Rotary:
+    pairs = len(frequencies)
+
+    def pair_that_makes(turns: float) -> float:
+        return pairs * math.log(trained / (2 * math.pi * turns), base)
+
+    def gain(strength: float) -> float:
+        return 1 + 0.1 * strength * math.log(max(factor, 1))
+
+    first = pair_that_makes(rope.get("beta_fast") or 32)
+    last = pair_that_makes(rope.get("beta_slow") or 1)
+    if rope.get("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * pairs - 1)
+    share = (torch.arange(pairs) - first) / (last - first or 1e-3)
+    both = rope.get("mscale") and rope.get("mscale_all_dim")
+    amplitude = gain(rope["mscale"]) / gain(rope["mscale_all_dim"]) if both else gain(1)
+    return Rotary(_slow_down(frequencies, factor, share), rope.get("attention_factor") or amplitude)

@@ -1,0 +1,46 @@
+"""Model families, found by the `model_type` of a config.
+
+A package adds a family with an entry point in the group `inlaid.families`, named after the type.
+"""
+
+from importlib.metadata import EntryPoint, entry_points
+
+from inlaid.errors import CheckpointError
+from inlaid.models.family import Encoder, Family, Model
+from inlaid.weights import Checkpoint
+
+__all__ = ["Encoder", "Family", "Model", "family_of", "model_types"]
+
+GROUP = "inlaid.families"
+BUILT_IN = {
+    "idefics3": "inlaid.models.smolvlm:SmolVlm",
+    "llama": "inlaid.models.llama:Llama",
+    "qwen2": "inlaid.models.llama:Llama",
+    "qwen3": "inlaid.models.llama:Llama",
+    "smolvlm": "inlaid.models.smolvlm:SmolVlm",
+}
+
+
+def model_types() -> list[str]:
+    return sorted({*BUILT_IN, *entry_points(group=GROUP).names})
+
+
+def family_of(checkpoint: Checkpoint) -> type[Family]:
+    model_type = str(checkpoint.config.get("model_type"))
+    family: type[Family]
+    if model_type in BUILT_IN:
+        family = EntryPoint(model_type, BUILT_IN[model_type], GROUP).load()
+    elif outside := entry_points(group=GROUP, name=model_type):
+        family = outside[model_type].load()
+    else:
+        raise CheckpointError(
+            f"model {checkpoint.name!r} has the architecture {model_type!r}, which is not "
+            f"supported; these are: {', '.join(model_types())}"
+        )
+    if scheme := checkpoint.config.get("quantization_config"):
+        method = scheme.get("quant_method") if isinstance(scheme, dict) else scheme
+        raise CheckpointError(
+            f"model {checkpoint.name!r} is quantized with {method!r}, which is not supported; "
+            "use the original checkpoint"
+        )
+    return family

@@ -1,0 +1,70 @@
+"""What a family of models supplies. All else is shared."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Protocol
+
+from torch import Tensor
+
+from inlaid.errors import InputError
+from inlaid.layers.decoder import Decoder
+from inlaid.layers.encoder import Encoding
+from inlaid.ops import Precision
+from inlaid.prompt import Processor
+from inlaid.weights import Checkpoint, Weights
+
+
+class Encoder(Protocol):
+    working_bytes: int  # For the largest payload that the processor makes.
+
+    def __call__(self, payload: Any, /) -> Encoding:
+        """A span's rows, `[length, width]`. Each further `width` of columns is added to the
+        output of one more decoder layer."""
+
+
+@dataclass(frozen=True)
+class Model:
+    decoder: Decoder
+    encoders: Mapping[str, Encoder] = field(default_factory=dict)  # By modality.
+
+    def embed_generated(self, rows: Tensor) -> Tensor:
+        """What the decoder is fed for tokens that it generated, given their embeddings."""
+        return rows
+
+
+class Family(ABC):
+    """Reads a checkpoint's configs, without its weights.
+
+    A `ValueError`, `KeyError` or `TypeError` raised here is reported as a fault of the config.
+    """
+
+    # What `auto` means for each part, where the back end is fast at it.
+    precisions: ClassVar[Mapping[str, Precision]] = {"decoder": "int8"}
+    option_names: ClassVar[tuple[str, ...]] = ()
+    stop_strings: ClassVar[tuple[str, ...]] = ()  # For turns that end in text, not in a token.
+
+    def __init__(self, checkpoint: Checkpoint, processor_options: Mapping[str, Any]) -> None:
+        for name in processor_options:
+            if name not in self.option_names:
+                raise InputError(
+                    f"this model has no processor option {name!r}; "
+                    f"it has: {', '.join(self.option_names) or 'none'}"
+                )
+        self.processor = Processor()
+
+    @abstractmethod
+    def build(self, weights: Weights) -> Model: ...
+
+    def rename(self, name: str) -> str | None:
+        """The name that `build` uses for a stored tensor, or None to skip it."""
+        return None if ".rotary_emb." in name else name
+
+
+def processor_settings(checkpoint: Checkpoint, kind: str) -> dict[str, Any]:
+    """Those for an `image` or a `video`, wherever the checkpoint keeps them."""
+    nested = checkpoint.read_json("processor_config.json").get(f"{kind}_processor")
+    if nested:
+        return dict(nested)
+    own = checkpoint.read_json(f"{kind}_preprocessor_config.json") if kind != "image" else None
+    return own or checkpoint.read_json("preprocessor_config.json")

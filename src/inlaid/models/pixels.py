@@ -1,0 +1,48 @@
+"""Pictures on their way to an encoder. They stay bytes until their turn comes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from inlaid.prompt import digest_of
+
+
+@dataclass(frozen=True)
+class Normalization:
+    """value = (byte - mean) / std, by channel."""
+
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+    @classmethod
+    def read(cls, settings: Mapping[str, Any]) -> "Normalization":
+        unit = settings.get("rescale_factor", 1 / 255) if settings.get("do_rescale", True) else 1
+        mean, std = settings.get("image_mean", 0.5), settings.get("image_std", 0.5)
+        if not settings.get("do_normalize", True):
+            mean, std = 0, 1
+        return cls(*(tuple((np.broadcast_to(v, 3) / unit).tolist()) for v in (mean, std)))
+
+
+@dataclass(frozen=True, eq=False)
+class Pixels:
+    values: NDArray[np.uint8]  # [height, width, 3]
+    normalization: Normalization
+
+    def digest(self) -> bytes:
+        return digest_of(self.values, self.normalization)
+
+    def patches(self, size: int, device: torch.device) -> Tensor:
+        """`[rows, columns, 3 * size * size]`, each ordered as a convolution's weights are."""
+        mean, std = (
+            torch.tensor(channels, device=device)[:, None, None]
+            for channels in (self.normalization.mean, self.normalization.std)
+        )
+        squares = (
+            torch.from_numpy(self.values).to(device).unfold(0, size, size).unfold(1, size, size)
+        )
+        return squares.contiguous().float().sub_(mean).div_(std).flatten(2)

@@ -1,0 +1,220 @@
+"""Puts a `Prompt` together from a conversation, from raw text or ids, or from rows."""
+
+import operator
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+
+from inlaid.errors import CheckpointError, InputError
+from inlaid.media import Media
+from inlaid.ops import PAGE_TOKENS
+from inlaid.prompt.messages import ChatInput, read_conversation
+from inlaid.prompt.processor import Processor
+from inlaid.prompt.spans import ROWS, Prompt, Span, digest_of
+from inlaid.prompt.template import ChatTemplate
+from inlaid.prompt.tokenizer import Tokenizer
+
+# Text with more characters than this for each token of context is refused without tokenizing it.
+MAX_CHARACTERS_PER_TOKEN = 64
+
+Expansion = list[str | Span]
+
+
+@dataclass(frozen=True)
+class PromptBuilder:
+    tokenizer: Tokenizer
+    template: ChatTemplate
+    processor: Processor
+    context: int
+    vocab_size: int
+    width: int
+
+    def from_chat(self, conversation: ChatInput, options: Mapping[str, Any]) -> Prompt:
+        messages = read_conversation(conversation)
+        parts = [part for message in messages for part in message.parts]
+        media = [part for part in parts if not isinstance(part, str)]
+        self._check_characters(sum(len(part) for part in parts if isinstance(part, str)))
+        self._check_media(media)
+        return self._from_text(self.template.render(messages, options), media, framed=False)
+
+    def from_raw(self, prompt: str | Sequence[int], media: Sequence[Media]) -> Prompt:
+        self._check_media(media)
+        if not isinstance(prompt, str):
+            return self._from_ids(self._read_ids(prompt), media)
+        self._check_characters(len(prompt))
+        if len(self._split(prompt)) == 2 * len(media) + 1:
+            return self._from_text(prompt, media, framed=True)
+        return self._from_ids(self.tokenizer.encode(prompt, framed=True), media)
+
+    def from_rows(self, embeds: ArrayLike) -> Prompt:
+        try:
+            if isinstance(embeds, torch.Tensor):
+                embeds = embeds.detach().float().cpu().numpy()
+            rows = np.array(embeds, np.float32)
+        except (TypeError, ValueError):
+            raise InputError("embeds must be an array of numbers") from None
+        if rows.ndim != 2 or rows.shape[1] != self.width:
+            raise InputError(f"embeds has the shape {list(rows.shape)}; expected [n, {self.width}]")
+        self._check_length(len(rows))
+        if not np.isfinite(rows).all():
+            raise InputError("embeds holds NaN or infinite values")
+        # A span for each page, so that prompts which begin alike share their pages.
+        spans = []
+        for start in range(0, len(rows), PAGE_TOKENS):
+            page = rows[start : start + PAGE_TOKENS]
+            spans.append(Span(ROWS, digest_of(page, ROWS), len(page), page, start))
+        return self._finish([0] * len(rows), spans)
+
+    def _from_text(self, text: str, media: Sequence[Media], framed: bool) -> Prompt:
+        """The text is tokenized whole, as the reference does, with one token for each span."""
+        self._check_characters(len(text))
+        pieces = self._split(text)
+        if pieces[1::2] != [self.processor.placeholders[item.modality].text for item in media]:
+            raise InputError("the placeholders in the prompt are not in the order of the media")
+        text, marks, spans = pieces[0], [], []
+        for expansion, following in zip(self._expand(media), pieces[2::2], strict=True):
+            for piece in expansion:
+                if isinstance(piece, Span):
+                    marks.append(len(text))
+                    spans.append(piece)
+                    piece = self.tokenizer.token_of(self._token_id(piece)) or ""
+                text += piece
+            text += following
+
+        short, holders = self.tokenizer.encode_marked(text, marks, framed=framed)
+        token_ids: list[int] = []
+        placed, cursor = [], 0
+        for span, index in zip(spans, holders, strict=True):
+            if short[index] != self._token_id(span):
+                raise CheckpointError(
+                    f"the tokenizer lacks the {span.modality} placeholder, token "
+                    f"{self._token_id(span)}; give the prompt as token ids"
+                )
+            token_ids += short[cursor:index]
+            placed.append(self._append(token_ids, span))
+            cursor = index + 1
+        return self._finish(token_ids + short[cursor:], placed)
+
+    def _from_ids(self, given: list[int], media: Sequence[Media]) -> Prompt:
+        """Each item's placeholder stands once and is expanded, or stands already expanded."""
+        ids = {placeholder.token_id for placeholder in self.processor.placeholders.values()}
+        slots = [index for index, token_id in enumerate(given) if token_id in ids]
+        expansions = self._expand(media)
+        sizes = [sum(s.length for s in pieces if isinstance(s, Span)) for pieces in expansions]
+        miscount = InputError(
+            f"the prompt holds {len(slots)} placeholders for {len(media)} media items"
+            + (f"; give each item one, or all of its own ({sizes}), in order" if media else "")
+        )
+
+        token_ids: list[int] = []
+        placed, cursor, used = [], 0, 0
+
+        def take(span: Span, count: int) -> None:
+            """Copy up to the next placeholder, and step over `count` of them."""
+            nonlocal cursor, used
+            start = slots[used] if used < len(slots) else len(given)
+            if given[start : start + count] != [self._token_id(span)] * count:
+                raise miscount
+            token_ids.extend(given[cursor:start])
+            cursor, used = start + count, used + count
+
+        for number, (expansion, size) in enumerate(zip(expansions, sizes, strict=True)):
+            spans = [piece for piece in expansion if isinstance(piece, Span)]
+            room = len(slots) - used - (len(media) - number - 1)  # Later items need one each.
+            run = spans[0].length
+            if room >= size and slots[used + run - 1] - slots[used] == run - 1:
+                for span in spans:
+                    take(span, span.length)
+                    placed.append(self._append(token_ids, span))
+                continue
+            take(spans[0], 1)
+            for piece in _join_texts(expansion):
+                if isinstance(piece, Span):
+                    placed.append(self._append(token_ids, piece))
+                else:
+                    token_ids += self.tokenizer.encode(piece)
+        if used != len(slots):
+            raise miscount
+        return self._finish(token_ids + given[cursor:], placed)
+
+    def _split(self, text: str) -> list[str]:
+        """Text, placeholder, text..."""
+        texts = [re.escape(p.text) for p in self.processor.placeholders.values()]
+        return re.split(f"({'|'.join(texts)})", text) if texts else [text]
+
+    def _expand(self, media: Sequence[Media]) -> list[Expansion]:
+        """Stops decoding as soon as the media alone overflow the context."""
+        expansions: list[Expansion] = []
+        tokens = 0
+        for item in media:
+            expansions.append([])
+            for piece in self.processor.expand(item):
+                expansions[-1].append(piece)
+                tokens += piece.length if isinstance(piece, Span) else 0
+                if tokens >= self.context:
+                    raise self._too_long(f"its media alone take over {tokens - 1:,} tokens")
+        return expansions
+
+    def _append(self, token_ids: list[int], span: Span) -> Span:
+        placed = replace(span, start=len(token_ids))
+        token_ids += [self._token_id(span)] * span.length
+        return placed
+
+    def _token_id(self, span: Span) -> int:
+        return self.processor.placeholders[span.modality].token_id
+
+    def _finish(self, token_ids: list[int], spans: list[Span]) -> Prompt:
+        self._check_length(len(token_ids))
+        for token_id in (min(token_ids), max(token_ids)):
+            if not 0 <= token_id < self.vocab_size:
+                raise InputError(
+                    f"the prompt holds token {token_id}; the model's are 0 to {self.vocab_size - 1}"
+                )
+        return self.processor.annotate(Prompt(token_ids, spans))
+
+    def _read_ids(self, prompt: Sequence[int]) -> list[int]:
+        try:
+            self._check_length(len(prompt))
+            return [operator.index(token_id) for token_id in prompt]
+        except TypeError:
+            raise InputError("the prompt must be a string or a flat list of token ids") from None
+
+    def _check_media(self, media: Sequence[Media]) -> None:
+        for item in media:
+            if not isinstance(item, Media):
+                raise InputError(f"media must be Image, Audio or Video, not {type(item).__name__}")
+            if item.modality not in self.processor.placeholders:
+                takes = ", ".join(["text", *self.processor.placeholders])
+                raise InputError(f"this model takes no {item.modality} input, only: {takes}")
+
+    def _check_characters(self, count: int) -> None:
+        if count > self.context * MAX_CHARACTERS_PER_TOKEN:
+            raise self._too_long(f"it has {count:,} characters")
+
+    def _check_length(self, count: int) -> None:
+        if not count:
+            raise InputError("the prompt is empty")
+        if count >= self.context:
+            raise self._too_long(f"it has {count:,} tokens")
+
+    def _too_long(self, size: str) -> InputError:
+        remedy = ", or use fewer frames or less detail" if self.processor.placeholders else ""
+        return InputError(
+            f"the prompt is too long: {size}, and the context holds {self.context:,} tokens "
+            f"with the answer; shorten it{remedy}"
+        )
+
+
+def _join_texts(expansion: Expansion) -> Expansion:
+    joined: Expansion = []
+    for piece in expansion:
+        if joined and isinstance(piece, str) and isinstance(joined[-1], str):
+            joined[-1] += piece
+        else:
+            joined.append(piece)
+    return joined

@@ -1,0 +1,113 @@
+"""Every accepted form of a conversation, brought to one."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from inlaid.errors import InputError
+from inlaid.media import Audio, Image, Media, Video
+
+Part = str | Media
+ChatInput = Part | Sequence[Part] | Sequence[Mapping[str, Any]]
+
+ROLES = ("system", "user", "assistant", "tool")
+PASSED_TO_TEMPLATE = ("name", "tool_calls", "tool_call_id", "reasoning_content")
+
+# The type of a part: its class, and the options that may stand beside its source.
+_IMAGE = (Image, ("detail", "max_pixels"))
+_AUDIO = (Audio, ("sample_rate",))
+_VIDEO = (Video, ("fps", "max_frames", "max_pixels"))
+MEDIA_PARTS: dict[str, tuple[Any, tuple[str, ...]]] = {
+    "image": _IMAGE,
+    "image_url": _IMAGE,
+    "audio": _AUDIO,
+    "audio_url": _AUDIO,
+    "input_audio": _AUDIO,
+    "video": _VIDEO,
+    "video_url": _VIDEO,
+    "input_video": _VIDEO,
+}
+
+
+@dataclass(frozen=True)
+class Message:
+    role: str
+    parts: Sequence[Part]
+    plain: bool = False  # Its content was a string, which templates may treat apart from a list.
+    fields: Mapping[str, Any] = field(default_factory=dict)
+
+
+def read_conversation(conversation: ChatInput) -> list[Message]:
+    if isinstance(conversation, str):
+        return [Message("user", [conversation], plain=True)]
+    if isinstance(conversation, Media):
+        return [Message("user", [conversation])]
+    if not isinstance(conversation, list | tuple) or not conversation:
+        raise InputError(
+            "the input must be a string, a list of strings and media, or a list of messages"
+        )
+    if any(isinstance(entry, Mapping) and "role" in entry for entry in conversation):
+        return [_read_message(entry, f"message {i}") for i, entry in enumerate(conversation)]
+    return [Message("user", [_read_part(part, f"part {i}") for i, part in enumerate(conversation)])]
+
+
+def _read_message(message: object, where: str) -> Message:
+    if not isinstance(message, Mapping):
+        raise InputError(f"{where} must be a dictionary with a role and content")
+    role, content = message.get("role"), message.get("content")
+    role = "system" if role == "developer" else role
+    if role not in ROLES:
+        raise InputError(f"{where} has the role {role!r:.40}; use one of {', '.join(ROLES)}")
+    fields = {name: message[name] for name in PASSED_TO_TEMPLATE if message.get(name)}
+    if "tool_calls" in fields:
+        fields["tool_calls"] = _read_tool_calls(fields["tool_calls"], where)
+
+    if isinstance(content, list | tuple) and content:
+        parts = [_read_part(part, f"{where}, part {i}") for i, part in enumerate(content)]
+        return Message(role, parts, fields=fields)
+    if isinstance(content, str) or (not content and role == "assistant"):
+        return Message(role, [content or ""], plain=True, fields=fields)
+    raise InputError(f"{where} needs content: a string or a list of parts")
+
+
+def _read_tool_calls(calls: Any, where: str) -> list[dict[str, Any]]:
+    """Templates expect the arguments as an object, where OpenAI's messages hold JSON text."""
+    try:
+        read = [{**call, "function": dict(call["function"])} for call in calls]
+        for function in (call["function"] for call in read):
+            if isinstance(function["arguments"], str):
+                function["arguments"] = json.loads(function["arguments"] or "{}")
+    except (TypeError, KeyError, ValueError, RecursionError):
+        raise InputError(f"{where}: each tool call needs a function with JSON arguments") from None
+    return read
+
+
+def _read_part(part: object, where: str) -> Part:
+    if isinstance(part, str | Media):
+        return part
+    if not isinstance(part, Mapping):
+        raise InputError(
+            f"{where} is a {type(part).__name__}; pass a string, Image, Audio or Video"
+        )
+    kind = part.get("type")
+    if kind == "text":
+        if isinstance(text := part.get("text"), str):
+            return text
+        raise InputError(f"{where} needs a string under 'text'")
+    if not isinstance(kind, str) or kind not in MEDIA_PARTS:
+        raise InputError(
+            f"{where} has the type {kind!r:.40}; use text, image_url, input_audio, audio_url or "
+            "video_url"
+        )
+
+    make, option_names = MEDIA_PARTS[kind]
+    body = part.get(kind, part)
+    if not isinstance(body, Mapping):
+        body = {**part, "url": body}
+    if isinstance(data := body.get("data"), str):
+        source = data if data.startswith("data:") else f"data:;base64,{data}"
+    elif (source := body.get("url", body.get("path"))) is None:
+        raise InputError(f"{where} needs a 'url' or base64 'data' under {kind!r}")
+    item: Media = make(source, **{name: body[name] for name in option_names if name in body})
+    return item

@@ -1,0 +1,26 @@
+"""What a family supplies to turn media into a prompt."""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from inlaid.media import Media
+from inlaid.prompt.spans import Prompt, Span
+
+
+class Placeholder(NamedTuple):
+    text: str  # Stands for a whole item in a rendered template.
+    token_id: int  # Stands at each position of the item's spans.
+
+
+class Processor:
+    """As it stands, that of a model which takes only text. It is called from many threads."""
+
+    placeholders: Mapping[str, Placeholder] = {}  # By modality.
+
+    def expand(self, item: Media) -> Iterator[str | Span]:
+        """What replaces an item's placeholder: spans, and the text around them."""
+        raise NotImplementedError
+
+    def annotate(self, prompt: Prompt) -> Prompt:
+        """Add positions and modalities, where the family has a rule for them."""
+        return prompt

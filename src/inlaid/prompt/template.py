@@ -1,0 +1,161 @@
+"""Renders a conversation with the checkpoint's own Jinja template, in a sandbox."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from datetime import datetime
+from functools import cached_property
+from itertools import count
+from typing import Any, Literal, NoReturn
+
+import jinja2
+from jinja2.ext import Extension
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from inlaid.errors import CheckpointError, InputError, one_line
+from inlaid.prompt.messages import Message, Part
+from inlaid.prompt.processor import Placeholder
+from inlaid.prompt.tokenizer import Tokenizer
+from inlaid.weights import Checkpoint
+
+# The ways of handing content to a template, in order of preference: as it came; always as a list;
+# with media written out as text, for a template that has no branch for them; as one string.
+Form = Literal["given", "list", "placeholders", "string"]
+FORMS: tuple[Form, ...] = ("given", "list", "placeholders", "string")
+
+
+class ChatTemplate:
+    def __init__(
+        self, checkpoint: Checkpoint, tokenizer: Tokenizer, placeholders: Mapping[str, Placeholder]
+    ) -> None:
+        self._model = checkpoint.name
+        self._tokenizer = tokenizer
+        self._placeholders = placeholders
+        source = (
+            checkpoint.read_text("chat_template.jinja")
+            or checkpoint.read_json("chat_template.json").get("chat_template")
+            or checkpoint.read_json("tokenizer_config.json").get("chat_template")
+        )
+        if isinstance(source, list):
+            source = {entry["name"]: entry["template"] for entry in source}.get("default")
+        self.source: str = source or ""
+
+    def render(self, messages: Sequence[Message], options: Mapping[str, Any]) -> str:
+        """The text of the prompt, in which each media item stands once, as its placeholder.
+
+        Templates skip what they do not know without a word. So each form is first tried with
+        marks for texts, and used only if every mark and every item comes out.
+        """
+        if "messages" in options:
+            raise InputError("template_options cannot replace the messages")
+        variables = {
+            "add_generation_prompt": True,
+            "tools": None,
+            **self._tokenizer.named_tokens,
+            **self._escape(options),
+        }
+        marks = (f"\ufdd1{number}\ufdd1" for number in count())
+        marked = [_with_texts(message, lambda _: next(marks)) for message in messages]
+        template, faults = self._template, []
+        for form in FORMS:
+            try:
+                trial = template.render(variables, messages=self._present(marked, form))
+                if lost := next(self._lost_parts(marked, trial), None):
+                    faults.append(f"it would leave out {lost}")
+                    continue
+                safe = [_with_texts(message, self._tokenizer.escape) for message in messages]
+                return template.render(variables, messages=self._present(safe, form))
+            except Exception as error:  # A template is a program, and can fail in any way.
+                faults.append(one_line(error))
+        raise InputError(
+            f"the chat template of {self._model!r} cannot take this conversation: {faults[-1]}"
+        )
+
+    @cached_property
+    def _template(self) -> jinja2.Template:
+        if not self.source:
+            raise InputError(
+                f"model {self._model!r} has no chat template; use an instruct model, or generate()"
+            )
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True,
+            lstrip_blocks=True,
+            extensions=["jinja2.ext.loopcontrols", _Generation],
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals["raise_exception"] = _refuse
+        environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+        try:
+            return environment.from_string(self.source)
+        except jinja2.TemplateError as error:
+            raise CheckpointError(
+                f"the chat template of {self._model!r} is broken: {one_line(error)}"
+            ) from None
+
+    def _present(self, messages: Sequence[Message], form: Form) -> list[dict[str, Any]]:
+        def text_of(part: Part) -> str:
+            return part if isinstance(part, str) else self._placeholders[part.modality].text
+
+        def content_of(message: Message) -> object:
+            if form == "string" or (form == "given" and message.plain):
+                return "\n".join(map(text_of, message.parts))
+            return [
+                {"type": "text", "text": text_of(part)}
+                if isinstance(part, str) or (form == "placeholders" and self._lacks(part.modality))
+                else {"type": part.modality}
+                for part in message.parts
+            ]
+
+        return [
+            {"role": message.role, "content": content_of(message), **self._escape(message.fields)}
+            for message in messages
+        ]
+
+    def _lacks(self, modality: str) -> bool:
+        return self._placeholders[modality].text not in self.source
+
+    def _lost_parts(self, marked: Sequence[Message], rendered: str) -> Iterator[str]:
+        if "'type': 'text'" in rendered:
+            yield "the parts, printing their list instead"
+        found = set(rendered.split("\ufdd1"))
+        for index, message in enumerate(marked):
+            if any(isinstance(p, str) and p and p[1:-1] not in found for p in message.parts):
+                yield f"the text of message {index} ({message.role})"
+        modalities = [p.modality for m in marked for p in m.parts if not isinstance(p, str)]
+        for modality in dict.fromkeys(modalities):
+            if rendered.count(self._placeholders[modality].text) != modalities.count(modality):
+                yield f"the {modality} in one of the messages"
+
+    def _escape(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._tokenizer.escape(value)
+        if isinstance(value, Mapping):
+            return {self._escape(key): self._escape(entry) for key, entry in value.items()}
+        if isinstance(value, list | tuple):
+            return [self._escape(entry) for entry in value]
+        return value
+
+
+def _with_texts(message: Message, change: Callable[[str], str]) -> Message:
+    parts = [change(part) if part and isinstance(part, str) else part for part in message.parts]
+    return replace(message, parts=parts)
+
+
+def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter escapes HTML, which models were not trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _refuse(reason: str) -> NoReturn:
+    raise jinja2.TemplateError(reason)
+
+
+class _Generation(Extension):
+    """`{% generation %}` marks the assistant's text for training, and changes nothing here."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)

@@ -1,0 +1,68 @@
+"""What this process may use of the machine, within its container's limits."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+CGROUPS = Path("/sys/fs/cgroup")
+MEMBERSHIP = Path("/proc/self/cgroup")
+
+
+def default_threads() -> int:
+    """One for each physical core: a second on the same core would share its vector units."""
+    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+    if hasattr(os, "sched_getaffinity"):
+        limits.append(len(os.sched_getaffinity(0)))
+    if (asked := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and int(asked):
+        limits.append(int(asked))
+    for group in _groups("cpu"):
+        quota = _numbers(group, "cpu.max") or _numbers(
+            group, "cpu.cfs_quota_us", "cpu.cfs_period_us"
+        )
+        if len(quota) == 2:
+            limits.append(math.ceil(quota[0] / quota[1]))
+    return min(limits)
+
+
+def available_memory() -> int:
+    limits = [psutil.virtual_memory().available]
+    for group in _groups("memory"):
+        for names in (
+            ("memory.max", "memory.current"),
+            ("memory.limit_in_bytes", "memory.usage_in_bytes"),
+        ):
+            if len(numbers := _numbers(group, *names)) == 2:
+                limits.append(numbers[0] - numbers[1] + _reclaimable(group))
+    return max(0, min(limits))
+
+
+def _groups(controller: str) -> Iterator[Path]:
+    """This process's control group and its ancestors, in version 2 or 1 of the hierarchy."""
+    for line in _read(MEMBERSHIP).splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            own = Path(path.lstrip("/"))
+            yield from (CGROUPS / controllers / group for group in (own, *own.parents))
+
+
+def _reclaimable(group: Path) -> int:
+    """Cached files count as used, but give way."""
+    stats = dict(line.split() for line in _read(group / "memory.stat").splitlines())
+    return sum(
+        int(stats.get(f"total_{n}", stats.get(n, 0))) for n in ("active_file", "inactive_file")
+    )
+
+
+def _numbers(group: Path, *names: str) -> list[int]:
+    """Leaves out "max" and -1, which mean that there is no limit."""
+    return [int(word) for name in names for word in _read(group / name).split() if word.isdecimal()]
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""

@@ -1,0 +1,83 @@
+"""Divides a memory budget between weights, working space and caches, before anything is loaded."""
+
+import re
+from dataclasses import dataclass
+
+import torch
+
+from inlaid.errors import InputError
+from inlaid.models import Model
+from inlaid.ops import PAGE_TOKENS, pages_for
+from inlaid.runtime.machine import available_memory
+from inlaid.runtime.scheduler import MAX_RUNNING, STEP_TOKENS
+
+SHARE_OF_AVAILABLE = 0.85
+# Unless given a budget to fill, the cache stops at this or at the model's context, if that is more.
+DEFAULT_CACHE_TOKENS = 16_384
+# With less than this, or than its whole context, a model is not worth loading.
+MIN_CACHE_TOKENS = 512
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    """In bytes, on top of Python, torch, and media that is being decoded."""
+
+    budget: int
+    weights: int
+    working: int
+    encoder_cache: int
+    kv_cache: int
+    pages: int
+    context: int  # The model's own, unless the cache holds less.
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.working + self.encoder_cache + self.kv_cache
+
+    @property
+    def fits(self) -> bool:
+        return self.total <= self.budget
+
+
+def plan_memory(model: Model, weights: int, memory: int | str | None) -> MemoryPlan:
+    """If the model does not fit, the plan is the least that it would need."""
+    decoder = model.decoder
+    budget = _default_budget(decoder.ops.device) if memory is None else parse_size(memory)
+    # An encode pauses while the decoder steps, so both hold their activations at once.
+    working = decoder.working_bytes(STEP_TOKENS, MAX_RUNNING)
+    working += max((encoder.working_bytes for encoder in model.encoders.values()), default=0)
+
+    # The encoder cache has a row for each token of the KV cache.
+    kv_page = sum(heads.page_bytes for heads in decoder.cache_heads)
+    encoder_page = PAGE_TOKENS * decoder.config.width * 4 if model.encoders else 0
+    context = decoder.config.context
+    pages = (budget - weights - working) // (kv_page + encoder_page)
+    most = max(context, DEFAULT_CACHE_TOKENS) if memory is None else MAX_RUNNING * context
+    pages = max(min(pages, pages_for(most)), pages_for(min(context, MIN_CACHE_TOKENS)))
+    return MemoryPlan(
+        budget=budget,
+        weights=weights,
+        working=working,
+        encoder_cache=pages * encoder_page,
+        kv_cache=pages * kv_page,
+        pages=pages,
+        context=min(context, pages * PAGE_TOKENS),
+    )
+
+
+def parse_size(size: int | str) -> int:
+    match = re.fullmatch(r"(\d{1,20}(?:\.\d+)?) *(?:([kmgt])(i?))?b?", str(size).strip().lower())
+    if not match:
+        raise InputError(f"memory={size!r} is not a size; give bytes, or text such as '4GiB'")
+    number, prefix, binary = match.groups()
+    power = "kmgt".index(prefix) + 1 if prefix else 0
+    return int(float(number) * (1024 if binary else 1000) ** power)
+
+
+def format_size(size: int) -> str:
+    return f"{size / 2**30:,.2f} GiB" if size >= 2**30 else f"{size / 2**20:,.1f} MiB"
+
+
+def _default_budget(device: torch.device) -> int:
+    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else available_memory()
+    return int(free * SHARE_OF_AVAILABLE)

@@ -1,0 +1,60 @@
+"""Who holds which page of the KV cache, and which prefix each full page stands for."""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+
+
+class PagePool:
+    """A page is held by sequences, or idle with a prefix worth keeping, or blank."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._holders: dict[int, int] = {}
+        self._idle: OrderedDict[int, None] = OrderedDict()  # Longest idle first.
+        self._blank: list[int] = []  # Used before, so their memory is already paid for.
+        self._untouched = 0  # The first page that was never handed out.
+        self._page_of: dict[bytes, int] = {}
+        self._key_of: dict[int, bytes] = {}
+
+    @property
+    def available(self) -> int:
+        return self.size - len(self._holders)
+
+    def allocate(self) -> int:
+        if self._blank:
+            page = self._blank.pop()
+        elif self._untouched < self.size:
+            page = self._untouched
+            self._untouched += 1
+        else:
+            page, _ = self._idle.popitem(last=False)
+            del self._page_of[self._key_of.pop(page)]
+        self._holders[page] = 1
+        return page
+
+    def find(self, key: bytes) -> int | None:
+        return self._page_of.get(key)
+
+    def is_held(self, page: int) -> bool:
+        return page in self._holders
+
+    def share(self, page: int) -> None:
+        self._idle.pop(page, None)
+        self._holders[page] = self._holders.get(page, 0) + 1
+
+    def publish(self, page: int, key: bytes) -> None:
+        """Offer a page that is full, and computed, to later sequences."""
+        if key not in self._page_of:
+            self._page_of[key], self._key_of[page] = page, key
+
+    def release(self, pages: Iterable[int]) -> None:
+        """Pages released first are reused first."""
+        for page in pages:
+            self._holders[page] -= 1
+            if self._holders[page]:
+                continue
+            del self._holders[page]
+            if page in self._key_of:
+                self._idle[page] = None
+            else:
+                self._blank.append(page)

@@ -1,0 +1,166 @@
+"""Decides what each step computes. It touches no tensor: a plan is plain data."""
+
+from collections import deque
+from collections.abc import Container
+from typing import NamedTuple
+
+from inlaid.ops import PAGE_TOKENS, pages_for
+from inlaid.prompt import ROWS, Span
+from inlaid.runtime.pages import PagePool
+from inlaid.runtime.sequence import Sequence
+
+STEP_TOKENS = 512
+MAX_RUNNING = 64
+
+
+class Chunk(NamedTuple):
+    sequence: Sequence
+    start: int
+    end: int
+
+    @property
+    def is_last(self) -> bool:
+        """Whether it yields the sequence's next token."""
+        return self.end == len(self.sequence.token_ids)
+
+
+class Plan(NamedTuple):
+    chunks: list[Chunk]
+    encode: Span | None  # To be advanced beside the step.
+
+
+class Scheduler:
+    def __init__(
+        self, pages: int, step_tokens: int = STEP_TOKENS, max_running: int = MAX_RUNNING
+    ) -> None:
+        self.pool = PagePool(pages)
+        self.step_tokens = step_tokens
+        self.max_running = min(max_running, step_tokens)
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []  # Oldest first.
+        self.preemptions = 0
+        self._encoding: Span | None = None
+        self._oldest_encodes_next = True
+
+    def add(self, sequence: Sequence) -> None:
+        self.waiting.append(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        if sequence in self.running:
+            self._evict(sequence)
+        else:
+            self.waiting.remove(sequence)
+
+    def schedule(self, encoded: Container[bytes]) -> Plan:
+        """`encoded` holds the digests of the spans whose rows are at hand."""
+        self._grow_running()
+        self._admit_waiting()
+        ready, blocked = [], {}
+        for sequence in self.running:
+            self._reuse_prefix(sequence)
+            missing = [span for span in self.upcoming(sequence) if span.digest not in encoded]
+            if missing:
+                blocked[sequence] = missing[0]
+            else:
+                ready.append(sequence)
+        return Plan(self._divide_step(ready), self._choose_span(blocked))
+
+    def advance(self, chunk: Chunk) -> None:
+        """Note that a chunk has been computed."""
+        sequence = chunk.sequence
+        sequence.computed = chunk.end
+        for index in range(chunk.start // PAGE_TOKENS, chunk.end // PAGE_TOKENS):
+            self.pool.publish(sequence.pages[index], sequence.page_key(index))
+
+    def upcoming(self, sequence: Sequence) -> list[Span]:
+        """The spans that must be encoded before the sequence's next chunk can run."""
+        if sequence.computed >= len(sequence.prompt.token_ids):
+            return []
+        spans = sequence.prompt.spans_in(sequence.computed, sequence.computed + self.step_tokens)
+        return [span for span in spans if span.modality != ROWS]
+
+    def _grow_running(self) -> None:
+        """Give each sequence room for its newest token, at the cost of the youngest."""
+        for sequence in self.running:  # Shrinks only from its end.
+            while len(sequence.pages) < pages_for(len(sequence.token_ids)):
+                if self.pool.available:
+                    sequence.pages.append(self.pool.allocate())
+                    continue
+                victim = self.running[-1]
+                self._evict(victim)
+                victim.preempted = True
+                self.preemptions += 1
+                self.waiting.appendleft(victim)
+                if victim is sequence:
+                    return
+
+    def _admit_waiting(self) -> None:
+        """A sequence gets the pages of its whole prompt at once, so no encode is done in vain."""
+        while self.waiting and len(self.running) < self.max_running:
+            sequence = self.waiting[0]
+            found = self._cached_pages(sequence)
+            total = pages_for(len(sequence.token_ids))
+            needed = total - sum(map(self.pool.is_held, found))
+            # With a page to spare for each other sequence, the newcomer is not preempted at once.
+            if needed + len(self.running) > self.pool.available:
+                return
+            self.running.append(self.waiting.popleft())
+            self._reuse_prefix(sequence)
+            sequence.pages += [self.pool.allocate() for _ in range(total - len(found))]
+
+    def _cached_pages(self, sequence: Sequence) -> list[int]:
+        """The next pages that need not be computed. The last token always is, for its logits."""
+        found = []
+        first, end = sequence.computed, len(sequence.token_ids) - 1
+        for index in range(first // PAGE_TOKENS, end // PAGE_TOKENS):
+            if (page := self.pool.find(sequence.page_key(index))) is None:
+                break
+            found.append(page)
+        return found
+
+    def _reuse_prefix(self, sequence: Sequence) -> None:
+        """Done at every step, so that equal prompts which arrive together share their work."""
+        if not (found := self._cached_pages(sequence)):
+            return
+        first = sequence.computed // PAGE_TOKENS
+        end = first + len(found)
+        for page in found:
+            self.pool.share(page)
+        self.pool.release(sequence.pages[first:end])
+        sequence.pages[first:end] = found
+        if not sequence.preempted:
+            sequence.cached_tokens += end * PAGE_TOKENS - sequence.computed
+        sequence.computed = end * PAGE_TOKENS
+
+    def _evict(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
+        self.pool.release(reversed(sequence.pages))  # Tail first, so the prefix survives longest.
+        sequence.pages, sequence.computed = [], 0
+
+    def _divide_step(self, ready: list[Sequence]) -> list[Chunk]:
+        """Decodes first. Then half for the oldest prompt, so that none starves, and the rest for
+        the shortest, so that none waits behind a long one."""
+        grants = {sequence: 1 for sequence in ready if sequence.remaining == 1}
+        prompts = [sequence for sequence in ready if sequence.remaining > 1]
+        left = self.step_tokens - len(grants)
+        claims = [(oldest, (left + 1) // 2) for oldest in prompts[:1]]
+        claims += [(sequence, left) for sequence in sorted(prompts, key=lambda s: s.remaining)]
+        for sequence, most in claims:
+            granted = grants.get(sequence, 0)
+            if more := min(most, left, sequence.remaining - granted):
+                grants[sequence] = granted + more
+                left -= more
+        return [Chunk(s, s.computed, s.computed + count) for s, count in grants.items()]
+
+    def _choose_span(self, blocked: dict[Sequence, Span]) -> Span | None:
+        """Finish the encode that was begun. Then take turns between the oldest prompt and the
+        shortest, for the same reasons."""
+        begun = self._encoding
+        if begun and any(span.digest == begun.digest for span in blocked.values()):
+            return begun
+        self._encoding = None
+        if blocked:
+            oldest, shortest = next(iter(blocked)), min(blocked, key=lambda s: s.remaining)
+            self._encoding = blocked[oldest if self._oldest_encodes_next else shortest]
+            self._oldest_encodes_next = not self._oldest_encodes_next
+        return self._encoding

@@ -1,0 +1,52 @@
+"""A request as the scheduler sees it: tokens known, and tokens computed."""
+
+import hashlib
+from array import array
+
+import numpy as np
+from numpy.typing import NDArray
+
+from inlaid.ops import PAGE_TOKENS
+from inlaid.prompt import Prompt
+
+
+class Sequence:
+    """Prefill, a prefix hit, decode and recovery from preemption all just narrow that gap."""
+
+    def __init__(self, prompt: Prompt) -> None:
+        self.prompt = prompt
+        self.token_ids = list(prompt.token_ids)
+        self.computed = 0
+        self.pages: list[int] = []
+        self.cached_tokens = 0
+        self.preempted = False
+        self._keys: list[bytes] = []
+        positions = prompt.positions
+        self._offset = 0 if positions is None else int(positions.max()) + 1 - len(positions)
+
+    @property
+    def remaining(self) -> int:
+        return len(self.token_ids) - self.computed
+
+    def positions(self, start: int, end: int) -> NDArray[np.int64]:
+        """`[end - start, axes]`, or a single column where all axes agree."""
+        counted = np.arange(start + self._offset, end + self._offset)[:, None]
+        given = self.prompt.positions
+        if given is None or start >= len(given):
+            return counted
+        inside = given[start:end]
+        return np.concatenate([inside, counted[len(inside) :].repeat(given.shape[1], axis=1)])
+
+    def page_key(self, page: int) -> bytes:
+        """Stands for everything up to the end of a full page that its contents depend on."""
+        while len(self._keys) <= page:
+            start = len(self._keys) * PAGE_TOKENS
+            end = start + PAGE_TOKENS
+            key = hashlib.sha256(self._keys[-1] if self._keys else b"")
+            key.update(array("q", self.token_ids[start:end]))
+            for span in self.prompt.spans_in(start, end):
+                key.update(span.digest + array("q", [span.start]).tobytes())
+            if self.prompt.modalities is not None:
+                key.update(self.prompt.modalities[start:end].tobytes().rstrip(b"\0"))
+            self._keys.append(key.digest())
+        return self._keys[page]

@@ -1,0 +1,86 @@
+"""A loaded model: makes requests on the caller's thread, for its worker to run."""
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from numpy.typing import ArrayLike
+
+from inlaid.errors import InputError
+from inlaid.media import Media
+from inlaid.prompt import ChatInput, ChatTemplate, Prompt, PromptBuilder, Tokenizer
+from inlaid.runtime.blueprint import Blueprint
+from inlaid.runtime.request import Request
+from inlaid.runtime.sampling import Sampling, read_sampling
+from inlaid.runtime.worker import Worker
+
+
+class Service:
+    def __init__(self, blueprint: Blueprint) -> None:
+        blueprint.require_fit()
+        self.blueprint = blueprint
+        checkpoint, config, processor = (
+            blueprint.checkpoint,
+            blueprint.config,
+            blueprint.family.processor,
+        )
+        self.tokenizer = Tokenizer(checkpoint, [p.text for p in processor.placeholders.values()])
+        template = ChatTemplate(checkpoint, self.tokenizer, processor.placeholders)
+        self.prompts = PromptBuilder(
+            self.tokenizer,
+            template,
+            processor,
+            blueprint.plan.context,
+            config.vocab_size,
+            config.width,
+        )
+        self._generation_config = checkpoint.read_json("generation_config.json")
+        self._eos_ids = self._find_eos_ids()
+        self.worker = Worker(blueprint.load(), blueprint.plan, blueprint.threads)
+
+    def chat(
+        self,
+        conversation: ChatInput,
+        template_options: Mapping[str, Any] | None,
+        keywords: Mapping[str, Any],
+    ) -> Request:
+        started, sampling = time.perf_counter(), self._sampling(keywords)
+        if not isinstance(template_options, Mapping | None):
+            raise InputError("template_options must be a dictionary")
+        prompt = self.prompts.from_chat(conversation, template_options or {})
+        sampling = replace(sampling, stop=(*sampling.stop, *self.blueprint.family.stop_strings))
+        return self._request(prompt, sampling, started)
+
+    def generate(
+        self,
+        prompt: str | Sequence[int] | None,
+        media: Media | Sequence[Media],
+        embeds: ArrayLike | None,
+        keywords: Mapping[str, Any],
+    ) -> Request:
+        started, sampling = time.perf_counter(), self._sampling(keywords)
+        items: list[Any] = list(media) if isinstance(media, list | tuple) else [media]
+        if embeds is None:
+            built = self.prompts.from_raw("" if prompt is None else prompt, items)
+        elif items or (prompt is not None and len(prompt)):
+            raise InputError("embeds is the whole prompt; give no text, ids or media beside it")
+        else:
+            built = self.prompts.from_rows(embeds)
+        return self._request(built, sampling, started)
+
+    def _sampling(self, keywords: Mapping[str, Any]) -> Sampling:
+        return read_sampling(keywords, self._generation_config, self.prompts.vocab_size)
+
+    def _request(self, prompt: Prompt, sampling: Sampling, started: float) -> Request:
+        context = self.prompts.context
+        return Request(prompt, sampling, self.tokenizer, self._eos_ids, context, started)
+
+    def _find_eos_ids(self) -> frozenset[int]:
+        config = self.blueprint.checkpoint.config
+        sources = self._generation_config, config, config.get("text_config", {})
+        named = self.tokenizer.id_of(self.tokenizer.named_tokens.get("eos_token", ""))
+        given = [source.get("eos_token_id") for source in sources] + [named]
+        found: object = next((ids for ids in given if ids is not None), [])
+        ids = found if isinstance(found, list) else [found]
+        return frozenset(i for i in ids if isinstance(i, int) and 0 <= i < self.prompts.vocab_size)

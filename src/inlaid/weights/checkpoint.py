@@ -1,0 +1,64 @@
+"""The files of a model, in a folder or on the Hugging Face Hub."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from inlaid.errors import CheckpointError, one_line
+from inlaid.weights.hub import HubRepository
+
+SINGLE_FILE = "model.safetensors"
+SHARD_INDEX = "model.safetensors.index.json"
+
+
+class Checkpoint:
+    def __init__(self, model: str | os.PathLike[str]) -> None:
+        self.name = os.fspath(model)
+        self._folder = Path(self.name).expanduser()
+        is_folder = self.name and os.path.isdir(self._folder)  # noqa: PTH112 (never raises)
+        self._hub = None if is_folder else HubRepository(self.name)
+        self.require("config.json")
+        self.config = self.read_json("config.json")
+
+    def find(self, name: str) -> Path | None:
+        if self._hub:
+            return self._hub.fetch(name)
+        path = self._folder / name
+        return path if path.is_file() else None
+
+    def require(self, name: str) -> Path:
+        if path := self.find(name):
+            return path
+        raise CheckpointError(f"model {self.name!r} has no {name}; is the checkpoint complete?")
+
+    def read_text(self, name: str) -> str | None:
+        path = self.find(name)
+        try:
+            return path.read_text(encoding="utf-8-sig") if path else None
+        except (OSError, UnicodeError) as error:
+            raise self.unreadable(name, one_line(error)) from None
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        """Empty if the checkpoint has no such file."""
+        text = self.read_text(name)
+        try:
+            value = {} if text is None else json.loads(text)
+        except ValueError as error:
+            raise self.unreadable(name, one_line(error)) from None
+        if not isinstance(value, dict):
+            raise self.unreadable(name, "it holds no JSON object")
+        return value
+
+    def weight_files(self) -> list[Path]:
+        if single := self.find(SINGLE_FILE):
+            return [single]
+        if shards := self.read_json(SHARD_INDEX).get("weight_map"):
+            return [self.require(name) for name in sorted(set(shards.values()))]
+        raise CheckpointError(
+            f"model {self.name!r} has no {SINGLE_FILE} or {SHARD_INDEX}; "
+            "pickled and GGUF weights are not read, so use a safetensors checkpoint"
+        )
+
+    def unreadable(self, name: str, cause: str) -> CheckpointError:
+        return CheckpointError(f"model {self.name!r}: cannot read {name} ({cause}); fetch it again")

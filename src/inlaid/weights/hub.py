@@ -1,0 +1,63 @@
+"""A model on the Hugging Face Hub, through the standard cache.
+
+Files are fetched as they are needed, so a model that will be refused costs only its config. What
+is cached takes no network, and stays at its commit until `hf download` updates it.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import huggingface_hub as hub
+from huggingface_hub import errors
+
+from inlaid.errors import CheckpointError, one_line
+
+
+class HubRepository:
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._listing: set[str] | None = None
+        with self._explaining("config.json"):
+            config = hub.try_to_load_from_cache(name, "config.json")
+            if isinstance(config, str):
+                self._snapshot = Path(config).parent  # Named after its commit.
+                self._listing = self._cached_listing()
+            if self._listing is None:
+                folder = hub.snapshot_download(name, allow_patterns=["config.json"])
+                self._snapshot = Path(folder)
+                # Still None if the Hub is out of reach: then the cache is all there is.
+                self._listing = self._cached_listing()
+
+    def fetch(self, file: str) -> Path | None:
+        if (path := self._snapshot / file).is_file():
+            return path
+        if file not in (self._listing or ()):
+            return None
+        with self._explaining(file):
+            return Path(hub.hf_hub_download(self._name, file, revision=self._snapshot.name))
+
+    def _cached_listing(self) -> set[str] | None:
+        try:
+            return {
+                f.path for f in hub.get_cached_repo_tree(self._name, revision=self._snapshot.name)
+            }
+        except errors.CachedRepoTreeNotFoundError:
+            return None
+
+    @contextmanager
+    def _explaining(self, file: str) -> Iterator[None]:
+        try:
+            yield
+            return
+        except errors.HFValidationError:
+            cause = "it is neither a folder nor a Hub id such as 'owner/name'"
+        except errors.GatedRepoError:
+            cause = "it is gated; accept its terms on the Hub and run `hf auth login`"
+        except errors.RepositoryNotFoundError:
+            cause = "there is no such folder or Hub model; check the name, or run `hf auth login`"
+        except errors.LocalEntryNotFoundError:
+            cause = f"it is no folder, and the Hub did not serve {file}; check the name and network"
+        except Exception as error:  # The client passes on those of whichever HTTP library it uses.
+            cause = f"{file} could not be downloaded ({one_line(error)})"
+        raise CheckpointError(f"cannot get model {self._name!r}: {cause}")

@@ -1,0 +1,177 @@
+"""The strict streaming loader.
+
+A model is built twice by the same code, which asks `Weights` for what it needs. The survey hands
+out empty stand-ins and notes names, shapes and sizes, from the config alone. Only when the
+checkpoint is known to hold exactly those tensors does the second build read them.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from itertools import chain
+from math import prod
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from inlaid import progress
+from inlaid.errors import CheckpointError
+from inlaid.ops import BYTES, Matrix, Norm, Ops, Precision, float_type, unquantized
+from inlaid.weights.checkpoint import Checkpoint
+from inlaid.weights.tensors import Stored, TensorFiles
+
+T = TypeVar("T")
+Shape = tuple[int, ...]
+
+FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
+
+
+@dataclass
+class Manifest:
+    """What a model asks of its checkpoint, and the memory that it takes once loaded."""
+
+    shapes: dict[str, Shape] = field(default_factory=dict)
+    fallbacks: dict[str, str] = field(default_factory=dict)  # Tied tensors, stored only once.
+    nbytes: int = 0
+
+
+@dataclass(frozen=True)
+class Weights:
+    """The tensors under one prefix, in the precision of one part of the model."""
+
+    ops: Ops
+    precisions: Mapping[str, Precision]
+    manifest: Manifest
+    read: Callable[[str], Iterator[Tensor]] | None = None  # None during the survey.
+    prefix: str = ""
+    precision: Precision = "fp32"
+
+    def at(self, path: str) -> "Weights":
+        return replace(self, prefix=f"{self.prefix}{path}.")
+
+    def part(self, name: str) -> "Weights":
+        return replace(self, precision=self.precisions[name])
+
+    def unquantized(self) -> "Weights":
+        return replace(self, precision=unquantized(self.precision))
+
+    def tie(self, name: str, fallback: str) -> None:
+        """Read `fallback` if the checkpoint has no `name`."""
+        self.manifest.fallbacks[self.prefix + name] = self.prefix + fallback
+
+    def tensor(self, name: str, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        blocks = self._ask(name, shape, dtype.itemsize)
+        tensor = torch.empty(shape, dtype=dtype, device=self.ops.device if self.read else "meta")
+        row = 0
+        for block in blocks:
+            tensor[row : row + len(block)] = block
+            row += len(block)
+        return tensor
+
+    def table(self, name: str, rows: int, width: int) -> Tensor:
+        return self.tensor(f"{name}.weight", rows, width, dtype=float_type(self.precision))
+
+    def rms_norm(self, name: str, width: int, eps: float) -> Norm:
+        return Norm(self.tensor(f"{name}.weight", width), None, eps, centered=False)
+
+    def layer_norm(self, name: str, width: int, eps: float) -> Norm:
+        weight, bias = (self.tensor(f"{name}.{kind}", width) for kind in ("weight", "bias"))
+        return Norm(weight, bias, eps, centered=True)
+
+    def linear(
+        self, outputs: Mapping[str, int], *inputs: int, bias: bool = False, gated: bool = False
+    ) -> Matrix:
+        """The named layers, with that many outputs each, fused into one.
+
+        Several `inputs` axes, as in a convolution over whole patches, are flattened.
+        """
+        weights = [
+            self._ask(f"{name}.weight", (rows, *inputs), BYTES[self.precision])
+            for name, rows in outputs.items()
+        ]
+        biases = [self.tensor(f"{name}.bias", rows) for name, rows in outputs.items() if bias]
+        shape = Matrix(sum(outputs.values()) // (1 + gated), prod(inputs), self.precision, gated)
+        if not self.read:
+            return shape
+        blocks = (block.flatten(1) for block in chain(*weights))
+        return self.ops.pack(shape, blocks, torch.cat(biases) if bias else None)
+
+    def _ask(self, name: str, shape: Shape, value_bytes: int) -> Iterable[Tensor]:
+        if not all(type(size) is int and size > 0 for size in shape):
+            raise ValueError(f"{self.prefix}{name} would have the shape {list(shape)}")
+        self.manifest.shapes[self.prefix + name] = shape
+        self.manifest.nbytes += prod(shape) * value_bytes
+        return self.read(self.prefix + name) if self.read else ()
+
+
+def survey(
+    build: Callable[[Weights], T], ops: Ops, precisions: Mapping[str, Precision]
+) -> tuple[T, Manifest]:
+    """A model without weights, and what it will ask for."""
+    manifest = Manifest()
+    return build(Weights(ops, precisions, manifest)), manifest
+
+
+def load(
+    build: Callable[[Weights], T],
+    ops: Ops,
+    precisions: Mapping[str, Precision],
+    checkpoint: Checkpoint,
+    rename: Callable[[str], str | None],
+) -> T:
+    """`rename` takes a stored name to the one that `build` uses, or to None to skip the tensor."""
+    _, manifest = survey(build, ops, precisions)
+    files = TensorFiles(checkpoint)
+    stored = _match(checkpoint, manifest, files.tensors, rename)
+    report = progress.listener.get()
+    done, total = 0, sum(map(prod, manifest.shapes.values()))
+
+    def read(name: str) -> Iterator[Tensor]:
+        nonlocal done
+        for block in files.blocks(stored[name]):
+            yield block
+            done += block.numel()
+            report("Loading", done, total)
+
+    return build(Weights(ops, precisions, Manifest(), read))
+
+
+def _match(
+    checkpoint: Checkpoint,
+    manifest: Manifest,
+    tensors: list[Stored],
+    rename: Callable[[str], str | None],
+) -> dict[str, Stored]:
+    renamed = [(name, tensor) for tensor in tensors if (name := rename(tensor.name))]
+    stored = dict(renamed)
+    for name, fallback in manifest.fallbacks.items():
+        if name not in stored and fallback in stored:
+            stored[name] = stored[fallback]
+
+    wanted = manifest.shapes
+    faults = {
+        "missing": [name for name in wanted if name not in stored],
+        "unexpected": [tensor.name for name, tensor in stored.items() if name not in wanted],
+        "stored twice": [name for name, n in Counter(name for name, _ in renamed).items() if n > 1],
+        "misshapen": [
+            f"{tensor.name} is {list(tensor.shape)}, not {list(wanted[name])}"
+            for name, tensor in stored.items()
+            if wanted.get(name, tensor.shape) != tensor.shape
+        ],
+        "not floating point": [
+            f"{tensor.name} is {tensor.dtype}"
+            for tensor in stored.values()
+            if tensor.dtype not in FLOAT_TYPES
+        ],
+    }
+    if summaries := [f"{kind}: {_first_few(names)}" for kind, names in faults.items() if names]:
+        raise CheckpointError(
+            f"the tensors of model {checkpoint.name!r} do not fit its config; "
+            + "; ".join(summaries)
+        )
+    return stored
+
+
+def _first_few(names: list[str], few: int = 3) -> str:
+    return ", ".join(names[:few]) + (f" and {len(names) - few} more" if len(names) > few else "")
