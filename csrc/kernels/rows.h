@@ -75,7 +75,7 @@ inline float to_words(const Matrix& matrix, const float* x, int offset, Word* ou
   const int width = matrix.inputs;
   if (matrix.precision == Precision::int8) {
     static_assert(kRotationBlock == 8 * 8);  // Dividing by 8 makes the rotation orthonormal.
-    const float peak = __builtin_fmaxf(rotate(x, width, line), 1e-30f);
+    const float peak = rotate(x, width, line) + 1e-30f;  // Never zero, and NaN stays NaN.
     encode_row<Int8>(line, matrix.steps * 4, out, 127 / peak, offset * 0x01010101u);
     return peak / (127 * 8);
   }

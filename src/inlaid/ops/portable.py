@@ -48,7 +48,7 @@ def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
     """
     blocks = F.pad(x, (0, -x.shape[1] % ROTATION_BLOCK)).unflatten(1, (-1, ROTATION_BLOCK))
     rotated = (blocks @ hadamard(x.device)).flatten(1)
-    scales = rotated.abs().amax(1, keepdim=True).clamp(min=1e-30) / 127
+    scales = (rotated.abs().amax(1, keepdim=True) + 1e-30) / 127
     return (rotated / scales).round().to(torch.int8), scales
 
 
