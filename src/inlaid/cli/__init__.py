@@ -32,7 +32,7 @@ def main() -> NoReturn:
         note(f"inlaid: {error}")
         status = 2
     except typer.TyperException as error:
-        note(f"inlaid: {error.format_message()} See --help.")
+        note(f"inlaid: {error.format_message().rstrip('.')}; see --help")
         status = 2
     except (KeyboardInterrupt, typer.Abort):
         status = 130

@@ -11,7 +11,7 @@ from av.stream import Discard, Disposition, Stream
 from inlaid.media import limits
 from inlaid.media.content import Reader, damaged
 from inlaid.media.refusal import reason
-from inlaid.media.signatures import is_recording, unreadable
+from inlaid.media.signatures import is_foreign, is_recording, unreadable
 from inlaid.media.stated_size import stated_size
 
 # Names no protocol, and nested demuxers inherit it: playlists and references can open nothing.
@@ -30,6 +30,8 @@ def decoder_options() -> dict[str, str]:
 def open_container(reader: Reader, wanted: str) -> Iterator[InputContainer]:
     """Failures inside the block count as the file's."""
     content = reader.content
+    if is_foreign(content):  # FFmpeg would play the JPEGs in a scanned PDF as a video
+        raise unreadable(content, wanted)
     with reader.decoding():
         check_whole(content.name, content.size, stated_size(content) or 0, "bytes")
         try:

@@ -31,6 +31,12 @@ def is_recording(content: Content) -> bool:
     return re.match(_RECORDING, content.read_at(0, 16), re.DOTALL) is not None
 
 
+def is_foreign(content: Content) -> bool:
+    """Whether it is a known kind of file that is not media, though it may have some inside."""
+    head = content.read_at(0, 1024)
+    return any(re.match(pattern, head, re.DOTALL) for pattern, _, _ in _FOREIGN)
+
+
 def unreadable(content: Content, wanted: str, evidence: str | None = None) -> InputError:
     """Why no decoder took this file. `evidence` is the complaint of one that should have."""
     head = content.read_at(0, 1024)

@@ -7,11 +7,18 @@ is cached takes no network, and stays at its commit until `hf download` updates 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub as hub
 from huggingface_hub import errors
+from huggingface_hub.utils.tqdm import tqdm
 
 from inlaid.errors import CheckpointError, one_line
+
+
+class _NoBar(tqdm):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"disable": True})  # type: ignore[no-untyped-call]
 
 
 class HubRepository:
@@ -24,7 +31,9 @@ class HubRepository:
                 self._snapshot = Path(config).parent  # Named after its commit.
                 self._listing = self._cached_listing()
             if self._listing is None:
-                folder = hub.snapshot_download(name, allow_patterns=["config.json"])
+                folder = hub.snapshot_download(
+                    name, allow_patterns="config.json", tqdm_class=_NoBar
+                )
                 self._snapshot = Path(folder)
                 # Still None if the Hub is out of reach: then the cache is all there is.
                 self._listing = self._cached_listing()

@@ -1,0 +1,44 @@
+"""Driving an engine's worker step for step, where threads alone would race."""
+
+import threading
+from contextlib import contextmanager
+from queue import SimpleQueue
+
+from inlaid import InlaidError
+
+
+@contextmanager
+def paused(worker):
+    """The worker takes all that is submitted meanwhile in one go."""
+    arrived, gate = threading.Event(), threading.Event()
+    worker._inbox.put(lambda: (arrived.set(), gate.wait()))
+    assert arrived.wait(60)
+    try:
+        yield worker
+    finally:
+        gate.set()
+
+
+def run_together(engine, requests):
+    """Each request's reply or error, and which request each event belonged to, in order."""
+    events = SimpleQueue()
+    with paused(engine._worker) as worker:
+        for index, request in enumerate(requests):
+            worker.submit(request, lambda event, index=index: events.put((index, event)))
+    results, order = {}, []
+    while len(results) < len(requests):
+        index, event = events.get(timeout=120)
+        order.append(index)
+        if result := event if isinstance(event, InlaidError) else event.reply:
+            results[index] = result
+    return [results[index] for index in range(len(requests))], order
+
+
+def chat_request(engine, conversation, **sampling):
+    return engine._service.chat(conversation, None, sampling)
+
+
+def is_idle(engine):
+    with paused(engine._worker) as worker:
+        scheduler = worker.scheduler
+        return not scheduler.running and scheduler.pool.available == scheduler.pool.size

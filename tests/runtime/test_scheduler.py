@@ -1,0 +1,103 @@
+"""The scheduler against a model of the cache, which remembers what was written to each slot."""
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from inlaid.ops import PAGE_TOKENS
+from inlaid.prompt import Prompt, Span
+from inlaid.runtime.scheduler import Scheduler
+from inlaid.runtime.sequence import Sequence
+
+PAGES = 9
+
+
+def sequence_of(length, variant=0, picture=None):
+    """Prompts share their first 70 tokens. A picture's tokens do not tell which picture it is."""
+    spans = [Span("image", bytes([picture]), 40, None, 20)] if picture and length > 60 else []
+    return Sequence(Prompt([i if i < 70 else variant for i in range(length)], spans))
+
+
+def history(sequence, index):
+    """All that the cached keys of one token depend on."""
+    pictures = [span.digest for span in sequence.prompt.spans if span.start <= index]
+    return hash((*sequence.token_ids[: index + 1], *pictures))
+
+
+class Simulation:
+    def __init__(self, step_tokens):
+        self.scheduler = Scheduler(PAGES, step_tokens, max_running=4)
+        self.slots, self.encoded, self.goals = {}, set(), {}
+
+    def step(self):
+        scheduler = self.scheduler
+        plan = scheduler.schedule(self.encoded)
+        assert plan.chunks or plan.encode or not self.goals
+        assert sum(end - start for _, start, end in plan.chunks) <= scheduler.step_tokens
+        for chunk in plan.chunks:
+            sequence, start, end = chunk
+            assert all(s.digest in self.encoded for s in sequence.prompt.spans_in(start, end))
+            for index in range(end):
+                slot = sequence.pages[index // PAGE_TOKENS], index % PAGE_TOKENS
+                if index >= start:
+                    assert sum(slot[0] in other.pages for other in scheduler.running) == 1
+                    self.slots[slot] = history(sequence, index)
+                elif index % 8 == 7:
+                    assert self.slots[slot] == history(sequence, index)
+            scheduler.advance(chunk)
+            if chunk.is_last:
+                sequence.token_ids.append(1)
+                if len(sequence.token_ids) == self.goals[sequence]:
+                    self.end(sequence)
+        if plan.encode:
+            self.encoded.add(plan.encode.digest)
+        held = {page for sequence in scheduler.running for page in sequence.pages}
+        assert scheduler.pool.available == PAGES - len(held)
+
+    def end(self, sequence):
+        del self.goals[sequence]
+        self.scheduler.remove(sequence)
+
+
+ARRIVAL = st.tuples(st.integers(1, 200), st.integers(0, 1), st.integers(0, 2), st.integers(1, 88))
+
+
+@settings(max_examples=120)
+@given(
+    st.sampled_from([7, 32, 100]),
+    st.lists(st.tuples(ARRIVAL, st.integers(0, 12), st.none() | st.integers(0, 9)), max_size=12),
+)
+def test_no_page_leaks_or_is_misread_under_arrivals_and_cancellations(step_tokens, events):
+    simulation = Simulation(step_tokens)
+    for (length, variant, picture, answer), steps, victim in events:
+        sequence = sequence_of(length, variant, picture)
+        simulation.goals[sequence] = length + answer
+        simulation.scheduler.add(sequence)
+        for _ in range(steps):
+            simulation.step()
+        if victim is not None and simulation.goals:
+            simulation.end(list(simulation.goals)[victim % len(simulation.goals)])
+    for _ in range(5000):
+        if simulation.goals:
+            simulation.step()
+    assert not simulation.goals
+    pool = simulation.scheduler.pool
+    assert sorted(pool.allocate() for _ in range(PAGES)) == list(range(PAGES))
+
+
+def test_a_step_mixes_decodes_with_short_and_long_prompts():
+    scheduler = Scheduler(100, step_tokens=41)
+    for length in (500, 300, 1, 12):
+        scheduler.add(sequence_of(length))
+    sizes = {len(c.sequence.token_ids): c.end - c.start for c in scheduler.schedule(()).chunks}
+    assert sizes == {1: 1, 500: 20, 12: 12, 300: 8}
+
+
+def test_equal_prompts_that_arrive_together_share_their_work():
+    simulation = Simulation(32)
+    twins = [sequence_of(100), sequence_of(100)]
+    for sequence in twins:
+        simulation.goals[sequence] = 101
+        simulation.scheduler.add(sequence)
+    while simulation.goals:
+        simulation.step()
+    assert [sequence.cached_tokens for sequence in twins] == [0, 96]

@@ -1,0 +1,67 @@
+"""Published checkpoints, beside transformers in fp32."""
+
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from PIL import Image as Pillow
+
+from inlaid import Engine, Image
+from inlaid.cli.flags import CHAT_MODEL
+from tests.compare import largest_gap, mean_kl, reference_table, table
+
+pytestmark = pytest.mark.real_weights
+
+RECEIPT = Path(__file__).parents[1] / "examples/receipt.jpg"
+TEXT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+OBSERVED = {"max_tokens": 48, "top_logprobs": 10**6}
+
+
+def test_the_readmes_first_command():
+    command = [sys.executable, "-m", "inlaid", "ask", "What is the total?", RECEIPT]
+    assert "16.75" in subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+@pytest.mark.parametrize("name", [CHAT_MODEL, "HuggingFaceTB/SmolVLM-256M-Instruct"])
+def test_a_picture_at_the_default_precision(name):
+    question, options = "Describe this in detail.", {"size": {"longest_edge": 1024}}
+    with Engine(name, processor_options=options) as engine:
+        reply = engine.chat([Image(RECEIPT), question], **OBSERVED)
+
+    processor = transformers.AutoProcessor.from_pretrained(name)
+    content = [{"type": "image"}, {"type": "text", "text": question}]
+    text = processor.apply_chat_template(
+        [{"role": "user", "content": content}], add_generation_prompt=True
+    )
+    inputs = processor(text=text, images=[Pillow.open(RECEIPT)], return_tensors="pt", **options)
+    model = transformers.AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32)
+    assert reply.prompt_tokens == inputs["input_ids"].shape[1]
+    assert mean_kl(table(reply), reference_table(model, reply, **inputs)) < 0.01
+
+
+def test_a_text_model_at_fp32():
+    messages = [{"role": "user", "content": "Name 3 rivers, in  25 words.\n\n1."}]
+    with Engine(TEXT_MODEL, precision="fp32") as engine:
+        reply = engine.chat(messages, **OBSERVED)
+    # This class reads tokenizer.json as published; AutoTokenizer drops its rule for digits.
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(TEXT_MODEL)
+    inputs = tokenizer.apply_chat_template(
+        messages, add_generation_prompt=True, return_tensors="pt"
+    )
+    model = transformers.AutoModelForCausalLM.from_pretrained(TEXT_MODEL, dtype=torch.float32)
+    assert largest_gap(table(reply), reference_table(model, reply, **inputs)) < 0.002
+
+
+def test_a_cached_model_needs_no_network(monkeypatch):
+    import huggingface_hub
+
+    Engine(TEXT_MODEL).close()
+    huggingface_hub.close_session()
+    attempts = []
+    monkeypatch.setattr(socket.socket, "connect", lambda _, address: attempts.append(address))
+    Engine(TEXT_MODEL).close()
+    assert not attempts
