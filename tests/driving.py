@@ -5,6 +5,8 @@ from contextlib import contextmanager
 from queue import SimpleQueue
 
 from inlaid import InlaidError
+from inlaid.prompt import Tools
+from inlaid.runtime.request import Request
 
 
 @contextmanager
@@ -35,7 +37,7 @@ def run_together(engine, requests):
 
 
 def chat_request(engine, conversation, **sampling):
-    return engine._service.chat(conversation, None, sampling)
+    return Request(engine._service.chat(conversation, Tools(), None, sampling))
 
 
 def is_idle(engine):

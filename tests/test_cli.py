@@ -102,3 +102,11 @@ def test_help_does_not_import_torch():
     assert "--max-tokens" in result.stdout
     assert "typer" in imported
     assert "torch" not in imported
+
+
+@pytest.mark.parametrize("encoding", [None, "utf-8-sig", "utf-16"])
+def test_ask_with_a_schema(inlaid, tmp_path, encoding):
+    schema = '{"enum": ["süß"]}'
+    if encoding:
+        (tmp_path / "schema.json").write_text(schema, encoding)
+    assert inlaid("ask", "Q", "--schema", "schema.json" if encoding else schema)[1] == '"süß"\n'

@@ -10,10 +10,11 @@ from typing import Any, Self
 from numpy.typing import ArrayLike
 
 from inlaid.media import Media
-from inlaid.prompt import ChatInput
+from inlaid.prompt import ChatInput, Tool, ToolChoice, read_tools
 from inlaid.results import Delta, Reply
 from inlaid.runtime import delivery
 from inlaid.runtime.blueprint import Blueprint
+from inlaid.runtime.request import Request
 from inlaid.runtime.service import Service
 
 
@@ -61,22 +62,27 @@ class Engine(_Loaded):
         self,
         input: ChatInput,
         *,
+        tools: Sequence[Tool] | None = None,
+        tool_choice: ToolChoice = None,
         template_options: Mapping[str, Any] | None = None,
         **sampling: Any,
     ) -> Reply:
         """Answer a string, one message as a list of strings and media, or OpenAI messages."""
-        return delivery.reply(self._worker, self._service.chat(input, template_options, sampling))
+        job = self._service.chat(input, read_tools(tools, tool_choice), template_options, sampling)
+        return delivery.reply(self._worker, job)
 
     def stream(
         self,
         input: ChatInput,
         *,
+        tools: Sequence[Tool] | None = None,
+        tool_choice: ToolChoice = None,
         template_options: Mapping[str, Any] | None = None,
         **sampling: Any,
     ) -> Generator[Delta]:
         """As `chat`, a token at a time. Closing the generator cancels the request."""
-        request = self._service.chat(input, template_options, sampling)
-        yield from delivery.stream(self._worker, request)
+        job = self._service.chat(input, read_tools(tools, tool_choice), template_options, sampling)
+        yield from delivery.stream(self._worker, job)
 
     def generate(
         self,
@@ -100,23 +106,33 @@ class AsyncEngine(_Loaded):
         self,
         input: ChatInput,
         *,
+        tools: Sequence[Tool] | None = None,
+        tool_choice: ToolChoice = None,
         template_options: Mapping[str, Any] | None = None,
         **sampling: Any,
     ) -> Reply:
-        request = await asyncio.to_thread(self._service.chat, input, template_options, sampling)
-        return await delivery.reply_async(self._worker, request)
+        job = await asyncio.to_thread(
+            self._service.chat, input, read_tools(tools, tool_choice), template_options, sampling
+        )
+        (reply,) = await delivery.replies_async(self._worker, [Request(job)])
+        return reply
 
     async def stream(
         self,
         input: ChatInput,
         *,
+        tools: Sequence[Tool] | None = None,
+        tool_choice: ToolChoice = None,
         template_options: Mapping[str, Any] | None = None,
         **sampling: Any,
     ) -> AsyncGenerator[Delta]:
-        request = await asyncio.to_thread(self._service.chat, input, template_options, sampling)
-        async with aclosing(delivery.stream_async(self._worker, request)) as deltas:
-            async for delta in deltas:
-                yield delta
+        job = await asyncio.to_thread(
+            self._service.chat, input, read_tools(tools, tool_choice), template_options, sampling
+        )
+        async with aclosing(delivery.stream_async(self._worker, [Request(job)])) as batches:
+            async for batch in batches:
+                for _, delta in batch:
+                    yield delta
 
     async def generate(
         self,
@@ -125,8 +141,9 @@ class AsyncEngine(_Loaded):
         embeds: ArrayLike | None = None,
         **sampling: Any,
     ) -> Reply:
-        request = await asyncio.to_thread(self._service.generate, prompt, media, embeds, sampling)
-        return await delivery.reply_async(self._worker, request)
+        job = await asyncio.to_thread(self._service.generate, prompt, media, embeds, sampling)
+        (reply,) = await delivery.replies_async(self._worker, [Request(job)])
+        return reply
 
     async def __aenter__(self) -> Self:
         return self

@@ -1,9 +1,12 @@
 """What the engine gives back."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]
+ToolCall = dict[
+    str, Any
+]  # As in OpenAI's API, so that it can go back into a conversation as it is.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,6 +19,8 @@ class Reply:
     """
 
     text: str
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
     token_ids: list[int]
     finish_reason: FinishReason
     prompt_tokens: int
@@ -29,6 +34,8 @@ class Delta:
     """The next piece of an answer. The last one carries the whole `reply`."""
 
     text: str = ""
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)  # Each comes whole.
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[dict[int, float]] | None = None
     reply: Reply | None = None

@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from inlaid import Audio, Image, InlaidError, Video
+from inlaid.prompt import Tools
 from tests import tiny
 
 PICTURE = Image(tiny.picture(100, 40))
@@ -43,15 +44,15 @@ FRAGMENTS = [
 @settings(max_examples=150, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.lists(st.lists(st.sampled_from(FRAGMENTS), max_size=4).map("".join), max_size=3))
 def test_what_users_type_stays_text(prompts, texts):
-    prompt = prompts.from_chat([*texts, SMALL], {})
-    assert controls(prompt) == controls(prompts.from_chat([SMALL], {}))
+    prompt = prompts.from_chat([*texts, SMALL], {}, Tools())
+    assert controls(prompt) == controls(prompts.from_chat([SMALL], {}, Tools()))
     typed = "".join(texts).replace("\ufdd0", "")
     assert prompts.tokenizer.decode(prompt.token_ids) == f"user: {typed}assistant:"
 
 
 def test_adjacent_pictures_of_one_size_stay_two(prompts):
     red, blue = (Image(np.full((300, 300, 3), rgb, np.uint8)) for rgb in [(255, 0, 0), (0, 0, 255)])
-    one, two = prompts.from_chat([red], {}), prompts.from_chat([red, blue], {})
+    one, two = prompts.from_chat([red], {}, Tools()), prompts.from_chat([red, blue], {}, Tools())
     assert two.token_ids.count(tiny.IMAGE) == 2 * one.token_ids.count(tiny.IMAGE)
     assert two.spans[0].digest != two.spans[-1].digest
 
@@ -69,10 +70,10 @@ def test_every_form_of_a_message_gives_one_prompt(prompts):
         {"type": "image_url", "image_url": {"data": data, "detail": "low"}},
         {"type": "image", "image": file.getvalue(), "detail": "low"},
     ]
-    expected = layout(prompts.from_chat([SMALL, "hi"], {}))
+    expected = layout(prompts.from_chat([SMALL, "hi"], {}, Tools()))
     for part in parts:
         messages = [{"role": "user", "content": [part, {"type": "text", "text": "hi"}]}]
-        assert layout(prompts.from_chat(messages, {})) == expected
+        assert layout(prompts.from_chat(messages, {}, Tools())) == expected
 
 
 def test_placeholders_may_stand_once_or_expanded(prompts):
@@ -104,14 +105,14 @@ def test_any_other_count_of_placeholders_is_an_error(prompts, count, items):
         ([Audio(np.zeros(9), sample_rate=8000)], "takes no audio"),
         ("\ud800", "not valid Unicode"),
         ("x" * 1024, r"too long: it has 1,0\d\d tokens"),
-        ("x" * 10**6, "too long: it has 1,000,000 characters"),
+        ("x" * 10**6, "too long: it has over 65,536 characters"),
         ([Video([tiny.picture(8, 8)] * 200, max_frames=200)], "media alone"),
     ],
     ids=lambda value: str(value)[:20].encode("ascii", "replace").decode(),
 )
 def test_bad_conversations_are_explained(prompts, conversation, cause):
     with pytest.raises(InlaidError, match=cause):
-        prompts.from_chat(conversation, {})
+        prompts.from_chat(conversation, {}, Tools())
 
 
 @pytest.mark.parametrize(

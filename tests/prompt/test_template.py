@@ -3,7 +3,7 @@ import tokenizers
 from tokenizers import AddedToken, normalizers, pre_tokenizers, processors
 
 from inlaid import Image, InlaidError, Video
-from inlaid.prompt import ChatTemplate, Placeholder, Tokenizer
+from inlaid.prompt import ChatTemplate, Placeholder, Tokenizer, Tools
 from inlaid.prompt.messages import read_conversation
 from inlaid.weights import Checkpoint
 from tests import tiny
@@ -18,7 +18,7 @@ def render(llama_copy):
         (llama_copy / "chat_template.jinja").write_text(source)
         checkpoint = Checkpoint(llama_copy)
         template = ChatTemplate(checkpoint, Tokenizer(checkpoint), PLACEHOLDERS)
-        return template.render(read_conversation(conversation), options)
+        return template.render(read_conversation(conversation), options, Tools())
 
     return render
 

@@ -7,6 +7,7 @@ import pytest
 
 from inlaid import Image, InlaidError
 from inlaid.runtime import encoding
+from inlaid.runtime.request import Request
 from tests import tiny
 from tests.compare import OBSERVED
 from tests.driving import chat_request, is_idle, run_together
@@ -34,7 +35,7 @@ def test_a_stream_goes_on_between_the_layers_of_an_encode(engine, monkeypatch):
 
 def test_each_failure_stays_with_its_own_request(engine):
     expected = engine.chat("a good one", **OBSERVED)
-    overflowing = engine._service.generate(None, (), np.zeros((32, 72)), OBSERVED)
+    overflowing = Request(engine._service.generate(None, (), np.zeros((32, 72)), OBSERVED))
     overflowing.sequence.prompt.spans[0].payload[:] = np.inf
     outside_the_table = chat_request(engine, "bad ids")
     outside_the_table.sequence.token_ids[3] = 10**6

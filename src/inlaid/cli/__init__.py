@@ -10,6 +10,7 @@ import typer
 from inlaid.cli.ask import ask
 from inlaid.cli.chat import chat
 from inlaid.cli.info import info
+from inlaid.cli.serve import serve
 from inlaid.cli.terminal import note
 from inlaid.errors import InlaidError
 
@@ -20,7 +21,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (ask, chat, info):
+for command in (ask, chat, serve, info):
     app.command()(command)
 
 

@@ -2,8 +2,10 @@
 
 import functools
 import inspect
+import json
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, fields, is_dataclass, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
@@ -50,11 +52,27 @@ class SamplingFlags:
     logit_bias: Annotated[list[str] | None, Option(metavar="ID=BIAS", help="Repeatable.")] = None
     ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past the answer's end.")] = False
     top_logprobs: Annotated[int | None, Option(help="Alternatives per token, with --json.")] = None
+    schema: Annotated[str | None, Option(help="A JSON schema, or its file, for the answer.")] = None
 
     def keywords(self) -> dict[str, Any]:
         if not all("=" in entry for entry in self.logit_bias or ()):
             raise InputError("--logit-bias takes a token id and a number, as in 504=-100")
-        return asdict(self) | {"logit_bias": dict(e.split("=", 1) for e in self.logit_bias or ())}
+        return asdict(self) | {
+            "logit_bias": dict(entry.split("=", 1) for entry in self.logit_bias or ()),
+            "schema": None if self.schema is None else _read_schema(self.schema),
+        }
+
+
+def _read_schema(given: str) -> object:
+    inline = given.lstrip().startswith("{")
+    name = "--schema" if inline else given
+    try:
+        # From bytes, the parser works out UTF-8 or UTF-16, with or without a byte order mark.
+        return json.loads(given if inline else Path(given).read_bytes())
+    except OSError as error:
+        raise InputError(f"{name}: {error.strerror}; give a JSON schema or its file") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{name}: is not valid JSON ({error})") from None
 
 
 @dataclass

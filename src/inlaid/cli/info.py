@@ -9,7 +9,7 @@ from typer import Option
 from inlaid.cli import flags
 from inlaid.cli.terminal import print_json
 
-SIZES = ("available_memory", "budget", "weights", "working", "encoder_cache", "kv_cache", "total")
+SIZES = ("_memory", "_cache", "budget", "weights", "working", "total")
 
 
 @flags.with_flag_groups
@@ -51,7 +51,7 @@ def info(
 
     plan_facts = facts.pop("memory_plan", {})
     for name, value in (facts | plan_facts).items():
-        if name in SIZES:
+        if name.endswith(SIZES):
             value = format_size(value)
         elif isinstance(value, dict):
             value = ", ".join(f"{part} {precision}" for part, precision in value.items())

@@ -1,4 +1,4 @@
-"""Results go to stdout; progress and timings to stderr."""
+"""Results go to stdout; progress, thinking and timings to stderr."""
 
 import json
 import sys
@@ -7,6 +7,7 @@ from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import asdict
 from itertools import chain
+from typing import TextIO
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeElapsedColumn
@@ -63,10 +64,12 @@ def print_answer(deltas: Generator[Delta], as_json: bool = False) -> Reply:
             first = next(deltas)
         begun = False
         for delta in chain([first], deltas):
+            if delta.reasoning and not as_json:
+                _write(delta.reasoning, sys.stderr)
             text = delta.text if begun else delta.text.lstrip(" ")
             if text and not as_json:
                 begun = True
-                _write(text)
+                _write(text, sys.stdout)
     reply = delta.reply
     assert reply
     if as_json:
@@ -79,11 +82,11 @@ def print_answer(deltas: Generator[Delta], as_json: bool = False) -> Reply:
     return reply
 
 
-def _write(text: str) -> None:
-    if sys.stdout.isatty():
+def _write(text: str, file: TextIO) -> None:
+    if file.isatty():
         text = text.replace("\r", "").translate(_CONTROLS)
-    encoding = sys.stdout.encoding
-    print(text.encode(encoding, "replace").decode(encoding), end="", flush=True)
+    encoding = file.encoding
+    print(text.encode(encoding, "replace").decode(encoding), end="", file=file, flush=True)
 
 
 def _summary(reply: Reply) -> str:

@@ -3,6 +3,7 @@
 from inlaid.media.audio import load_audio, stream_audio
 from inlaid.media.clip import Clip, Frame
 from inlaid.media.detect import from_file
+from inlaid.media.identity import identified
 from inlaid.media.image import load_image
 from inlaid.media.items import Audio, Image, Media, Video
 from inlaid.media.video import open_video
@@ -15,6 +16,7 @@ __all__ = [
     "Media",
     "Video",
     "from_file",
+    "identified",
     "load_audio",
     "load_image",
     "open_video",

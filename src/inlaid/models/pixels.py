@@ -33,6 +33,10 @@ class Pixels:
     values: NDArray[np.uint8]  # [height, width, 3]
     normalization: Normalization
 
+    @property
+    def nbytes(self) -> int:
+        return self.values.nbytes
+
     def digest(self) -> bytes:
         return digest_of(self.values, self.normalization)
 

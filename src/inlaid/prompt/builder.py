@@ -13,16 +13,16 @@ from numpy.typing import ArrayLike
 from inlaid.errors import CheckpointError, InputError
 from inlaid.media import Media
 from inlaid.ops import PAGE_TOKENS
+from inlaid.prompt.expansions import Expansion, ExpansionCache
 from inlaid.prompt.messages import ChatInput, read_conversation
 from inlaid.prompt.processor import Processor
 from inlaid.prompt.spans import ROWS, Prompt, Span, digest_of
 from inlaid.prompt.template import ChatTemplate
 from inlaid.prompt.tokenizer import Tokenizer
+from inlaid.prompt.tools import Tools
 
 # Text with more characters than this for each token of context is refused without tokenizing it.
 MAX_CHARACTERS_PER_TOKEN = 64
-
-Expansion = list[str | Span]
 
 
 @dataclass(frozen=True)
@@ -30,17 +30,23 @@ class PromptBuilder:
     tokenizer: Tokenizer
     template: ChatTemplate
     processor: Processor
+    expansions: ExpansionCache
     context: int
     vocab_size: int
     width: int
 
-    def from_chat(self, conversation: ChatInput, options: Mapping[str, Any]) -> Prompt:
+    def from_chat(
+        self, conversation: ChatInput, options: Mapping[str, Any], tools: Tools
+    ) -> Prompt:
         messages = read_conversation(conversation)
         parts = [part for message in messages for part in message.parts]
         media = [part for part in parts if not isinstance(part, str)]
-        self._check_characters(sum(len(part) for part in parts if isinstance(part, str)))
+        texts = [part for part in parts if isinstance(part, str)]
+        self._check_characters(
+            _characters([texts, [m.fields for m in messages], options, tools.offered])
+        )
         self._check_media(media)
-        return self._from_text(self.template.render(messages, options), media, framed=False)
+        return self._from_text(self.template.render(messages, options, tools), media, framed=False)
 
     def from_raw(self, prompt: str | Sequence[int], media: Sequence[Media]) -> Prompt:
         self._check_media(media)
@@ -153,7 +159,7 @@ class PromptBuilder:
         tokens = 0
         for item in media:
             expansions.append([])
-            for piece in self.processor.expand(item):
+            for piece in self.expansions.expand(item):
                 expansions[-1].append(piece)
                 tokens += piece.length if isinstance(piece, Span) else 0
                 if tokens >= self.context:
@@ -194,7 +200,9 @@ class PromptBuilder:
 
     def _check_characters(self, count: int) -> None:
         if count > self.context * MAX_CHARACTERS_PER_TOKEN:
-            raise self._too_long(f"it has {count:,} characters")
+            raise self._too_long(
+                f"it has over {self.context * MAX_CHARACTERS_PER_TOKEN:,} characters"
+            )
 
     def _check_length(self, count: int) -> None:
         if not count:
@@ -208,6 +216,19 @@ class PromptBuilder:
             f"the prompt is too long: {size}, and the context holds {self.context:,} tokens "
             f"with the answer; shorten it{remedy}"
         )
+
+
+def _characters(value: object) -> int:
+    """In all the strings of a nested value, counting one for everything else."""
+    total, pending = 0, [value]
+    while pending:
+        entry = pending.pop()
+        total += len(entry) if isinstance(entry, str) else 1
+        if isinstance(entry, Mapping):
+            pending += [*entry, *entry.values()]
+        elif isinstance(entry, list | tuple):
+            pending += entry
+    return total
 
 
 def _join_texts(expansion: Expansion) -> Expansion:

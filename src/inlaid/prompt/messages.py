@@ -30,6 +30,10 @@ MEDIA_PARTS: dict[str, tuple[Any, tuple[str, ...]]] = {
 }
 
 
+class Verbatim(str):
+    """Text of our own, in which control tokens are meant."""
+
+
 @dataclass(frozen=True)
 class Message:
     role: str
@@ -60,6 +64,8 @@ def _read_message(message: object, where: str) -> Message:
     if role not in ROLES:
         raise InputError(f"{where} has the role {role!r:.40}; use one of {', '.join(ROLES)}")
     fields = {name: message[name] for name in PASSED_TO_TEMPLATE if message.get(name)}
+    if reasoning := message.get("reasoning"):
+        fields.setdefault("reasoning_content", reasoning)
     if "tool_calls" in fields:
         fields["tool_calls"] = _read_tool_calls(fields["tool_calls"], where)
 
@@ -76,10 +82,11 @@ def _read_tool_calls(calls: Any, where: str) -> list[dict[str, Any]]:
     try:
         read = [{**call, "function": dict(call["function"])} for call in calls]
         for function in (call["function"] for call in read):
+            function["name"] = str(function["name"])
             if isinstance(function["arguments"], str):
                 function["arguments"] = json.loads(function["arguments"] or "{}")
     except (TypeError, KeyError, ValueError, RecursionError):
-        raise InputError(f"{where}: each tool call needs a function with JSON arguments") from None
+        raise InputError(f"{where}: each tool call needs a name and JSON arguments") from None
     return read
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
 from itertools import count
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal, NoReturn, TypeGuard
 
 import jinja2
 from jinja2.ext import Extension
@@ -14,15 +14,19 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from inlaid.errors import CheckpointError, InputError, one_line
-from inlaid.prompt.messages import Message, Part
+from inlaid.prompt.dialect import Dialect
+from inlaid.prompt.messages import Message, Part, Verbatim
 from inlaid.prompt.processor import Placeholder
 from inlaid.prompt.tokenizer import Tokenizer
+from inlaid.prompt.tools import Tools, with_calls_spelled, with_tools_described
 from inlaid.weights import Checkpoint
 
 # The ways of handing content to a template, in order of preference: as it came; always as a list;
 # with media written out as text, for a template that has no branch for them; as one string.
 Form = Literal["given", "list", "placeholders", "string"]
 FORMS: tuple[Form, ...] = ("given", "list", "placeholders", "string")
+
+MAX_NESTING = 100
 
 
 class ChatTemplate:
@@ -40,20 +44,26 @@ class ChatTemplate:
         if isinstance(source, list):
             source = {entry["name"]: entry["template"] for entry in source}.get("default")
         self.source: str = source or ""
+        self.dialect = Dialect.of_template(self.source)
 
-    def render(self, messages: Sequence[Message], options: Mapping[str, Any]) -> str:
+    def render(self, messages: list[Message], options: Mapping[str, Any], tools: Tools) -> str:
         """The text of the prompt, in which each media item stands once, as its placeholder.
 
         Templates skip what they do not know without a word. So each form is first tried with
         marks for texts, and used only if every mark and every item comes out.
         """
-        if "messages" in options:
-            raise InputError("template_options cannot replace the messages")
+        if "messages" in options or "tools" in options:
+            raise InputError("template options cannot replace the messages or the tools")
+        knows_tools = self.dialect.template_knows_tools
+        if tools.offered and not knows_tools:
+            messages = with_tools_described(messages, tools, self.dialect)
+        if not knows_tools or "tool_calls" not in self.source:
+            messages = [with_calls_spelled(message, self.dialect) for message in messages]
         variables = {
             "add_generation_prompt": True,
-            "tools": None,
             **self._tokenizer.named_tokens,
             **self._escape(options),
+            "tools": self._escape(tools.offered) if tools.offered and knows_tools else None,
         }
         marks = (f"\ufdd1{number}\ufdd1" for number in count())
         marked = [_with_texts(message, lambda _: next(marks)) for message in messages]
@@ -99,7 +109,7 @@ class ChatTemplate:
 
         def content_of(message: Message) -> object:
             if form == "string" or (form == "given" and message.plain):
-                return "\n".join(map(text_of, message.parts))
+                return ("" if message.plain else "\n").join(map(text_of, message.parts))
             return [
                 {"type": "text", "text": text_of(part)}
                 if isinstance(part, str) or (form == "placeholders" and self._lacks(part.modality))
@@ -120,25 +130,33 @@ class ChatTemplate:
             yield "the parts, printing their list instead"
         found = set(rendered.split("\ufdd1"))
         for index, message in enumerate(marked):
-            if any(isinstance(p, str) and p and p[1:-1] not in found for p in message.parts):
+            if any(_is_typed(p) and p[1:-1] not in found for p in message.parts):
                 yield f"the text of message {index} ({message.role})"
         modalities = [p.modality for m in marked for p in m.parts if not isinstance(p, str)]
         for modality in dict.fromkeys(modalities):
             if rendered.count(self._placeholders[modality].text) != modalities.count(modality):
                 yield f"the {modality} in one of the messages"
 
-    def _escape(self, value: Any) -> Any:
+    def _escape(self, value: Any, depth: int = 0) -> Any:
+        if depth > MAX_NESTING:
+            raise InputError(f"tools and template options may nest {MAX_NESTING} levels at most")
         if isinstance(value, str):
             return self._tokenizer.escape(value)
         if isinstance(value, Mapping):
-            return {self._escape(key): self._escape(entry) for key, entry in value.items()}
+            return {
+                self._escape(key): self._escape(entry, depth + 1) for key, entry in value.items()
+            }
         if isinstance(value, list | tuple):
-            return [self._escape(entry) for entry in value]
+            return [self._escape(entry, depth + 1) for entry in value]
         return value
 
 
+def _is_typed(part: Part) -> TypeGuard[str]:
+    return isinstance(part, str) and not isinstance(part, Verbatim) and part != ""
+
+
 def _with_texts(message: Message, change: Callable[[str], str]) -> Message:
-    parts = [change(part) if part and isinstance(part, str) else part for part in message.parts]
+    parts = [change(part) if _is_typed(part) else part for part in message.parts]
     return replace(message, parts=parts)
 
 

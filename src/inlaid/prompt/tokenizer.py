@@ -17,13 +17,14 @@ BREAK = "\ufdd0"
 
 class Tokenizer:
     def __init__(self, checkpoint: Checkpoint, placeholders: Iterable[str] = ()) -> None:
-        path = checkpoint.require("tokenizer.json")
+        self._path = path = checkpoint.require("tokenizer.json")
         try:
             self._inner = inner = tokenizers.Tokenizer.from_file(str(path))
         except Exception as error:  # The library raises nothing narrower.
             raise checkpoint.unreadable(path.name, one_line(error)) from None
         inner.no_truncation()
         inner.no_padding()
+        self.size = inner.get_vocab_size()
 
         config = checkpoint.read_json("tokenizer_config.json")
         self.named_tokens: dict[str, str] = {  # bos_token, eos_token...
@@ -74,8 +75,11 @@ class Tokenizer:
         holders = [starts[bisect_right(starts, (mark, len(encoding))) - 1][1] for mark in marks]
         return encoding.ids, holders
 
-    def decode(self, token_ids: Sequence[int]) -> str:
-        return self._inner.decode(token_ids, skip_special_tokens=True)
+    def decode(self, token_ids: Sequence[int], keep_controls: bool = False) -> str:
+        return self._inner.decode(token_ids, skip_special_tokens=not keep_controls)
+
+    def to_json(self) -> str:
+        return self._path.read_text(encoding="utf-8")
 
     def id_of(self, token: str) -> int | None:
         return self._inner.token_to_id(token)

@@ -1,72 +1,82 @@
-"""Carries a request's deltas from the engine's thread to a caller that blocks or awaits.
+"""Carries deltas from the engine's thread to a caller that blocks or awaits.
 
-However the caller leaves, by an exception, a cancellation or closing a stream, the request ends.
+However the caller leaves, by an exception, a cancellation or closing a stream, its requests end.
 """
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Generator
+from collections.abc import AsyncGenerator, Callable, Generator, Sequence
 from contextlib import aclosing, closing
 from queue import SimpleQueue
 
 from inlaid.errors import InlaidError
 from inlaid.results import Delta, Reply
-from inlaid.runtime.request import Request, Sink
+from inlaid.runtime.request import Job, Request, Sink
 from inlaid.runtime.worker import Worker
 
-Event = Delta | InlaidError
+Event = tuple[int, Delta | InlaidError]  # With the index of its request.
 
 
-def stream(worker: Worker, request: Request, last_only: bool = False) -> Generator[Delta]:
+def stream(worker: Worker, job: Job, last_only: bool = False) -> Generator[Delta]:
     events: SimpleQueue[Event] = SimpleQueue()
+    request = Request(job)
     try:
-        worker.submit(request, _filtered(events.put, last_only))
-        while not (delta := _unwrap(events.get())).reply:
+        worker.submit(request, _sink(events.put, 0, last_only))
+        while not (delta := _unwrap(events.get())[1]).reply:
             yield delta
     finally:
         worker.cancel(request)
     yield delta
 
 
-async def stream_async(
-    worker: Worker, request: Request, last_only: bool = False
-) -> AsyncGenerator[Delta]:
-    events: asyncio.Queue[Event] = asyncio.Queue()
-    loop = asyncio.get_running_loop()
-    sink = _filtered(lambda event: loop.call_soon_threadsafe(events.put_nowait, event), last_only)
-    try:
-        worker.submit(request, sink)
-        while not (delta := _unwrap(await events.get())).reply:
-            yield delta
-    finally:
-        worker.cancel(request)
-    yield delta
-
-
-def reply(worker: Worker, request: Request) -> Reply:
-    with closing(stream(worker, request, last_only=True)) as deltas:
+def reply(worker: Worker, job: Job) -> Reply:
+    with closing(stream(worker, job, last_only=True)) as deltas:
         whole = next(deltas).reply
     assert whole
     return whole
 
 
-async def reply_async(worker: Worker, request: Request) -> Reply:
-    async with aclosing(stream_async(worker, request, last_only=True)) as deltas:
-        whole = (await anext(deltas)).reply
-    assert whole
-    return whole
+async def stream_async(
+    worker: Worker, requests: Sequence[Request], last_only: bool = False
+) -> AsyncGenerator[list[tuple[int, Delta]]]:
+    """Each time, all the deltas that have come since the last."""
+    events: asyncio.Queue[Event] = asyncio.Queue()
+    loop = asyncio.get_running_loop()
+
+    def put(event: Event) -> None:
+        loop.call_soon_threadsafe(events.put_nowait, event)
+
+    try:
+        for index, request in enumerate(requests):
+            worker.submit(request, _sink(put, index, last_only))
+        unfinished = len(requests)
+        while unfinished:
+            deltas = [_unwrap(await events.get())]
+            deltas += [_unwrap(events.get_nowait()) for _ in range(events.qsize())]
+            unfinished -= sum(delta.reply is not None for _, delta in deltas)
+            yield deltas
+    finally:
+        for request in requests:
+            worker.cancel(request)
 
 
-def _filtered(put: Callable[[Event], object], last_only: bool) -> Sink:
+async def replies_async(worker: Worker, requests: Sequence[Request]) -> list[Reply]:
+    async with aclosing(stream_async(worker, requests, last_only=True)) as batches:
+        replies = {i: delta.reply async for batch in batches for i, delta in batch if delta.reply}
+    return [replies[index] for index in range(len(requests))]
+
+
+def _sink(put: Callable[[Event], None], index: int, last_only: bool) -> Sink:
     """A caller that wants only the reply is not woken for each token."""
 
-    def sink(event: Event) -> None:
+    def sink(event: Delta | InlaidError) -> None:
         if not last_only or isinstance(event, InlaidError) or event.reply:
-            put(event)
+            put((index, event))
 
     return sink
 
 
-def _unwrap(event: Event) -> Delta:
-    if isinstance(event, InlaidError):
-        raise event
-    return event
+def _unwrap(event: Event) -> tuple[int, Delta]:
+    index, outcome = event
+    if isinstance(outcome, InlaidError):
+        raise outcome
+    return index, outcome

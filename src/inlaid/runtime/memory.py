@@ -16,6 +16,7 @@ SHARE_OF_AVAILABLE = 0.85
 DEFAULT_CACHE_TOKENS = 16_384
 # With less than this, or than its whole context, a model is not worth loading.
 MIN_CACHE_TOKENS = 512
+MEDIA_CACHE_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class MemoryPlan:
     budget: int
     weights: int
     working: int
+    media_cache: int
     encoder_cache: int
     kv_cache: int
     pages: int
@@ -32,7 +34,7 @@ class MemoryPlan:
 
     @property
     def total(self) -> int:
-        return self.weights + self.working + self.encoder_cache + self.kv_cache
+        return self.weights + self.working + self.media_cache + self.encoder_cache + self.kv_cache
 
     @property
     def fits(self) -> bool:
@@ -47,17 +49,21 @@ def plan_memory(model: Model, weights: int, memory: int | str | None) -> MemoryP
     working = decoder.working_bytes(STEP_TOKENS, MAX_RUNNING)
     working += max((encoder.working_bytes for encoder in model.encoders.values()), default=0)
 
+    spare = max(0, budget - weights - working)
+    media_cache = min(MEDIA_CACHE_BYTES, spare // 8) if model.encoders else 0
+
     # The encoder cache has a row for each token of the KV cache.
     kv_page = sum(heads.page_bytes for heads in decoder.cache_heads)
     encoder_page = PAGE_TOKENS * decoder.config.width * 4 if model.encoders else 0
     context = decoder.config.context
-    pages = (budget - weights - working) // (kv_page + encoder_page)
+    pages = (spare - media_cache) // (kv_page + encoder_page)
     most = max(context, DEFAULT_CACHE_TOKENS) if memory is None else MAX_RUNNING * context
     pages = max(min(pages, pages_for(most)), pages_for(min(context, MIN_CACHE_TOKENS)))
     return MemoryPlan(
         budget=budget,
         weights=weights,
         working=working,
+        media_cache=media_cache,
         encoder_cache=pages * encoder_page,
         kv_cache=pages * kv_page,
         pages=pages,
@@ -65,10 +71,10 @@ def plan_memory(model: Model, weights: int, memory: int | str | None) -> MemoryP
     )
 
 
-def parse_size(size: int | str) -> int:
+def parse_size(size: int | str, name: str = "memory") -> int:
     match = re.fullmatch(r"(\d{1,20}(?:\.\d+)?) *(?:([kmgt])(i?))?b?", str(size).strip().lower())
     if not match:
-        raise InputError(f"memory={size!r} is not a size; give bytes, or text such as '4GiB'")
+        raise InputError(f"{name}={size!r} is not a size; give bytes, or text such as '4GiB'")
     number, prefix, binary = match.groups()
     power = "kmgt".index(prefix) + 1 if prefix else 0
     return int(float(number) * (1024 if binary else 1000) ** power)

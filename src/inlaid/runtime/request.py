@@ -2,12 +2,14 @@
 
 import time
 from collections.abc import Callable, Collection
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 from inlaid import progress
 from inlaid.errors import InlaidError
-from inlaid.prompt import ROWS, Prompt, Tokenizer
+from inlaid.prompt import ROWS, Dialect, Prompt, Tokenizer, Tools
 from inlaid.results import Delta, FinishReason, Reply
+from inlaid.runtime.answer import AnswerParser
+from inlaid.runtime.grammar import Grammar
 from inlaid.runtime.sampler import Logits, Sampler, top_logprobs
 from inlaid.runtime.sampling import Sampling
 from inlaid.runtime.sequence import Sequence
@@ -17,41 +19,67 @@ from inlaid.runtime.text import Detokenizer, MarkerScanner
 Sink = Callable[[Delta | InlaidError], None]
 
 
+@dataclass(frozen=True)
+class Job:
+    """A prompt, and all that says how to answer it. It may be answered several times."""
+
+    prompt: Prompt
+    sampling: Sampling
+    tokenizer: Tokenizer
+    eos_ids: Collection[int]
+    context: int
+    started: float
+    dialect: Dialect = field(default_factory=Dialect)
+    tools: Tools = field(default_factory=Tools)
+    grammar: Grammar | None = None
+
+
 class Request:
-    def __init__(
-        self,
-        prompt: Prompt,
-        sampling: Sampling,
-        tokenizer: Tokenizer,
-        eos_ids: Collection[int],
-        context: int,
-        started: float,
-    ) -> None:
+    def __init__(self, job: Job, choice: int = 0) -> None:
+        """Each `choice` of one job draws its own random numbers."""
+        prompt, sampling, dialect = job.prompt, job.sampling, job.dialect
         self.sequence = Sequence(prompt)
         self.report = progress.listener.get()
-        self._sampling = sampling
-        self._eos_ids = eos_ids
-        self._max_tokens = min(sampling.max_tokens or context, context - len(prompt.token_ids))
+        self._job = job
+        self._max_tokens = min(
+            sampling.max_tokens or job.context, job.context - len(prompt.token_ids)
+        )
         has_ids = not any(span.modality == ROWS for span in prompt.spans)
-        self._sampler = Sampler(sampling, prompt.token_ids if has_ids else (), eos_ids)
-        self._detokenizer = Detokenizer(tokenizer.decode)
+        self._sampler = Sampler(sampling, prompt.token_ids if has_ids else (), job.eos_ids, choice)
+        self._binds_whole = sampling.schema is not None or job.tools.required
+        self._grammar = job.grammar.after("") if job.grammar and self._binds_whole else None
+        self._detokenizer = Detokenizer(job.tokenizer.decode)
         self._stops = MarkerScanner(sampling.stop)
+
+        # Markers that are control tokens have no text of their own, but the parser must see them.
+        markers = [*(dialect.thinking or ()), *(dialect.call if job.tools.allowed else ())]
+        ids = {job.tokenizer.id_of(marker): marker for marker in markers}
+        self._markers = {
+            i: m for i, m in ids.items() if i is not None and not job.tokenizer.decode([i])
+        }
+        tail = job.tokenizer.decode(prompt.token_ids[-8:], keep_controls=True).rstrip()
+        thinking = dialect.thinking is not None and tail.endswith(dialect.thinking[0])
+        self._parser = AnswerParser(dialect, job.tools, thinking)
+
         self._deltas: list[Delta] = []
-        self._started = started
-        self._timings = {"prepared": time.perf_counter() - started}
+        self._timings = {"prepared": time.perf_counter() - job.started}
 
     def step(self, logits: Logits) -> Delta:
         """Choose the next token, and append it to the sequence."""
-        sampling, token = self._sampling, self._sampler(logits)
+        job, sampling = self._job, self._job.sampling
+        grammar = None if self._parser.is_thinking else self._grammar
+        token = self._sampler(logits, grammar.allowed() if grammar else None)
         self.sequence.token_ids.append(token)
-        self._timings.setdefault("first_token", time.perf_counter() - self._started)
+        self._timings.setdefault("first_token", time.perf_counter() - job.started)
         count = len(self._deltas) + 1
 
-        ended = token in self._eos_ids and not sampling.ignore_eos
-        reason: FinishReason | None = None
-        if ended or count >= self._max_tokens:
-            reason = "stop" if ended else "length"
-        text = "" if ended else self._detokenizer.add(token)
+        is_end = token in job.eos_ids and not sampling.ignore_eos
+        reason: FinishReason | None = "length" if count >= self._max_tokens else None
+        if grammar and grammar.advance(token):
+            self._grammar = None
+        if is_end or (self._binds_whole and not self._grammar):
+            reason = "stop"
+        text = "" if is_end else self._markers.get(token) or self._detokenizer.add(token)
         if reason:
             text += self._detokenizer.pending()
         if count >= sampling.min_tokens:
@@ -61,9 +89,21 @@ class Request:
             elif reason:
                 text += self._stops.held
 
+        was_calling = self._parser.open_call is not None
+        said = self._parser.add(text, last=reason is not None)
+        begun = None if was_calling else self._parser.open_call
+        if job.grammar and not self._binds_whole and begun is not None:
+            self._grammar = job.grammar.after(begun)
+        if self._parser.calls and (reason == "stop" or job.tools.single):
+            reason = "tool_calls"
         wanted = sampling.top_logprobs
-        logprobs = None if wanted is None else [top_logprobs(logits, wanted, token)]
-        delta = Delta(text=text, token_ids=[token], logprobs=logprobs)
+        delta = Delta(
+            text=said.text,
+            reasoning=said.reasoning,
+            tool_calls=said.tool_calls[:1] if job.tools.single else said.tool_calls,
+            token_ids=[token],
+            logprobs=None if wanted is None else [top_logprobs(logits, wanted, token)],
+        )
         self._deltas.append(delta)
         return replace(delta, reply=self._reply(reason)) if reason else delta
 
@@ -71,10 +111,12 @@ class Request:
         deltas, prompt_tokens = self._deltas, len(self.sequence.prompt.token_ids)
         return Reply(
             text="".join(delta.text for delta in deltas),
+            reasoning="".join(delta.reasoning for delta in deltas),
+            tool_calls=[call for delta in deltas for call in delta.tool_calls],
             token_ids=self.sequence.token_ids[prompt_tokens:],
             finish_reason=reason,
             prompt_tokens=prompt_tokens,
             cached_tokens=self.sequence.cached_tokens,
-            timings=self._timings | {"total": time.perf_counter() - self._started},
+            timings=self._timings | {"total": time.perf_counter() - self._job.started},
             logprobs=[entry for delta in deltas for entry in delta.logprobs or ()] or None,
         )

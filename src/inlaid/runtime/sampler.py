@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 import numpy as np
 from numpy.typing import NDArray
 
-from inlaid.errors import InlaidError
+from inlaid.errors import InlaidError, InputError
 from inlaid.runtime.sampling import Sampling
 
 Logits = NDArray[np.float32]
@@ -17,25 +17,29 @@ LIKELY_NUCLEUS = 512
 
 class Sampler:
     def __init__(
-        self, sampling: Sampling, prompt_ids: Iterable[int], eos_ids: Collection[int]
+        self,
+        sampling: Sampling,
+        prompt_ids: Iterable[int],
+        eos_ids: Collection[int],
+        choice: int = 0,
     ) -> None:
         self._sampling = sampling
         self._eos_ids = list(eos_ids)
-        self._random = np.random.default_rng(
-            None if sampling.seed is None else sampling.seed % 2**64
-        )
+        seed = None if sampling.seed is None else [sampling.seed % 2**64, choice]
+        self._random = np.random.default_rng(seed)
         self._seen = set(prompt_ids) if sampling.repetition_penalty != 1 else set()
         self._counts: Counter[int] = Counter()
         self._generated = 0
 
-    def __call__(self, logits: Logits) -> int:
+    def __call__(self, logits: Logits, allowed: NDArray[np.bool_] | None = None) -> int:
         scores = self._adjust(logits)
+        if allowed is not None:
+            scores[~allowed] = -np.inf
         token = int(scores.argmax())  # Or the first NaN.
         if not np.isfinite(scores[token]):
-            raise InlaidError(
-                "the model's scores are not finite or rule out every token; check the input's "
-                "values and logit_bias, or try precision='fp32'"
-            )
+            if np.isfinite(logits).all():
+                raise InputError("logit_bias, min_tokens and the schema rule out every token")
+            raise InlaidError("the model's scores are not finite; try precision='fp32'")
         if self._sampling.temperature > 1e-6:
             token = self._draw((scores - scores[token]) / np.float32(self._sampling.temperature))
         self._seen.add(token)

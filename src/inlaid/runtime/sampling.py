@@ -43,6 +43,7 @@ class Sampling:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     ignore_eos: bool = False
     top_logprobs: int | None = None
+    schema: Mapping[str, Any] | None = None
 
 
 def read_sampling(
@@ -76,6 +77,8 @@ def read_sampling(
         raise InputError("min_tokens is more than max_tokens")
     values["stop"] = _read_stop(values.get("stop", ()))
     values["logit_bias"] = _read_bias(values.get("logit_bias", {}), vocab_size)
+    if "schema" in values:
+        values["schema"] = _read_schema(values["schema"])
     return Sampling(**values)
 
 
@@ -91,6 +94,14 @@ def _read_stop(stop: object) -> tuple[str, ...]:
             f"{MAX_STOP_LENGTH:,} characters"
         )
     return tuple(strings)
+
+
+def _read_schema(schema: Any) -> Mapping[str, Any]:
+    if hasattr(schema, "model_json_schema"):
+        return schema.model_json_schema()
+    if not isinstance(schema, Mapping):
+        raise InputError("schema must be a JSON schema as a dictionary, or a pydantic model")
+    return schema
 
 
 def _read_bias(bias: Any, vocab_size: int) -> dict[int, float]:

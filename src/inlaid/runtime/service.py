@@ -1,4 +1,4 @@
-"""A loaded model: makes requests on the caller's thread, for its worker to run."""
+"""A loaded model: prepares jobs on the caller's thread, for its worker to run."""
 
 import time
 from collections.abc import Mapping, Sequence
@@ -9,9 +9,19 @@ from numpy.typing import ArrayLike
 
 from inlaid.errors import InputError
 from inlaid.media import Media
-from inlaid.prompt import ChatInput, ChatTemplate, Prompt, PromptBuilder, Tokenizer
+from inlaid.prompt import (
+    ChatInput,
+    ChatTemplate,
+    Dialect,
+    ExpansionCache,
+    Prompt,
+    PromptBuilder,
+    Tokenizer,
+    Tools,
+)
 from inlaid.runtime.blueprint import Blueprint
-from inlaid.runtime.request import Request
+from inlaid.runtime.grammar import Vocabulary
+from inlaid.runtime.request import Job
 from inlaid.runtime.sampling import Sampling, read_sampling
 from inlaid.runtime.worker import Worker
 
@@ -20,37 +30,38 @@ class Service:
     def __init__(self, blueprint: Blueprint) -> None:
         blueprint.require_fit()
         self.blueprint = blueprint
-        checkpoint, config, processor = (
-            blueprint.checkpoint,
-            blueprint.config,
-            blueprint.family.processor,
-        )
+        checkpoint, config, plan = blueprint.checkpoint, blueprint.config, blueprint.plan
+        processor = blueprint.family.processor
         self.tokenizer = Tokenizer(checkpoint, [p.text for p in processor.placeholders.values()])
-        template = ChatTemplate(checkpoint, self.tokenizer, processor.placeholders)
+        self.template = ChatTemplate(checkpoint, self.tokenizer, processor.placeholders)
+        self.expansions = ExpansionCache(processor, plan.media_cache)
         self.prompts = PromptBuilder(
             self.tokenizer,
-            template,
+            self.template,
             processor,
-            blueprint.plan.context,
+            self.expansions,
+            plan.context,
             config.vocab_size,
             config.width,
         )
         self._generation_config = checkpoint.read_json("generation_config.json")
         self._eos_ids = self._find_eos_ids()
-        self.worker = Worker(blueprint.load(), blueprint.plan, blueprint.threads)
+        self.vocabulary = Vocabulary(self.tokenizer, config.vocab_size, self._eos_ids)
+        self.worker = Worker(blueprint.load(), plan, blueprint.threads)
 
     def chat(
         self,
         conversation: ChatInput,
+        tools: Tools,
         template_options: Mapping[str, Any] | None,
         keywords: Mapping[str, Any],
-    ) -> Request:
+    ) -> Job:
         started, sampling = time.perf_counter(), self._sampling(keywords)
         if not isinstance(template_options, Mapping | None):
             raise InputError("template_options must be a dictionary")
-        prompt = self.prompts.from_chat(conversation, template_options or {})
+        prompt = self.prompts.from_chat(conversation, template_options or {}, tools)
         sampling = replace(sampling, stop=(*sampling.stop, *self.blueprint.family.stop_strings))
-        return self._request(prompt, sampling, started)
+        return self._job(prompt, sampling, started, self.template.dialect, tools)
 
     def generate(
         self,
@@ -58,7 +69,7 @@ class Service:
         media: Media | Sequence[Media],
         embeds: ArrayLike | None,
         keywords: Mapping[str, Any],
-    ) -> Request:
+    ) -> Job:
         started, sampling = time.perf_counter(), self._sampling(keywords)
         items: list[Any] = list(media) if isinstance(media, list | tuple) else [media]
         if embeds is None:
@@ -67,14 +78,27 @@ class Service:
             raise InputError("embeds is the whole prompt; give no text, ids or media beside it")
         else:
             built = self.prompts.from_rows(embeds)
-        return self._request(built, sampling, started)
+        return self._job(built, sampling, started, Dialect(), Tools())
 
     def _sampling(self, keywords: Mapping[str, Any]) -> Sampling:
         return read_sampling(keywords, self._generation_config, self.prompts.vocab_size)
 
-    def _request(self, prompt: Prompt, sampling: Sampling, started: float) -> Request:
+    def _job(
+        self, prompt: Prompt, sampling: Sampling, started: float, dialect: Dialect, tools: Tools
+    ) -> Job:
+        grammar = self.vocabulary.grammar(sampling.schema, tools, dialect)
         context = self.prompts.context
-        return Request(prompt, sampling, self.tokenizer, self._eos_ids, context, started)
+        return Job(
+            prompt,
+            sampling,
+            self.tokenizer,
+            self._eos_ids,
+            context,
+            started,
+            dialect,
+            tools,
+            grammar,
+        )
 
     def _find_eos_ids(self) -> frozenset[int]:
         config = self.blueprint.checkpoint.config

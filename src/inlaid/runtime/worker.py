@@ -18,6 +18,7 @@ from inlaid.runtime.request import Request, Sink
 from inlaid.runtime.runner import Runner
 from inlaid.runtime.scheduler import Chunk, Scheduler
 from inlaid.runtime.sequence import Sequence
+from inlaid.runtime.turns import turn
 
 log = logging.getLogger("inlaid")
 
@@ -57,7 +58,8 @@ class Worker:
         torch.set_num_threads(self._threads)
         while self._read_inbox():
             try:
-                self._step()
+                with turn():
+                    self._step()
             except Exception as error:  # A fault of ours that no single request can be blamed for.
                 self._fail(list(self._active), error)
         self._fail(list(self._active), InlaidError("the engine was closed before the answer ended"))

@@ -1,0 +1,65 @@
+"""`inlaid serve`"""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from inlaid.cli import flags
+from inlaid.cli.terminal import progress_bar
+from inlaid.server.settings import Settings
+
+if TYPE_CHECKING:
+    from fastapi import FastAPI
+
+Names = list[str] | None
+
+
+@flags.with_flag_groups
+def serve(
+    models: Annotated[Names, Argument(help="Folders or Hub ids. With none, the default.")] = None,
+    *,
+    model: Annotated[Names, Option("--model", "-m", help="The same, as a flag.")] = None,
+    host: Annotated[str, Option(help="The address to listen on.")] = Settings.host,
+    port: Annotated[int, Option(min=0, max=65535, help="0 picks a free one.")] = Settings.port,
+    api_key: Annotated[str | None, Option(envvar="INLAID_API_KEY", help="Demand this key.")] = None,
+    allow_host: Annotated[Names, Option(help="A name that clients reach the server by.")] = None,
+    allow_origin: Annotated[Names, Option(help="A web origin whose pages may call.")] = None,
+    allow_media_host: Annotated[Names, Option(help="A private host to fetch media from.")] = None,
+    allow_media_folder: Annotated[
+        Path | None, Option(exists=True, file_okay=False, help="A folder to read media from.")
+    ] = None,
+    max_requests: Annotated[
+        int, Option(min=1, help="Requests at once; more get status 429.")
+    ] = Settings.max_requests,
+    max_body: Annotated[str, Option(help="Of a request, and of its downloads.")] = "64MiB",
+    engine_flags: flags.EngineFlags,
+) -> None:
+    """Serve OpenAI's API, and a page to try the models. The --allow flags can be repeated."""
+    from inlaid.runtime.memory import parse_size
+    from inlaid.server.process import run
+
+    named = [*(models or ()), *(model or ())]
+    settings = Settings(
+        models=named or [flags.CHAT_MODEL],
+        lazy=not named,
+        engine_options=asdict(engine_flags),
+        host=host,
+        port=port,
+        api_key=api_key,
+        allowed_hosts=allow_host or (),
+        allowed_origins=[origin.rstrip("/") for origin in allow_origin or ()],
+        media_hosts=allow_media_host or (),
+        media_folder=allow_media_folder,
+        max_requests=max_requests,
+        max_body=parse_size(max_body, "--max-body"),
+    )
+    run(settings, _create_with_progress)
+
+
+def _create_with_progress(settings: Settings) -> "FastAPI":
+    from inlaid.server.app import create_app
+
+    with progress_bar():
+        return create_app(settings)

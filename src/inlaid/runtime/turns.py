@@ -1,0 +1,24 @@
+"""Engines in one process take turns on the cores. At once, each would wait on stalled threads."""
+
+import threading
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_line: deque[object] = deque()
+_moved = threading.Condition()
+
+
+@contextmanager
+def turn() -> Iterator[None]:
+    """First come, first served: with a plain lock, a busy engine would keep taking it back."""
+    ticket = object()
+    with _moved:
+        _line.append(ticket)
+        _moved.wait_for(lambda: _line[0] is ticket)
+    try:
+        yield
+    finally:
+        with _moved:
+            _line.popleft()
+            _moved.notify_all()

@@ -1,0 +1,1 @@
+"""OpenAI's API over HTTP. It translates, and holds no inference logic."""

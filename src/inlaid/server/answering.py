@@ -1,0 +1,97 @@
+"""Runs a request's jobs, and sends their answers whole or as server-sent events."""
+
+import asyncio
+import json
+from collections.abc import Sequence
+from contextlib import aclosing
+
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from inlaid.errors import InlaidError
+from inlaid.results import Reply
+from inlaid.runtime import delivery
+from inlaid.runtime.request import Job, Request
+from inlaid.runtime.worker import Worker
+from inlaid.server.errors import as_api_error, json_response
+from inlaid.server.gate import Record
+from inlaid.server.schemas import Generation
+from inlaid.server.shapes import Json, Shape
+
+STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+
+
+class Answer(Response):
+    """The work happens while this is being sent, so a disconnect ends it. Nothing goes out before
+    the first token, so an error until then still gets its HTTP status."""
+
+    def __init__(self, worker: Worker, jobs: Sequence[Job], body: Generation, shape: Shape) -> None:
+        super().__init__()
+        self._worker = worker
+        self._requests = [Request(job, choice) for job in jobs for choice in range(body.n)]
+        self._choices, self._streams = body.n, body.stream
+        self._streams_usage = body.stream_options.include_usage
+        self._shape = shape
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if self._streams:
+            await self._stream(scope["record"], send)
+            return
+        replies = await delivery.replies_async(self._worker, self._requests)
+        usage = self._account(scope["record"], replies)
+
+        def render() -> Response:
+            return json_response(self._shape.whole(replies, usage))
+
+        response = await asyncio.to_thread(render) if replies[0].logprobs else render()
+        await response(scope, receive, send)
+
+    async def _stream(self, record: Record, send: Send) -> None:
+        begun = False
+        replies: dict[int, Reply] = {}
+
+        async def write(events: list[str], more: bool) -> None:
+            nonlocal begun
+            if not begun:
+                begun = True
+                await send(
+                    {"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS}
+                )
+            body = "".join(f"data: {event}\n\n" for event in events).encode()
+            await send({"type": "http.response.body", "body": body, "more_body": more})
+
+        try:
+            async with aclosing(delivery.stream_async(self._worker, self._requests)) as batches:
+                async for batch in batches:
+                    replies |= {index: delta.reply for index, delta in batch if delta.reply}
+                    await write(
+                        [json.dumps(self._shape.chunk(*entry)) for entry in batch], more=True
+                    )
+        except InlaidError as error:
+            if not begun:
+                raise
+            failure = as_api_error(error)
+            record.status = failure.status
+            last = [failure.body]
+        else:
+            usage = self._account(record, [replies[index] for index in sorted(replies)])
+            last = [self._shape.usage_chunk(usage)] if self._streams_usage else []
+        await write([*map(json.dumps, last), "[DONE]"], more=False)
+
+    def _account(self, record: Record, replies: list[Reply]) -> Json:
+        """A prompt counts once, however many answers it got."""
+        firsts = replies[:: self._choices]
+        record.replies = replies
+        record.prompt_tokens = sum(reply.prompt_tokens for reply in firsts)
+        record.cached_tokens = sum(reply.cached_tokens for reply in firsts)
+        generated = sum(len(reply.token_ids) for reply in replies)
+        return {
+            "prompt_tokens": record.prompt_tokens,
+            "completion_tokens": generated,
+            "total_tokens": record.prompt_tokens + generated,
+            "prompt_tokens_details": {"cached_tokens": record.cached_tokens},
+        }

@@ -1,0 +1,108 @@
+"""The routes."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from importlib.metadata import version
+from typing import Any
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.responses import HTMLResponse, PlainTextResponse, Response
+
+from inlaid.runtime.service import Service
+from inlaid.server.answering import Answer
+from inlaid.server.catalog import Catalog
+from inlaid.server.errors import as_api_error, json_response
+from inlaid.server.gate import Gate
+from inlaid.server.jobs import Preparer
+from inlaid.server.metrics import Metrics
+from inlaid.server.page import page_response
+from inlaid.server.schemas import ChatRequest, CompletionRequest
+from inlaid.server.settings import Settings
+from inlaid.server.shapes import ChatShape, CompletionShape
+
+Responses = dict[int | str, dict[str, Any]]
+
+ERRORS: Responses = {
+    "default": {"description": "OpenAI's error object.", "content": {"application/json": {}}}
+}
+STREAMS: Responses = ERRORS | {200: {"content": {"text/event-stream": {}}}}
+
+
+def create_app(settings: Settings) -> FastAPI:
+    """Loads the models, unless they are to be loaded at first use."""
+    catalog, preparer = Catalog(settings), Preparer(settings)
+    metrics = Metrics(catalog.loaded)
+
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        yield
+        preparer.close()
+        catalog.close()
+
+    app = FastAPI(
+        title="Inlaid",
+        version=version("inlaid"),
+        lifespan=lifespan,
+        docs_url=None,  # Those pages load their scripts from elsewhere.
+        redoc_url=None,
+        responses=ERRORS,
+    )
+    app.add_middleware(Gate, settings=settings, metrics=metrics)
+    if origins := settings.allowed_origins:
+        app.add_middleware(
+            CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"]
+        )
+
+    @app.exception_handler(HTTPException)
+    @app.exception_handler(RequestValidationError)
+    async def refuse(_: Request, error: Exception) -> Response:
+        return as_api_error(error).response()
+
+    async def choose(request: Request, model: str | None) -> tuple[str, Service]:
+        name = request.scope["record"].model = catalog.resolve(model)
+        return name, await catalog.get(name)
+
+    def describe(name: str) -> dict[str, Any]:
+        return {"id": name, "object": "model", "created": catalog.created, "owned_by": "inlaid"}
+
+    @app.post("/v1/chat/completions", responses=STREAMS)
+    async def chat_completions(body: ChatRequest, request: Request) -> Response:
+        name, service = await choose(request, body.model)
+        jobs = await preparer.chat(service, body)
+        shape = ChatShape(name, service.vocabulary, jobs[0].sampling.top_logprobs)
+        return Answer(service.worker, jobs, body, shape)
+
+    @app.post("/v1/completions", responses=STREAMS)
+    async def completions(body: CompletionRequest, request: Request) -> Response:
+        name, service = await choose(request, body.model)
+        jobs = await preparer.completion(service, body)
+        texts = [service.tokenizer.decode(job.prompt.token_ids) for job in jobs if body.echo]
+        echoes = [text for text in texts for _ in range(body.n)]
+        shape = CompletionShape(name, service.vocabulary, body.logprobs, echoes)
+        return Answer(service.worker, jobs, body, shape)
+
+    @app.get("/v1/models")
+    async def models() -> Response:
+        return json_response({"object": "list", "data": [describe(n) for n in catalog.names]})
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        return json_response(describe(catalog.resolve(name)))
+
+    @app.get("/health")
+    async def health() -> Response:
+        return json_response({"status": "ok"})
+
+    @app.get("/metrics", response_class=PlainTextResponse)
+    async def prometheus_metrics() -> Response:
+        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/", response_class=HTMLResponse)
+    async def page() -> Response:
+        return page_response()
+
+    return app

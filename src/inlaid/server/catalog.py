@@ -1,0 +1,42 @@
+"""The models behind the port."""
+
+import asyncio
+import time
+
+from inlaid.runtime.blueprint import Blueprint
+from inlaid.runtime.service import Service
+from inlaid.server.errors import ApiError
+from inlaid.server.settings import Settings
+
+
+class Catalog:
+    def __init__(self, settings: Settings) -> None:
+        self.names = list(dict.fromkeys(settings.models))
+        self.created = int(time.time())
+        self.loaded: dict[str, Service] = {}
+        self._options = settings.engine_options
+        self._loading: dict[str, asyncio.Task[None]] = {}
+        if not settings.lazy:
+            for name in self.names:
+                self._load(name)
+
+    def resolve(self, name: str | None) -> str:
+        if name and name not in self.names:
+            message = f"the model {name[:200]!r} is not served here; these are: {self.names}"
+            raise ApiError(404, message, param="model", code="model_not_found")
+        return name or self.names[0]
+
+    async def get(self, name: str) -> Service:
+        """A load is shared by all who wait for it, and outlives them. A failed one is retried."""
+        if name not in self.loaded:
+            if name not in self._loading or self._loading[name].done():
+                self._loading[name] = asyncio.create_task(asyncio.to_thread(self._load, name))
+            await asyncio.shield(self._loading[name])
+        return self.loaded[name]
+
+    def close(self) -> None:
+        for service in self.loaded.values():
+            service.worker.close()
+
+    def _load(self, name: str) -> None:
+        self.loaded[name] = Service(Blueprint(name, **self._options))

@@ -1,0 +1,113 @@
+"""From a request's fields to the engine's jobs, on threads beside the event loop."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from concurrent.futures import Executor, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from inlaid.prompt import read_tools
+from inlaid.runtime.request import Job
+from inlaid.runtime.service import Service
+from inlaid.server.errors import ApiError
+from inlaid.server.schemas import MAX_CHOICES, ChatRequest, CompletionRequest, Generation, Sampled
+from inlaid.server.settings import Settings
+from inlaid.server.sources import Sources
+
+T = TypeVar("T")
+
+# Few, since decoding one large picture takes a core and up to gigabytes.
+DECODING_THREADS = 4
+
+
+class Preparer:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._sources = Sources(settings)
+        # Apart, so that text never waits for a video, nor a picture for somebody's slow download.
+        self._downloads = ThreadPoolExecutor(settings.max_requests, "inlaid-download")
+        self._media = ThreadPoolExecutor(DECODING_THREADS, "inlaid-media")
+        self._text = ThreadPoolExecutor(DECODING_THREADS, "inlaid-text")
+
+    async def chat(self, service: Service, body: ChatRequest) -> list[Job]:
+        keywords = _keywords(body)
+        if body.max_completion_tokens is not None:
+            keywords["max_tokens"] = body.max_completion_tokens
+        if body.logprobs:
+            keywords["top_logprobs"] = body.top_logprobs or 0
+        elif body.top_logprobs:
+            raise ApiError(400, "top_logprobs needs logprobs to be true", param="top_logprobs")
+        options = dict(body.chat_template_kwargs)
+        if body.reasoning_effort is not None:
+            if "reasoning_effort" not in service.template.source:
+                message = "this model has no reasoning_effort; leave it out"
+                raise ApiError(400, message, param="reasoning_effort")
+            options["reasoning_effort"] = body.reasoning_effort
+        choice = body.tool_choice
+        tools = read_tools(
+            [tool.plain() for tool in body.tools or ()],
+            choice if isinstance(choice, str | None) else choice.plain(),
+            single=not body.parallel_tool_calls,
+        )
+        messages = [message.plain() for message in body.messages]
+        has_media = await self._resolve_media(messages)
+
+        def prepare() -> list[Job]:
+            if body.logprobs:
+                service.vocabulary.load()
+            return [service.chat(messages, tools, options, keywords)]
+
+        return await _run(self._media if has_media else self._text, prepare)
+
+    async def completion(self, service: Service, body: CompletionRequest) -> list[Job]:
+        given: Any = body.prompt
+        is_one = isinstance(given, str) or not given or isinstance(given[0], int)
+        prompts = [given] if is_one else given
+        if len(prompts) * body.n > MAX_CHOICES:
+            raise ApiError(400, f"n times the number of prompts may be {MAX_CHOICES}", param="n")
+        if body.echo and body.logprobs is not None:
+            raise ApiError(400, "echo with logprobs is not supported", param="echo")
+        keywords = _keywords(body) | {"top_logprobs": body.logprobs}
+
+        def prepare() -> list[Job]:
+            if body.logprobs is not None:
+                service.vocabulary.load()
+            return [service.generate(prompt, (), None, keywords) for prompt in prompts]
+
+        return await _run(self._text, prepare)
+
+    def close(self) -> None:
+        for pool in (self._downloads, self._media, self._text):
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    async def _resolve_media(self, messages: list[dict[str, Any]]) -> bool:
+        """Puts a vetted source in the place of each URL. They share one set of limits."""
+        contents = [m["content"] for m in messages if isinstance(m.get("content"), list)]
+        parts = [part for content in contents for part in content if part["type"] != "text"]
+        room, deadline = self._settings.max_body, time.monotonic() + self._settings.download_seconds
+        for part in parts:
+            kind = part["type"]
+            if isinstance(part[kind], str):
+                part[kind] = {"url": part[kind]}
+            if (url := part[kind].get("url")) is not None:
+                seconds = round(max(deadline - time.monotonic(), 0.1), 1)
+                source = await _run(self._downloads, self._sources.resolve, url, room, seconds)
+                room -= getattr(source, "size", 0)
+                part[kind]["url"] = source
+        return bool(parts)
+
+
+async def _run(pool: Executor, function: Callable[..., T], *arguments: Any) -> T:
+    return await asyncio.get_running_loop().run_in_executor(pool, function, *arguments)
+
+
+def _keywords(body: Generation) -> dict[str, Any]:
+    keywords = {name: getattr(body, name) for name in Sampled.model_fields}
+    wanted = body.response_format
+    if wanted and (wanted.type == "json_schema") != (wanted.json_schema is not None):
+        message = "response_format takes a json_schema if, and only if, that is its type"
+        raise ApiError(400, message, param="response_format")
+    if wanted and wanted.type != "text":
+        given = wanted.json_schema
+        keywords["schema"] = given.definition if given else {"type": "object"}
+    return keywords

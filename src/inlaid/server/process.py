@@ -1,0 +1,57 @@
+"""The server as a process: its socket, its log and its signals."""
+
+import logging
+import signal
+import socket
+from collections.abc import Callable
+
+import uvicorn
+from fastapi import FastAPI
+
+from inlaid.errors import InputError
+from inlaid.server.gate import log
+from inlaid.server.settings import Settings
+
+
+def run(settings: Settings, create: Callable[[Settings], FastAPI]) -> None:
+    """Until SIGTERM or Ctrl-C, after which the requests under way are finished."""
+    # Bound first, so that a taken port is reported at once; it listens only once the models are in.
+    with _bind(settings.host, settings.port) as listener:
+        app = create(settings)
+        handler = logging.StreamHandler()
+        handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+        log.addHandler(handler)
+        log.setLevel(logging.INFO)
+        config = uvicorn.Config(
+            app,
+            log_level="warning",
+            access_log=False,
+            server_header=False,
+            ws="none",
+            timeout_keep_alive=75,  # Longer than clients keep theirs, or reusing one could fail.
+            timeout_graceful_shutdown=round(settings.drain_seconds),
+        )
+        server = uvicorn.Server(config)
+        # uvicorn raises the signal again when it has drained, which would make that a failure.
+        signal.signal(signal.SIGTERM, server.handle_exit)
+        listener.listen(config.backlog)
+        host, port = listener.getsockname()[:2]
+        address = f"[{host}]" if ":" in host else host
+        log.info("Serving %s at http://%s:%d", ", ".join(settings.models), address, port)
+        server.run([listener])
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(
+            host, port, type=socket.SOCK_STREAM
+        )[0]
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except (OSError, UnicodeError) as error:
+        cause = getattr(error, "strerror", error)
+        raise InputError(
+            f"cannot listen on {host}:{port}: {cause}; change --host or --port"
+        ) from None
+    return listener

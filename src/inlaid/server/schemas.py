@@ -1,0 +1,215 @@
+"""The requests. A field that is not here is refused by name, unless it is null."""
+
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag, model_validator
+
+MAX_CHOICES = 64
+MAX_TOP_LOGPROBS = 20
+
+T = TypeVar("T")
+Many = Annotated[list[T], Field(fail_fast=True, max_length=4096)]
+
+
+def _json_type(value: object) -> str:
+    return f"<{type(value).__name__}>" if isinstance(value, str | list) else "<dict>"
+
+
+# A string or something else, told apart first so that an error speaks of the right one.
+Text = Annotated[str, Tag("<str>")]
+ByJsonType = Discriminator(
+    _json_type, custom_error_type="wrong_type", custom_error_message="Input has the wrong type"
+)
+
+
+class Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, data: Any) -> Any:
+        return {k: v for k, v in data.items() if v is not None} if isinstance(data, dict) else data
+
+    def plain(self) -> dict[str, Any]:
+        return self.model_dump(exclude_none=True, by_alias=True, serialize_as_any=True)
+
+
+class Url(Strict):
+    url: str
+
+
+class ImageUrl(Url):
+    detail: Literal["auto", "low", "high"] | None = None
+    max_pixels: int | None = Field(None, gt=0)
+
+
+class VideoUrl(Url):
+    fps: float | None = Field(None, gt=0)
+    max_frames: int | None = Field(None, gt=0)
+    max_pixels: int | None = Field(None, gt=0)
+
+
+class Encoded(Strict):
+    data: str
+    format: str | None = Field(None, description="Accepted, but the content decides.")
+
+
+class TextPart(Strict):
+    type: Literal["text"]
+    text: str
+
+
+class ImagePart(Strict):
+    type: Literal["image_url"]
+    image_url: Annotated[Text | Annotated[ImageUrl, Tag("<dict>")], ByJsonType]
+
+
+class AudioUrlPart(Strict):
+    type: Literal["audio_url"]
+    audio_url: Annotated[Text | Annotated[Url, Tag("<dict>")], ByJsonType]
+
+
+class VideoPart(Strict):
+    type: Literal["video_url"]
+    video_url: Annotated[Text | Annotated[VideoUrl, Tag("<dict>")], ByJsonType]
+
+
+class InputAudioPart(Strict):
+    type: Literal["input_audio"]
+    input_audio: Encoded
+
+
+class InputVideoPart(Strict):
+    type: Literal["input_video"]
+    input_video: Encoded
+
+
+Part = Annotated[
+    Annotated[TextPart, Tag("<text>")]
+    | Annotated[ImagePart, Tag("<image_url>")]
+    | Annotated[AudioUrlPart, Tag("<audio_url>")]
+    | Annotated[VideoPart, Tag("<video_url>")]
+    | Annotated[InputAudioPart, Tag("<input_audio>")]
+    | Annotated[InputVideoPart, Tag("<input_video>")],
+    Discriminator(lambda part: f"<{part.get('type')}>" if isinstance(part, dict) else None),
+]
+
+
+class Called(Strict):
+    name: str
+    arguments: str
+    parsed_arguments: Any = Field(None, exclude=True)  # The official client's own copy.
+
+
+class ToolCall(Strict):
+    id: str | None = None
+    index: int | None = Field(None, exclude=True)
+    type: Literal["function"] = "function"
+    function: Called
+
+
+class Message(Strict):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Annotated[Text | Annotated[Many[Part], Tag("<list>")], ByJsonType] | None = None
+    name: str | None = None
+    tool_calls: Many[ToolCall] | None = None
+    tool_call_id: str | None = None
+    reasoning_content: str | None = None
+    # What clients send back with an earlier answer. It repeats the above, or is empty.
+    reasoning: str | None = None
+    parsed: Any = Field(None, exclude=True)
+    annotations: list[Any] | None = Field(None, max_length=0)
+
+
+class Named(Strict):
+    name: str
+
+
+class Function(Named):
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class Tool(Strict):
+    type: Literal["function"]
+    function: Function
+
+
+class ChosenTool(Strict):
+    type: Literal["function"]
+    function: Named
+
+
+class JsonSchema(Strict):
+    name: str | None = None
+    description: str | None = None
+    definition: dict[str, Any] = Field(alias="schema")
+    strict: bool | None = Field(None, description="A schema is always enforced.")
+
+
+class ResponseFormat(Strict):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+
+class StreamOptions(Strict):
+    include_usage: bool = False
+    include_obfuscation: Literal[False] = False
+
+
+class Sampled(Strict):
+    """The engine's own keywords, which it checks itself."""
+
+    max_tokens: int | None = None
+    min_tokens: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    stop: Annotated[Text | Annotated[Many[str], Tag("<list>")], ByJsonType] | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: dict[str, float] | None = Field(None, max_length=4096)
+    ignore_eos: bool | None = None
+
+
+class Generation(Sampled):
+    model: str | None = Field(None, description="By default, the first that is served.")
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    response_format: ResponseFormat | None = None
+    user: str | None = None
+
+
+class ChatRequest(Generation):
+    messages: Many[Message] = Field(min_length=1)
+    max_completion_tokens: int | None = None
+    logprobs: bool = False
+    top_logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
+    tools: Many[Tool] | None = None
+    tool_choice: Annotated[Text | Annotated[ChosenTool, Tag("<dict>")], ByJsonType] | None = None
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | float | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+    # These ask for nothing that would change the answer.
+    modalities: list[Literal["text"]] | None = Field(None, max_length=1)
+    store: Literal[False] = False
+    service_tier: Literal["auto", "default"] = "auto"
+    metadata: dict[str, Any] | None = None
+    prompt_cache_key: str | None = None
+    safety_identifier: str | None = None
+
+
+TokenIds = Annotated[list[int], Field(fail_fast=True)]
+
+
+class CompletionRequest(Generation):
+    prompt: str | Many[str] | TokenIds | Many[TokenIds]
+    max_tokens: int | None = 16
+    logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
+    echo: bool = False
+    best_of: Literal[1] = 1

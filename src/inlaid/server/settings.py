@@ -1,0 +1,25 @@
+"""What the operator decides."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Settings:
+    models: Sequence[str]
+    lazy: bool = False  # Load each model at its first use, not at the start.
+    engine_options: Mapping[str, Any] = field(default_factory=dict)
+    host: str = "127.0.0.1"
+    port: int = 8000
+    api_key: str | None = None
+    allowed_hosts: Sequence[str] = ()
+    allowed_origins: Sequence[str] = ()
+    media_hosts: Sequence[str] = ()
+    media_folder: Path | None = None
+    max_requests: int = 128
+    max_body: int = 64 << 20
+    client_seconds: float = 60.0  # For a client to send its body, or to take more of its answer.
+    download_seconds: float = 30.0
+    drain_seconds: float = 60.0
