@@ -32,9 +32,9 @@ struct Stored {
   size_t words;
   Storage storage{};
 
-  void attach(Storage zeros) {
-    require(zeros.size() == words, "the storage has the wrong size");
-    storage = zeros;
+  void attach(Storage memory) {
+    require(memory.size() == words, "the storage has the wrong size");
+    storage = memory;
     geometry.data = storage.data();
   }
 };
@@ -171,7 +171,7 @@ template <class Geometry>
 auto bind_stored(nb::module_& module, const char* name) {
   return nb::class_<Stored<Geometry>>(module, name)
       .def_ro("words", &Stored<Geometry>::words)
-      .def("attach", &Stored<Geometry>::attach, "zeros"_a.noconvert());
+      .def("attach", &Stored<Geometry>::attach, "memory"_a.noconvert());
 }
 
 }  // namespace

@@ -7,7 +7,7 @@
 
 namespace inlaid {
 
-// Geometry only: the caller supplies `data`, zeroed.
+// Geometry only: the caller supplies `data`, zeroed for a matrix.
 Matrix describe_matrix(const Kernels&, Precision, int outputs, int inputs, bool gated);
 Cache describe_cache(const Kernels&, Precision, int pages, int heads, int head_dim);
 size_t words_in(const Kernels&, const Matrix&);

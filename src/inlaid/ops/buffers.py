@@ -44,27 +44,36 @@ class Arena:
         return words
 
 
-class Recycler:
-    """Outputs for a step that is being recorded.
+class Pool:
+    """Lends out buffers, and takes each back when its last view is dropped.
 
-    Once the model has dropped a tensor, no later op reads it, and the next layer can write there
-    again. So the model gets a lease on each buffer, while the recording holds the buffer itself.
+    Left to malloc, activations of several MB fragment the heap, and each costs its page faults.
     """
 
     def __init__(self) -> None:
-        self._buffers: dict[int, Tensor] = {}  # By address.
-        self._idle: defaultdict[tuple[int, int], list[Tensor]] = defaultdict(list)
+        self._buffers: dict[int, NDArray[np.uint32]] = {}  # By address.
+        self._idle: defaultdict[int, list[NDArray[np.uint32]]] = defaultdict(list)
 
-    def empty(self, rows: int, width: int) -> Tensor:
-        idle = self._idle[rows, width]
-        buffer = idle.pop() if idle else torch.empty(rows, width, dtype=torch.float32)
-        self._buffers[buffer.data_ptr()] = buffer
-        lease = buffer.numpy()  # Lives as long as the tensor below, or any view of it.
-        weakref.finalize(lease, idle.append, buffer)
-        return torch.from_numpy(lease)
+    def words(self, count: int) -> NDArray[np.uint32]:
+        """Whatever they last held is still in them."""
+        size = 1 << (count - 1).bit_length()
+        if idle := self._idle[size]:
+            buffer = idle.pop()
+        else:
+            buffer = untouched_words(size)
+            self._buffers[buffer.ctypes.data] = buffer
+        lease = buffer[:count]
+        weakref.finalize(lease, idle.append, buffer).atexit = False
+        return lease
 
-    def array(self, x: Tensor) -> NDArray[np.float32]:
-        """The memory of `x`, without prolonging its lease."""
-        if (buffer := self._buffers.get(x.untyped_storage().data_ptr())) is not None:
-            x = buffer.as_strided(x.shape, x.stride(), x.storage_offset())
-        return x.numpy()
+    def tensor(self, rows: int, width: int) -> Tensor:
+        words = torch.from_numpy(self.words(rows * width))  # Its storage holds the lease.
+        return words.view(torch.float32).view(rows, width)
+
+    def unleased(self, x: Tensor) -> Tensor:
+        """The same memory, for a recording: once the model has dropped `x`, no later op reads it,
+        so the next layer can write there again although the recording lives on."""
+        if (buffer := self._buffers.get(x.untyped_storage().data_ptr())) is None:
+            return x
+        whole = torch.from_numpy(buffer).view(x.dtype)
+        return whole.as_strided(x.shape, x.stride(), x.storage_offset())

@@ -20,7 +20,7 @@ from inlaid.ops.base import (
     Ops,
     Rotation,
 )
-from inlaid.ops.buffers import Arena, Recycler, untouched_words
+from inlaid.ops.buffers import Arena, Pool
 
 assert _native.PAGE_TOKENS == PAGE_TOKENS
 
@@ -37,7 +37,7 @@ class NativeOps(Ops):
         self._threads = threads
         self._arena = Arena()
         self._recording: Any = None
-        self._recycler: Recycler | None = None
+        self._pool = Pool()
 
     def pack(self, shape: Matrix, blocks: Iterable[Tensor], bias: Tensor | None = None) -> Matrix:
         precision = _native.Precision[shape.precision]
@@ -51,7 +51,7 @@ class NativeOps(Ops):
         return replace(shape, packed=packed)
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
-        out = self._empty(*x.shape)
+        out = self._pool.tensor(*x.shape)
         self._call("norm", x, norm, out)
         return out
 
@@ -64,7 +64,7 @@ class NativeOps(Ops):
         activation: Activation = "none",
         residual: Tensor | None = None,
     ) -> Tensor:
-        out = self._empty(x.shape[0], matrix.outputs)
+        out = self._pool.tensor(x.shape[0], matrix.outputs)
         self._call("linear", x, matrix.packed, norm, _native.Activation[activation], residual, out)
         return out
 
@@ -78,7 +78,10 @@ class NativeOps(Ops):
         norm: Norm | None = None,
         residual: Tensor | None = None,
     ) -> Tensor:
-        hidden, out = self._empty(x.shape[0], up.outputs), self._empty(x.shape[0], down.outputs)
+        hidden, out = (
+            self._pool.tensor(x.shape[0], up.outputs),
+            self._pool.tensor(x.shape[0], down.outputs),
+        )
         function = _native.Activation[activation]
         self._call("mlp", x, up.packed, down.packed, norm, function, residual, hidden, out)
         return out
@@ -86,7 +89,7 @@ class NativeOps(Ops):
     def new_cache(self, heads: Heads, pages: int) -> Cache:
         precision = _native.Precision[heads.precision]
         packed = _native.Cache(self._isa, precision, pages, heads.number, heads.size)
-        packed.attach(untouched_words(packed.words))
+        packed.attach(self._pool.words(packed.words))
         return Cache(heads, packed)
 
     def new_layout(self) -> Layout:
@@ -119,28 +122,23 @@ class NativeOps(Ops):
         window: int | None = None,
         bias: Tensor | None = None,
     ) -> Tensor:
-        out = self._empty(*q.shape)
+        out = self._pool.tensor(*q.shape)
         self._call("attend", q, cache.packed, layout, scale, causal, window or 0, bias, out)
         return out
 
     def record(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
         program = self._recording = _native.Program(self._isa, self._threads)
-        self._recycler = Recycler()
+        shared, self._pool = self._pool, Pool()  # A recording keeps its buffers to itself.
         try:
             result = step()
         finally:
-            self._recording = self._recycler = None
+            self._recording, self._pool = None, shared
 
         def replay() -> Tensor:
             program.run()
             return result
 
         return replay
-
-    def _empty(self, rows: int, width: int) -> Tensor:
-        if self._recycler:
-            return self._recycler.empty(rows, width)
-        return torch.empty(rows, width, dtype=torch.float32)
 
     def _call(self, op: str, *arguments: object) -> None:
         program = self._recording or _native.Program(self._isa, self._threads)
@@ -150,7 +148,7 @@ class NativeOps(Ops):
 
     def _lower(self, argument: object) -> object:
         if isinstance(argument, Tensor):
-            return self._recycler.array(argument) if self._recycler else argument.numpy()
+            return (self._pool.unleased(argument) if self._recording else argument).numpy()
         if isinstance(argument, Norm):
             bias = None if argument.bias is None else argument.bias.numpy()
             return argument.weight.numpy(), bias, argument.eps, argument.centered

@@ -63,6 +63,6 @@ class EncoderCache:
                 f"the {span.modality} encoder gave {len(rows)} rows for {span.length} "
                 "placeholders; the checkpoint's processor and model configs disagree"
             )
-        self._rows[span.digest] = rows
+        self._rows[span.digest] = rows.clone()  # Out of the back end's working space.
         self.nbytes += rows.nbytes
         self.encodes += 1
