@@ -27,7 +27,8 @@ if(INLAID_SANITIZE)
 endif()
 
 nanobind_add_module(_native NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS
-  csrc/bindings.cpp csrc/dispatch.cpp csrc/layout.cpp csrc/program.cpp csrc/stages.cpp)
+  csrc/bindings.cpp csrc/dispatch.cpp csrc/experts.cpp
+  csrc/layout.cpp csrc/program.cpp csrc/stages.cpp)
 target_link_libraries(_native PRIVATE flags OpenMP::OpenMP_CXX)
 
 # The one kernel source, compiled into a namespace of its own for each instruction set.

@@ -10,6 +10,7 @@
 #include <tuple>
 
 #include "dispatch.h"
+#include "experts.h"
 #include "stages.h"
 
 namespace nb = nanobind;
@@ -36,6 +37,24 @@ struct Stored {
     require(memory.size() == words, "the storage has the wrong size");
     storage = memory;
     geometry.data = storage.data();
+  }
+};
+
+// The experts of one layer, checked once.
+struct Bank {
+  std::vector<Stored<Matrix>> up, down;
+
+  Bank(std::vector<Stored<Matrix>> ups, std::vector<Stored<Matrix>> downs)
+      : up(std::move(ups)), down(std::move(downs)) {
+    require(!up.empty() && up.size() == down.size(), "each expert needs both its matrices");
+    const auto kind = [](const Stored<Matrix>& stored) {
+      const Matrix& m = stored.geometry;
+      return std::tuple(stored.kernels, m.data != nullptr, m.precision, m.gated, m.inputs,
+                        m.outputs);
+    };
+    for (size_t e = 0; e < up.size(); ++e) {
+      require(kind(up[e]) == kind(up[0]) && kind(down[e]) == kind(down[0]), "the experts differ");
+    }
   }
 };
 
@@ -92,7 +111,7 @@ class Recording {
   }
 
   void attend(Array q, const Stored<Cache>& stored, Layout& layout, float scale, bool causal,
-              int window, OptionalArray bias, Array out) {
+              int window, OptionalArray bias, OptionalArray gain, Array out) {
     const Cache& cache = hold(stored);
     const int rows = rows_of(q), width = int(q.shape(1)), group = group_of(q, cache);
     const int heads = group * cache.heads, extent = bias ? int(bias->shape(1)) / heads : 0;
@@ -100,8 +119,46 @@ class Recording {
     require(causal || (!window && !bias), "a window or a bias needs causal attention");
     add_attention(program_, kernels_, rows,
                   {cache, hold(q, rows, width), hold<float>(out, rows, width), group, scale, causal,
-                   window, hold(bias, rows, heads * extent), extent},
+                   window, hold(bias, rows, heads * extent), extent, hold(gain, rows, 1)},
                   hold(layout));
+  }
+
+  void experts(Array x, Array logits, const Bank& bank, bool sigmoid, int chosen, int shared,
+               float scale, std::optional<Vector> bias, NormArguments norm, Activation activation,
+               OptionalArray residual, Array prepared, Array hidden, Array products, Array out) {
+    const Matrix &up = hold(bank.up[0]), &down = hold(bank.down[0]);
+    const int rows = rows_of(x), count = int(bank.up.size()), pairs = rows * (chosen + shared);
+    require(chosen > 0 && shared >= 0 && chosen + shared <= count, "too many experts are chosen");
+    Mixture op{{},
+               {},
+               {sigmoid, chosen, shared, scale, hold(bias, count - shared)},
+               activation,
+               hold(norm, up.inputs),
+               hold(x, rows, up.inputs),
+               hold(logits, rows, count),
+               hold(residual, rows, down.outputs),
+               hold<float>(out, rows, down.outputs),
+               hold<float>(prepared, rows, up.inputs + kRotationBlock),
+               hold<float>(hidden, pairs, up.outputs),
+               hold<float>(products, pairs, down.outputs)};
+    require(down.inputs == up.outputs, "an expert's matrices do not meet");
+    for (int e = 0; e < count; ++e) {
+      op.up.push_back(bank.up[e].geometry);
+      op.down.push_back(bank.down[e].geometry);
+    }
+    objects_.push_back(nb::find(bank));
+    add_experts(program_, kernels_, rows, std::move(op));
+  }
+
+  void convolve(Array x, Array weights, Array state, Layout& layout, OptionalArray residual,
+                Array out) {
+    const int rows = rows_of(x), width = int(x.shape(1)), taps = rows_of(weights);
+    require(taps >= 2 && taps <= kMaxTaps, "a convolution has too few or too many taps");
+    add_convolution(
+        program_, kernels_, rows, rows_of(state) / (taps - 1),
+        {hold(x, rows, width), hold(residual, rows, width), hold<float>(out, rows, width),
+         hold(weights, taps, width), hold<float>(state, state.shape(0), width), width, taps},
+        hold(layout));
   }
 
  private:
@@ -157,14 +214,14 @@ class Recording {
   }
 
   Layout& hold(Layout& layout) {
-    layouts_.push_back(nb::find(layout));
+    objects_.push_back(nb::find(layout));
     return layout;
   }
 
   const Kernels& kernels_;
   Program program_;
   std::vector<nb::ndarray<>> arrays_;
-  std::vector<nb::object> layouts_;
+  std::vector<nb::object> objects_;
 };
 
 template <class Geometry>
@@ -185,6 +242,7 @@ NB_MODULE(_native, module) {
 
   nb::set_leak_warnings(false);  // An engine may well be open when the interpreter exits.
   module.attr("PAGE_TOKENS") = kPageTokens;
+  module.attr("ROTATION_BLOCK") = kRotationBlock;
 
   nb::enum_<Precision>(module, "Precision")
       .value("int8", Precision::int8)
@@ -216,6 +274,8 @@ NB_MODULE(_native, module) {
         new (self) Stored<Cache>{isa.kernels, cache, words_in(cache)};
       });
 
+  nb::class_<Bank>(module, "Bank")
+      .def(nb::init<std::vector<Stored<Matrix>>, std::vector<Stored<Matrix>>>());
   nb::class_<Layout>(module, "Layout").def(nb::init<>()).def("assign", &Layout::assign);
 
   nb::class_<Recording>(module, "Program")
@@ -230,5 +290,11 @@ NB_MODULE(_native, module) {
       .def("write_cache", &Recording::write_cache, optional("q"), array("k"), array("v"), "cache"_a,
            "layout"_a, optional("cos"), optional("sin"), "q_norm"_a.none(), "k_norm"_a.none())
       .def("attend", &Recording::attend, array("q"), "cache"_a, "layout"_a, "scale"_a, "causal"_a,
-           "window"_a, optional("bias"), array("out"));
+           "window"_a, optional("bias"), optional("gain"), array("out"))
+      .def("experts", &Recording::experts, array("x"), array("logits"), "bank"_a, "sigmoid"_a,
+           "chosen"_a, "shared"_a, "scale"_a, optional("bias"), "norm"_a.none(), "activation"_a,
+           optional("residual"), array("prepared"), array("hidden"), array("products"),
+           array("out"))
+      .def("convolve", &Recording::convolve, array("x"), array("weights"), array("state"),
+           "layout"_a, optional("residual"), array("out"));
 }

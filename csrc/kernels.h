@@ -21,6 +21,7 @@ constexpr int kRotationBlock =
 constexpr int kPageTokens = 32;
 constexpr int kKeyChunk = 256;  // Keys under one softmax. Chunks start at multiples of this.
 constexpr int kMaxTileRows = 6;
+constexpr int kMaxTaps = 16;
 
 static constexpr int ceil_div(int n, int unit) { return (n + unit - 1) / unit; }
 static constexpr int round_up(int n, int unit) { return ceil_div(n, unit) * unit; }
@@ -87,6 +88,7 @@ struct Block {
   int index;        // The cache index of the first.
   int length;       // The sequence's length in the cache.
   const int* pages;
+  int start;  // The cache index of the sequence's first row in this batch.
 };
 
 struct CacheWrite {
@@ -108,6 +110,16 @@ struct Attention {
   int window;              // Keys that a causal query sees, its own included; 0 for all.
   Rows<const float> bias;  // [rows][heads * extent], by distance back to the key; may be null.
   int extent;
+  Rows<const float> gain;  // [rows][1], a positive factor on scores and bias; may be null.
+};
+
+struct Convolution {
+  Rows<const float> x, residual;
+  Rows<float> out;
+  Rows<const float> weights;  // [taps][width], the oldest token's first.
+  // [pages * (taps - 1)][width]. A page keeps the last inputs that were written in it, as a ring.
+  Rows<float> state;
+  int width, taps;
 };
 
 // A query's softmax over some of the keys is a "partial": `value_width` weighted sums, then this.
@@ -134,6 +146,9 @@ struct Kernels {
                  float* partials, float* scratch);
   // Merges `sets` sets of the block's partials, in order, and writes the output.
   void (*conclude)(const Attention&, const Block&, int head, float* partials, int sets);
+
+  void (*convolve)(const Convolution&, const Block&);
+  void (*remember)(const Convolution&, const Block&);  // Once every block has been convolved.
 };
 
 }  // namespace inlaid

@@ -27,7 +27,7 @@ void Layout::assign(const std::vector<int>& counts, const std::vector<int>& leng
     const int first = std::max(0, lengths[i] - counts[i]), end = first + counts[i];
     for (int index = first; index < end;) {
       const int tokens = std::min(kBlockTokens - index % kBlockTokens, end - index);
-      blocks_.push_back({rows_, tokens, index, lengths[i], pages_[i].data()});
+      blocks_.push_back({rows_, tokens, index, lengths[i], pages_[i].data(), first});
       rows_ += tokens;
       index += tokens;
     }
@@ -42,9 +42,9 @@ void Layout::assign(const std::vector<int>& counts, const std::vector<int>& leng
   }
 }
 
-void Layout::check(int rows, const Cache& cache, bool rows_are_cached) const {
+void Layout::check(int rows, int pages, bool rows_are_cached) const {
   require(rows == rows_, "the layout is for another number of rows");
-  require(last_page_ < cache.pages, "the layout names a page outside the cache");
+  require(last_page_ < pages, "the layout names a page outside the cache");
   require(rows_fit_ || !rows_are_cached, "a sequence has more rows than cached tokens");
 }
 

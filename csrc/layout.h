@@ -23,8 +23,8 @@ class Layout {
   // that is not causal only reads the lengths, which may then be less than the counts.
   void assign(const std::vector<int>& counts, const std::vector<int>& lengths,
               std::vector<std::vector<int>> pages);
-  // Throws unless a batch of `rows` can follow this layout within `cache`.
-  void check(int rows, const Cache& cache, bool rows_are_cached) const;
+  // Throws unless a batch of `rows` can follow this layout within a cache of `pages`.
+  void check(int rows, int pages, bool rows_are_cached) const;
 
   const std::vector<Block>& blocks() const { return blocks_; }
   // Empty unless every sequence has a single row.

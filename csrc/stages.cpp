@@ -6,12 +6,6 @@
 namespace inlaid {
 namespace {
 
-// Enough rows to pay for streaming the weights, and few enough that their inputs stay in L2.
-constexpr int kBlockRows = 96;
-constexpr int kRowsPerSmallTask = 32;
-
-size_t line_floats(int width) { return round_up(width, kRotationBlock) + kPartialTail; }
-
 // A product is cut into blocks of rows; and into slices of panels too, if threads would lack work.
 struct Split {
   int rows, block_rows, blocks, slices;
@@ -31,22 +25,6 @@ struct Split {
 // One cache line of padding keeps rows from sharing cache sets.
 int operand_stride(const Matrix& matrix) { return round_up(matrix.steps, 16) + 16; }
 
-size_t linear_scratch(const Matrix& matrix, int rows) {
-  return line_floats(matrix.inputs) + size_t(rows) * (operand_stride(matrix) + 1);
-}
-
-// Each slice prepares its rows for itself, which costs less than a barrier.
-void run_linear(const Kernels& kernels, const Linear& op, int rows, int slice, int slices,
-                float* scratch) {
-  const Matrix& matrix = op.matrix;
-  const Rows<Word> words{reinterpret_cast<Word*>(scratch + line_floats(matrix.inputs)),
-                         operand_stride(matrix)};
-  const Operand operand{words, reinterpret_cast<float*>(words[rows])};
-  kernels.prepare(matrix, op.x, rows, op.norm, operand, scratch);
-  kernels.multiply(matrix, operand, rows, matrix.panels * slice / slices,
-                   matrix.panels * (slice + 1) / slices, op.epilogue);
-}
-
 Linear from_row(Linear op, int row) {
   op.x = op.x.from(row);
   op.epilogue.residual = op.epilogue.residual.from(row);
@@ -54,16 +32,34 @@ Linear from_row(Linear op, int row) {
   return op;
 }
 
-template <class Body>
-void add_rowwise(Program& program, int rows, size_t scratch_floats, Body body) {
-  program.add({[=] { return ceil_div(rows, kRowsPerSmallTask); }, scratch_floats,
-               [=](int task, float* scratch) {
-                 const int end = std::min(rows, (task + 1) * kRowsPerSmallTask);
-                 for (int row = task * kRowsPerSmallTask; row < end; ++row) body(row, scratch);
-               }});
+}  // namespace
+
+size_t line_floats(int width) { return round_up(width, kRotationBlock) + kPartialTail; }
+
+size_t linear_scratch(const Matrix& matrix, int rows) {
+  return line_floats(matrix.inputs) + size_t(rows) * (operand_stride(matrix) + 1);
 }
 
-}  // namespace
+Operand operand_in(float* scratch, const Matrix& matrix, int rows) {
+  const Rows<Word> words{reinterpret_cast<Word*>(scratch + line_floats(matrix.inputs)),
+                         operand_stride(matrix)};
+  return {words, reinterpret_cast<float*>(words[rows])};
+}
+
+// Each slice prepares its rows for itself, which costs less than a barrier.
+void run_linear(const Kernels& kernels, const Linear& op, int rows, int slice, int slices,
+                float* scratch) {
+  const Matrix& matrix = op.matrix;
+  const Operand operand = operand_in(scratch, matrix, rows);
+  kernels.prepare(matrix, op.x, rows, op.norm, operand, scratch);
+  kernels.multiply(matrix, operand, rows, matrix.panels * slice / slices,
+                   matrix.panels * (slice + 1) / slices, op.epilogue);
+}
+
+void add_rowwise(Program& program, int rows, size_t scratch_floats,
+                 std::function<void(int row, float* scratch)> body) {
+  program.add({[=] { return rows; }, scratch_floats, std::move(body)});
+}
 
 Matrix describe_matrix(const Kernels& kernels, Precision precision, int outputs, int inputs,
                        bool gated) {
@@ -99,9 +95,13 @@ size_t words_in(const Cache& cache) { return size_t(cache.pages) * cache.heads *
 
 void add_pack(Program& program, const Kernels& kernels, const Matrix& matrix, int first_row,
               int rows, Rows<const float> weights, const float* bias) {
-  add_rowwise(program, rows, line_floats(matrix.inputs), [=, &kernels](int row, float* line) {
-    kernels.pack(matrix, first_row + row, weights[row], bias ? bias[row] : 0, line);
-  });
+  constexpr int kRows = 32;  // Neighbouring rows share cache lines, so one thread packs them.
+  program.add({[=] { return ceil_div(rows, kRows); }, line_floats(matrix.inputs),
+               [=, &kernels](int task, float* line) {
+                 for (int row = task * kRows; row < std::min(rows, (task + 1) * kRows); ++row) {
+                   kernels.pack(matrix, first_row + row, weights[row], bias ? bias[row] : 0, line);
+                 }
+               }});
 }
 
 void add_norm(Program& program, const Kernels& kernels, int rows, int width, Rows<const float> x,
@@ -149,7 +149,7 @@ void add_cache_write(Program& program, const Kernels& kernels, int rows, const C
                      const Layout& layout) {
   const int heads = op.cache.heads;
   program.add({[=, &layout] {
-                 layout.check(rows, op.cache, true);
+                 layout.check(rows, op.cache.pages, true);
                  return int(layout.blocks().size()) * heads;
                },
                line_floats(op.cache.head_dim),
@@ -175,7 +175,7 @@ void add_attention(Program& program, const Kernels& kernels, int rows, const Att
   };
 
   const auto count_tasks = [=, &layout] {
-    layout.check(rows, op.cache, op.causal);
+    layout.check(rows, op.cache.pages, op.causal);
     if (!shares_keys()) return int(layout.blocks().size()) * heads;
     const size_t tasks = layout.pieces().size() * heads;
     layout.partials.resize(std::max(layout.partials.size(), tasks * op.group * line));
@@ -204,6 +204,18 @@ void add_attention(Program& program, const Kernels& kernels, int rows, const Att
                                     chunks_of(block));
                  }
                }});
+}
+
+void add_convolution(Program& program, const Kernels& kernels, int rows, int pages,
+                     const Convolution& op, const Layout& layout) {
+  const auto count_tasks = [=, &layout] {
+    layout.check(rows, pages, true);
+    return int(layout.blocks().size());
+  };
+  for (const auto kernel : {kernels.convolve, kernels.remember}) {
+    program.add(
+        {count_tasks, 0, [=, &layout](int task, float*) { kernel(op, layout.blocks()[task]); }});
+  }
 }
 
 }  // namespace inlaid

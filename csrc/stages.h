@@ -20,6 +20,17 @@ struct Linear {
   Epilogue epilogue;
 };
 
+// Enough rows to pay for streaming the weights, and few enough that their inputs stay in L2.
+constexpr int kBlockRows = 96;
+
+// One thread's share of a product: up to kBlockRows rows, by one of `slices` ranges of panels.
+size_t line_floats(int width);
+size_t linear_scratch(const Matrix&, int rows);
+Operand operand_in(float* scratch, const Matrix&, int rows);
+void run_linear(const Kernels&, const Linear&, int rows, int slice, int slices, float* scratch);
+
+void add_rowwise(Program&, int rows, size_t scratch_floats,
+                 std::function<void(int row, float* scratch)> body);
 void add_pack(Program&, const Kernels&, const Matrix&, int first_row, int rows,
               Rows<const float> weights, const float* bias);
 void add_norm(Program&, const Kernels&, int rows, int width, Rows<const float> x, const Norm&,
@@ -29,5 +40,7 @@ void add_linear(Program&, const Kernels&, int rows, const Linear&);
 void add_mlp(Program&, const Kernels&, int rows, const Linear& up, const Linear& down);
 void add_cache_write(Program&, const Kernels&, int rows, const CacheWrite&, const Layout&);
 void add_attention(Program&, const Kernels&, int rows, const Attention&, Layout&);
+void add_convolution(Program&, const Kernels&, int rows, int pages, const Convolution&,
+                     const Layout&);
 
 }  // namespace inlaid

@@ -2,10 +2,8 @@
 
 import torch
 
-from tests import tiny
-
 # Enough keywords to see the whole distribution at each of a fixed number of steps.
-OBSERVED = {"max_tokens": 16, "ignore_eos": True, "top_logprobs": tiny.VOCAB}
+OBSERVED = {"max_tokens": 16, "ignore_eos": True, "top_logprobs": 10**6}
 
 
 def table(reply):

@@ -43,4 +43,5 @@ def chat_request(engine, conversation, **sampling):
 def is_idle(engine):
     with paused(engine._worker) as worker:
         scheduler = worker.scheduler
-        return not scheduler.running and scheduler.pool.available == scheduler.pool.size
+        pools = scheduler.pool, scheduler.windows.pool
+        return not scheduler.running and all(pool.available == pool.size for pool in pools)

@@ -65,9 +65,11 @@ def randomized(model):
     for name, parameter in model.named_parameters():
         noise = torch.randn(parameter.shape, generator=generator)
         if parameter.ndim > 1:
-            parameter.data = noise * (1 if "embed_tokens" in name else parameter[0].numel() ** -0.5)
+            fan_in = parameter.shape[-1] if parameter.ndim == 3 else parameter[0].numel()
+            parameter.data = noise * (1 if "embed_tokens" in name else fan_in**-0.5)
         else:
             parameter.data = noise * 0.2 + ("bias" not in name)
+    model.set_experts_implementation("eager")  # The default cannot take awkward widths.
     return model.eval()
 
 

@@ -143,7 +143,8 @@ void attend_as(const Attention& op, const Block& block, int head, int first_chun
         }
         for (int i = 0; i < min(seen.begin - keys.begin, padded); ++i) row[i] = kHidden;
         for (int i = max(seen.end - keys.begin, 0); i < padded; ++i) row[i] = kHidden;
-        softmax_of(fresh[r], width) = exponentiate<Format>(row, padded, op.scale * kLog2E);
+        const float gain = op.gain.data ? *op.gain[block.row + token] : 1;
+        softmax_of(fresh[r], width) = exponentiate<Format>(row, padded, op.scale * gain * kLog2E);
       }
       for (int done = 0, vectors = width / kLanes; done < vectors;) {
         const int span = ceil_div(vectors - done, ceil_div(vectors - done, kTileVectors));

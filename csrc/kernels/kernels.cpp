@@ -1,5 +1,6 @@
 // Compiled once for each instruction set, with INLAID_ISA naming the namespace.
 #include "kernels/attention.h"
+#include "kernels/convolution.h"
 #include "kernels/linear.h"
 
 namespace inlaid::INLAID_ISA {
@@ -15,6 +16,8 @@ extern const Kernels kernels = {
     .write_cache = write_cache,
     .attend = attend,
     .conclude = conclude,
+    .convolve = convolve,
+    .remember = remember,
 };
 
 }  // namespace inlaid::INLAID_ISA

@@ -4,6 +4,7 @@ import torch
 from inlaid import Engine
 from tests import tiny
 from tests.compare import OBSERVED, largest_gap, mean_kl, reference_table, table
+from tests.families import granite
 
 SCALED = {"rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 256}
 VARIANTS = {
@@ -22,6 +23,7 @@ VARIANTS = {
     "yarn": ("qwen2", {"rope_parameters": SCALED | {"rope_type": "yarn"}}),
     "window": ("qwen2", {"use_sliding_window": True, "sliding_window": 37, "max_window_layers": 1}),
     "qwen3": ("qwen3", {"head_dim": 20}),
+    "granitemoe": ("granitemoe", granite.CHANGES),
 }
 
 

@@ -57,8 +57,8 @@ class PaddedModel(Model):
 
 class Awkward(Llama):
     def __init__(self, checkpoint, options):
-        config = decoder_config(checkpoint.config | {"model_type": "llama"})
-        self.config = replace(config, rotary=replace(config.rotary, axes=AXES))
+        config = decoder_config(checkpoint.config, "llama")
+        self.config = replace(config, positional=replace(config.positional, axes=AXES))
         self.processor = GridProcessor()
 
     def build(self, weights):

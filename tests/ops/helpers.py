@@ -1,6 +1,8 @@
+from itertools import islice
+
 import torch
 
-from inlaid.ops import Norm
+from inlaid.ops import Norm, pages_for
 
 # Relative to the size of the whole result. In bf16 the twin rounds its outputs to 8 bits, where
 # the kernels keep fp32. In int8 a value on a rounding boundary may fall either way; a wrong scale
@@ -16,3 +18,15 @@ def error(ours, theirs):
 def random_norm(width, centered=False):
     bias = torch.randn(width) if centered else None
     return Norm(torch.rand(width) + 0.5, bias, 1e-5, centered)
+
+
+def scattered_pages(lengths):
+    needs = [pages_for(length) for length in lengths]
+    numbers = iter(torch.randperm(sum(needs)).tolist())
+    return [list(islice(numbers, need)) for need in needs]
+
+
+def layout_of(ops, counts, lengths, pages):
+    layout = ops.new_layout()
+    layout.assign(counts, lengths, pages)
+    return layout

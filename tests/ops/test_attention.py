@@ -1,24 +1,12 @@
-from itertools import islice, pairwise
+from itertools import pairwise
 
 import pytest
 import torch
 
-from inlaid.ops import Heads, Matrix, Rotation, pages_for
-from tests.ops.helpers import TOLERANCE, error, random_norm
+from inlaid.ops import Heads, Matrix, Rotation
+from tests.ops.helpers import TOLERANCE, error, layout_of, random_norm, scattered_pages
 
 PRECISIONS = ["fp32", "bf16"]
-
-
-def scattered_pages(lengths):
-    needs = [pages_for(length) for length in lengths]
-    numbers = iter(torch.randperm(sum(needs)).tolist())
-    return [list(islice(numbers, need)) for need in needs]
-
-
-def layout_of(ops, counts, lengths, pages):
-    layout = ops.new_layout()
-    layout.assign(counts, lengths, pages)
-    return layout
 
 
 def random_qkv(rows, heads, group):
@@ -47,6 +35,7 @@ def test_attention_equals_its_twin(native, twin, precision, number, size, group,
     options = dict(options)
     if extent := options.pop("extent", None):
         options["bias"] = torch.randn(len(q), number * group * extent).bfloat16().float()
+        options["gain"] = 2.0 ** torch.randint(-1, 2, (len(q), 1))
 
     def run(ops):
         cache = ops.new_cache(heads, sum(map(len, pages)))
@@ -70,7 +59,7 @@ def test_norms_and_rotary_equal_their_twin(native, twin, precision, size):
     }
 
     def run(ops):
-        cache, layout = ops.private_cache(heads, lengths)
+        cache, layout = ops.new_cache(heads, 3), layout_of(ops, lengths, lengths, [[2, 0], [1]])
         turned = q.clone()
         ops.write_cache(turned, k, v, cache, layout, **options)
         return turned, ops.attend(turned, cache, layout, scale=size**-0.5)
@@ -85,7 +74,7 @@ def test_cross_attention_takes_more_queries_than_keys(native, twin):
     q, k, v = random_qkv(100, heads, 1)
 
     def run(ops):
-        cache, layout = ops.private_cache(heads, [7])
+        cache, layout = ops.new_cache(heads, 1), layout_of(ops, [7], [7], [[0]])
         ops.write_cache(None, k[:7], v[:7], cache, layout)
         return ops.attend(q, cache, layout_of(ops, [100], [7], [[0]]), scale=0.2, causal=False)
 

@@ -1,84 +1,131 @@
-"""However a request is scheduled, it gets the answer that it would get alone."""
+"""In every family, however a request is scheduled, it gets the answer that it would get alone."""
+
+import pkgutil
+from importlib import import_module
+from types import SimpleNamespace
 
 import pytest
 
-from inlaid import Engine, Image, Video
+from inlaid import Engine
+from inlaid.ops import pages_for
 from inlaid.runtime.pages import PagePool
-from tests import tiny
+from tests import families
 from tests.compare import OBSERVED, largest_gap, table
 from tests.driving import chat_request, is_idle, run_together
 
-SAMPLING = OBSERVED | {"max_tokens": 70, "temperature": 1.0, "seed": 5}
-CONVERSATIONS = [
-    ["Some words that end short of a chunk", Image(tiny.picture(150, 70, 1)), "What is it?"],
-    "A short one",
-    [Image(tiny.picture(30, 40, 2), detail="low"), Image(tiny.picture(40, 30, 3), detail="low")],
-    [Video([tiny.picture(64, 48, seed) for seed in (4, 5)]), "What happens?"],
-    "the long one, which spans two chunks of keys " * 7,
-]
+SAMPLING = OBSERVED | {"max_tokens": 40, "temperature": 1.0, "seed": 5}
+FAMILIES = [module.name for module in pkgutil.iter_modules(families.__path__)]
 
 
-@pytest.fixture(scope="module", params=["native-int8", "native-bf16", "native-fp32", "torch-fp32"])
-def setup(request, smolvlm):
-    backend, precision = request.param.split("-")
+@pytest.fixture(scope="module", params=FAMILIES)
+def family(request, tmp_path_factory):
+    module, folder = (
+        import_module(f"tests.families.{request.param}"),
+        tmp_path_factory.mktemp("family"),
+    )
+    module.write(folder)
+    media = module.media()
+    conversations = [
+        *(
+            ["Words that end short of a chunk", item, f"What is {i}?"]
+            for i, item in enumerate(media)
+        ),
+        "A short one",
+        ["Two at once", *media[:2]],
+        "the long one, which spans two chunks of keys " * 7,
+    ]
 
-    def open_engine():
+    def open_engine(backend, precision):
         with pytest.MonkeyPatch.context() as patch:
             if backend == "torch":
                 patch.setenv("INLAID_ISA", "torch")
-            return Engine(smolvlm.folder, precision=precision, device="cpu")
+            return Engine(folder, precision=precision, device="cpu")
 
-    plain = []
-    for conversation in CONVERSATIONS:
-        with open_engine() as engine:
-            plain.append(engine.chat(conversation, **SAMPLING))
+    return SimpleNamespace(open_engine=open_engine, conversations=conversations)
 
-    def check(replies):
-        for reply, expected in zip(replies, plain, strict=True):
-            assert (reply.token_ids, reply.text) == (expected.token_ids, expected.text)
+
+@pytest.fixture(scope="module", params=["native-int8", "torch-fp32"])
+def plain(request, family):
+    backend, precision = request.param.split("-")
+    replies = []
+    for conversation in family.conversations:
+        with family.open_engine(backend, precision) as engine:
+            replies.append(engine.chat(conversation, **SAMPLING))
+
+    def check(others):
+        for other, reply in zip(others, replies, strict=True):
+            assert (other.token_ids, other.text) == (reply.token_ids, reply.text)
             # The kernels agree to the bit. torch's sums vary with the shape of the batch.
-            assert largest_gap(table(reply), table(expected)) <= (1e-4 if backend == "torch" else 0)
+            assert largest_gap(table(other), table(reply)) <= (1e-4 if backend == "torch" else 0)
 
-    return open_engine, check
-
-
-def together(engine):
-    return run_together(engine, [chat_request(engine, c, **SAMPLING) for c in CONVERSATIONS])
+    return SimpleNamespace(backend=backend, precision=precision, replies=replies, check=check)
 
 
-@pytest.mark.parametrize("step_tokens", [5, 41])
-def test_chunked(setup, step_tokens):
-    open_engine, check = setup
-    with open_engine() as engine:
-        engine._worker.scheduler.step_tokens = step_tokens
-        check([engine.chat(conversation, **SAMPLING) for conversation in CONVERSATIONS])
+@pytest.fixture
+def engine(family, plain):
+    with family.open_engine(plain.backend, plain.precision) as engine:
+        yield engine
 
 
-def test_cached(setup):
-    open_engine, check = setup
-    with open_engine() as engine:
-        together(engine)
-        encodes = engine._worker.encoded.encodes
-        replies = [engine.chat(conversation, **SAMPLING) for conversation in CONVERSATIONS]
-        assert engine._worker.encoded.encodes == encodes
+def together(engine, family):
+    return run_together(engine, [chat_request(engine, c, **SAMPLING) for c in family.conversations])
+
+
+def test_chunked(engine, family, plain):
+    engine._worker.scheduler.step_tokens = 13
+    plain.check([engine.chat(conversation, **SAMPLING) for conversation in family.conversations])
+
+
+def test_batched_and_then_cached(engine, family, plain):
+    replies, order = together(engine, family)
+    assert len(set(order[len(order) // 2 :][:10])) > 2
+    plain.check(replies)
+
+    encodes = engine._worker.encoded.encodes
+    replies, _ = together(engine, family)
+    assert engine._worker.encoded.encodes == encodes
     assert [r.cached_tokens for r in replies] == [(r.prompt_tokens - 1) // 32 * 32 for r in replies]
-    check(replies)
+    plain.check(replies)
 
 
-def test_batched(setup):
-    open_engine, check = setup
-    with open_engine() as engine:
-        replies, order = together(engine)
-    assert len(set(order[100:110])) == len(CONVERSATIONS)
-    check(replies)
+def test_preempted_with_no_room_for_encoder_rows(engine, family, plain):
+    scheduler, longest = engine._worker.scheduler, max(r.prompt_tokens for r in plain.replies)
+    scheduler.pool, engine._worker.encoded._capacity = PagePool(pages_for(longest + 40)), 0
+    advance = scheduler.advance
+
+    def advance_and_crowd(chunk):
+        """Wherever the pool's size would let a sequence off, it is preempted all the same."""
+        advance(chunk)
+        sequence = chunk.sequence
+        if chunk.end == len(sequence.prompt.token_ids) + 20 and not sequence.preempted:
+            engine._worker._inbox.put(
+                lambda: sequence in scheduler.running and scheduler.preempt(sequence)
+            )
+
+    scheduler.advance = advance_and_crowd
+    replies, _ = together(engine, family)
+    assert scheduler.preemptions >= len(replies)
+    assert is_idle(engine)
+    plain.check(replies)
 
 
-def test_preempted_with_no_room_for_encoder_rows(setup):
-    open_engine, check = setup
-    with open_engine() as engine:
-        worker = engine._worker
-        worker.scheduler.pool, worker.encoded._capacity = PagePool(13), 0
-        replies, _ = together(engine)
-        assert worker.scheduler.preemptions > 0
-        assert is_idle(engine)
-    check(replies)
+def test_a_step_that_fails_midway_is_done_again(engine, family, plain):
+    run, steps = engine._worker._runner.run, []
+
+    def run_and_fail(chunks):
+        logits = run(chunks)
+        steps.append(len(chunks))
+        if len(steps) % 9 == 0 and len(chunks) > 1:
+            raise MemoryError
+        return logits
+
+    engine._worker._runner.run = run_and_fail
+    plain.check(together(engine, family)[0])
+
+
+def test_native_equals_torch(family):
+    tables = []
+    for backend in ("native", "torch"):
+        with family.open_engine(backend, "fp32") as engine:
+            tables.append([table(reply) for reply in together(engine, family)[0]])
+    assert max(largest_gap(*pair) for pair in zip(*tables, strict=True)) < 2e-4

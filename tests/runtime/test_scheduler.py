@@ -3,7 +3,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from inlaid.ops import PAGE_TOKENS
+from inlaid.ops import PAGE_TOKENS, pages_for
 from inlaid.prompt import Prompt, Span
 from inlaid.runtime.scheduler import Scheduler
 from inlaid.runtime.sequence import Sequence
@@ -24,8 +24,9 @@ def history(sequence, index):
 
 
 class Simulation:
-    def __init__(self, step_tokens):
-        self.scheduler = Scheduler(PAGES, step_tokens, max_running=4)
+    def __init__(self, step_tokens, window=0):
+        self.scheduler = Scheduler(PAGES, step_tokens, max_running=4, window=window)
+        self.window, self.window_slots = window, {}
         self.slots, self.encoded, self.goals = {}, set(), {}
 
     def step(self):
@@ -43,7 +44,14 @@ class Simulation:
                     self.slots[slot] = history(sequence, index)
                 elif index % 8 == 7:
                     assert self.slots[slot] == history(sequence, index)
+            for index in range(max(0, start - self.window + 1), end if self.window else 0):
+                slot = sequence.window_pages[index // PAGE_TOKENS], index % PAGE_TOKENS
+                if index >= start:
+                    self.window_slots[slot] = history(sequence, index)
+                elif index % 8 == 7:
+                    assert self.window_slots[slot] == history(sequence, index)
             scheduler.advance(chunk)
+            assert len(sequence.window_pages) <= pages_for(self.window) + 1
             if chunk.is_last:
                 sequence.token_ids.append(1)
                 if len(sequence.token_ids) == self.goals[sequence]:
@@ -64,10 +72,11 @@ ARRIVAL = st.tuples(st.integers(1, 200), st.integers(0, 1), st.integers(0, 2), s
 @settings(max_examples=120)
 @given(
     st.sampled_from([7, 32, 100]),
+    st.sampled_from([0, 4, 33, 64]),
     st.lists(st.tuples(ARRIVAL, st.integers(0, 12), st.none() | st.integers(0, 9)), max_size=12),
 )
-def test_no_page_leaks_or_is_misread_under_arrivals_and_cancellations(step_tokens, events):
-    simulation = Simulation(step_tokens)
+def test_no_page_leaks_or_is_misread_under_arrivals_and_cancellations(step_tokens, window, events):
+    simulation = Simulation(step_tokens, window)
     for (length, variant, picture, answer), steps, victim in events:
         sequence = sequence_of(length, variant, picture)
         simulation.goals[sequence] = length + answer
@@ -80,8 +89,8 @@ def test_no_page_leaks_or_is_misread_under_arrivals_and_cancellations(step_token
         if simulation.goals:
             simulation.step()
     assert not simulation.goals
-    pool = simulation.scheduler.pool
-    assert sorted(pool.allocate() for _ in range(PAGES)) == list(range(PAGES))
+    for pool in (simulation.scheduler.pool, simulation.scheduler.windows.pool):
+        assert sorted(pool.allocate() for _ in range(pool.size)) == list(range(pool.size))
 
 
 def test_a_step_mixes_decodes_with_short_and_long_prompts():

@@ -1,13 +1,13 @@
 """The one decoder. It holds no request's state: all of that arrives in a `Batch`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any, Protocol
 
 from torch import Tensor
 
-from inlaid.layers.rotary import Rotary
 from inlaid.ops import Activation, Cache, Heads, Layout, Rotation, unquantized
-from inlaid.weights import Weights
+from inlaid.weights import Source, Weights
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,8 @@ class AttentionConfig:
     qkv_bias: bool = False
     out_bias: bool = False
     qk_norm: bool = False
+    scale: float | None = None  # By default, 1 / sqrt(head_size).
+    rotates_neighbours: bool = False  # Channel 2i turns with 2i + 1, not i with i + size / 2.
 
     def __post_init__(self) -> None:
         if self.heads % self.kv_heads:
@@ -32,11 +34,15 @@ class DecoderConfig:
     width: int
     mlp_width: int
     attention: Sequence[AttentionConfig]  # One for each layer.
-    rotary: Rotary
+    # From positions, `[tokens, axes]`, to what the layers need of them: usually a `Rotation`.
+    positional: Callable[[Tensor], tuple[Tensor, ...]]
     eps: float
     activation: Activation = "silu"
     mlp_bias: bool = False
     tied_head: bool = False
+    embedding_scale: float = 1.0
+    residual_scale: float = 1.0
+    logit_scale: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -45,91 +51,143 @@ class Batch:
 
     rows: Tensor  # [tokens, width], with media already inlaid.
     layout: Layout
-    rotation: Rotation
-    caches: Sequence[Cache]
+    window_layout: Layout  # Of the pages that are held only while they are near a sequence's end.
+    positional: tuple[Tensor, ...]
+    caches: Sequence[Any]  # What each layer's `new_cache` made.
     outputs: Tensor | None = None  # The rows whose logits are wanted; None for all.
-    modalities: Tensor | None = None  # [tokens]; None if all are text.
+    modalities: Tensor | None = None  # [tokens]; None if all are text, as in any recorded step.
     deepstack: Sequence[Tensor] = ()  # [tokens, width] to add after each of the first layers.
 
 
-class Attention:
-    def __init__(self, weights: Weights, config: AttentionConfig, width: int, eps: float) -> None:
-        self.ops = weights.ops
-        self.config = config
-        self.heads = Heads(config.kv_heads, config.head_size, unquantized(weights.precision))
-        q, kv = config.heads * config.head_size, config.kv_heads * config.head_size
-        self.widths = [q, kv, kv]
-        self.norm = weights.rms_norm("input_layernorm", width, eps)
-        own = weights.at("self_attn")
-        self.qkv = own.linear(
-            {"q_proj": q, "k_proj": kv, "v_proj": kv}, width, bias=config.qkv_bias
-        )
-        self.out = own.linear({"o_proj": width}, q, bias=config.out_bias)
-        self.q_norm = own.rms_norm("q_norm", config.head_size, eps) if config.qk_norm else None
-        self.k_norm = own.rms_norm("k_norm", config.head_size, eps) if config.qk_norm else None
+class Mlp(Protocol):
+    """With its norm and its residual."""
 
-    def __call__(self, x: Tensor, batch: Batch, cache: Cache) -> Tensor:
-        ops, config, layout = self.ops, self.config, batch.layout
-        q, k, v = ops.linear(x, self.qkv, norm=self.norm).split_with_sizes(self.widths, dim=1)
-        ops.write_cache(
-            q, k, v, cache, layout, rotation=batch.rotation, q_norm=self.q_norm, k_norm=self.k_norm
-        )
-        mixed = ops.attend(q, cache, layout, scale=config.head_size**-0.5, window=config.window)
-        return ops.linear(mixed, self.out, residual=x)
+    working_floats: int  # For each token.
+
+    def __call__(self, x: Tensor, batch: Batch, /) -> Tensor: ...
 
 
 class GatedMlp:
-    def __init__(self, weights: Weights, config: DecoderConfig) -> None:
+    def __init__(self, weights: Weights, config: DecoderConfig, index: int) -> None:
         self.ops = weights.ops
         self.activation = config.activation
         width, hidden, bias = config.width, config.mlp_width, config.mlp_bias
         self.norm = weights.rms_norm("post_attention_layernorm", width, config.eps)
         own = weights.at("mlp")
         self.up = own.linear({"gate_proj": hidden, "up_proj": hidden}, width, bias=bias, gated=True)
-        self.down = own.linear({"down_proj": width}, hidden, bias=bias)
+        self.down = own.linear({"down_proj": width}, hidden, bias=bias, scale=config.residual_scale)
+        self.working_floats = 2 * hidden
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         return self.ops.mlp(
             x, self.up, self.down, norm=self.norm, activation=self.activation, residual=x
         )
 
 
+class Layer:
+    """What the runtime knows of a layer: how much it keeps of a sequence, and for how long."""
+
+    def __init__(self, weights: Weights, config: DecoderConfig, index: int) -> None:
+        self.ops = weights.ops
+        self.attention = attention = config.attention[index]
+        self.heads = Heads(attention.kv_heads, attention.head_size, unquantized(weights.precision))
+        self.window = attention.window or 0
+        self.page_bytes = 0 if attention.window else self.heads.page_bytes
+        self.window_page_bytes = self.heads.page_bytes if attention.window else 0
+        self.working_floats = 8 * config.width  # For each token.
+
+    def new_cache(self, pages: int, window_pages: int) -> Any:
+        return self.ops.new_cache(self.heads, window_pages if self.attention.window else pages)
+
+    def layout_of(self, batch: Batch) -> Layout:
+        return batch.window_layout if self.attention.window else batch.layout
+
+    def __call__(self, x: Tensor, batch: Batch, cache: Any) -> Tensor:
+        raise NotImplementedError
+
+
+class Block(Layer):
+    """Rotary attention, then an MLP, each after an RMSNorm."""
+
+    def __init__(
+        self,
+        weights: Weights,
+        config: DecoderConfig,
+        index: int,
+        mlp: Callable[[Weights, DecoderConfig, int], Mlp] = GatedMlp,
+    ) -> None:
+        super().__init__(weights, config, index)
+        attention, width, eps = self.attention, config.width, config.eps
+        size, own = attention.head_size, weights.at("self_attn")
+        self.widths = [attention.heads * size, attention.kv_heads * size, attention.kv_heads * size]
+
+        def projections(kind: str, *inputs: int) -> list[Source]:
+            names = (f"{name}_proj.{kind}" for name in "qkv")
+            q, k, v = (
+                own.source(name, n, *inputs) for name, n in zip(names, self.widths, strict=True)
+            )
+            if attention.rotates_neighbours:  # Scores do not mind the order of channels.
+                q, k = q.evens_then_odds(size), k.evens_then_odds(size)
+            return [q, k, v]
+
+        self.norm = weights.rms_norm("input_layernorm", width, eps)
+        biases = projections("bias") if attention.qkv_bias else ()
+        self.qkv = own.pack(*projections("weight", width), bias=biases)
+        self.out = own.linear(
+            {"o_proj": width}, self.widths[0], bias=attention.out_bias, scale=config.residual_scale
+        )
+        self.q_norm = own.rms_norm("q_norm", size, eps) if attention.qk_norm else None
+        self.k_norm = own.rms_norm("k_norm", size, eps) if attention.qk_norm else None
+        self.scale = attention.scale or size**-0.5
+        self.mlp = mlp(weights, config, index)
+        self.working_floats += self.mlp.working_floats
+
+    def __call__(self, x: Tensor, batch: Batch, cache: Cache) -> Tensor:
+        ops, layout, rotation = self.ops, self.layout_of(batch), Rotation(*batch.positional)
+        q, k, v = ops.linear(x, self.qkv, norm=self.norm).split_with_sizes(self.widths, dim=1)
+        ops.write_cache(
+            q, k, v, cache, layout, rotation=rotation, q_norm=self.q_norm, k_norm=self.k_norm
+        )
+        mixed = ops.attend(q, cache, layout, scale=self.scale, window=self.attention.window)
+        return self.mlp(ops.linear(mixed, self.out, residual=x), batch)
+
+
 class Decoder:
-    def __init__(self, weights: Weights, config: DecoderConfig, body: str = "model") -> None:
+    def __init__(
+        self,
+        weights: Weights,
+        config: DecoderConfig,
+        body: str = "model",
+        layer: Callable[[Weights, DecoderConfig, int], Layer] = Block,
+    ) -> None:
         """`body` is the prefix of every tensor but the head."""
         self.ops = weights.ops
         self.config = config
         own = weights.at(body)
         self.embeddings = own.table("embed_tokens", config.vocab_size, config.width)
-        self.layers = []
-        for index, attention in enumerate(config.attention):
-            layer = own.at(f"layers.{index}")
-            self.layers.append(
-                (Attention(layer, attention, config.width, config.eps), GatedMlp(layer, config))
-            )
+        self.layers = [
+            layer(own.at(f"layers.{i}"), config, i) for i in range(len(config.attention))
+        ]
+        self.window = max(layer.window for layer in self.layers)
         self.norm = own.rms_norm("norm", config.width, config.eps)
         if config.tied_head:
             weights.tie("lm_head.weight", f"{body}.embed_tokens.weight")
-        self.head = weights.linear({"lm_head": config.vocab_size}, config.width)
-
-    @property
-    def cache_heads(self) -> list[Heads]:
-        return [attention.heads for attention, _ in self.layers]
-
-    def working_bytes(self, tokens: int, outputs: int) -> int:
-        config = self.config
-        return 4 * (
-            tokens * (8 * config.width + 2 * config.mlp_width) + outputs * config.vocab_size
+        self.head = weights.linear(
+            {"lm_head": config.vocab_size}, config.width, scale=config.logit_scale
         )
 
+    def working_bytes(self, tokens: int, outputs: int) -> int:
+        widest = max(layer.working_floats for layer in self.layers)
+        return 4 * (tokens * widest + outputs * self.config.vocab_size)
+
     def embed(self, token_ids: Tensor) -> Tensor:
-        return self.embeddings.index_select(0, token_ids).float()
+        return self.embeddings.index_select(0, token_ids).float() * self.config.embedding_scale
 
     def __call__(self, batch: Batch) -> Tensor:
         """The logits of `batch.outputs`."""
         x = batch.rows
-        for index, (attention, mlp) in enumerate(self.layers):
-            x = mlp(attention(x, batch, batch.caches[index]))
+        for index, layer in enumerate(self.layers):
+            x = layer(x, batch, batch.caches[index])
             if index < len(batch.deepstack):
                 x += batch.deepstack[index]
         if batch.outputs is not None:

@@ -1,15 +1,22 @@
 """The one stack of pre-norm encoder blocks, for pictures and sound alike."""
 
-from collections.abc import Generator, Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from inlaid.ops import Activation, Heads, Rotation, pages_for, unquantized
+from inlaid.ops import Activation, Heads, Layout, Ops, Rotation, pages_for, unquantized
 from inlaid.weights import Weights
 
 # Yields wherever other requests may run, and returns the rows.
 Encoding = Generator[None, None, Tensor]
+
+MIN_SLICE_ROWS, SLICE_ROWS = 192, 1536
+SLICE_SCORES = 4 << 20  # Queries times keys.
 
 
 @dataclass(frozen=True)
@@ -20,6 +27,7 @@ class EncoderConfig:
     heads: int
     eps: float
     activation: Activation
+    fused_qkv: bool = False  # Stored as one `self_attn.qkv`, in thirds.
 
     def __post_init__(self) -> None:
         if self.width % self.heads:
@@ -30,6 +38,8 @@ class EncoderBlock:
     def __init__(self, weights: Weights, config: EncoderConfig) -> None:
         width, hidden = config.width, config.mlp_width
         projections = {f"self_attn.{name}_proj": width for name in "qkv"}
+        if config.fused_qkv:
+            projections = {"self_attn.qkv": 3 * width}
         self.attention_norm = weights.layer_norm("layer_norm1", width, config.eps)
         self.qkv = weights.linear(projections, width, bias=True)
         self.out = weights.linear({"self_attn.out_proj": width}, width, bias=True)
@@ -48,23 +58,64 @@ class EncoderStack:
         self.blocks = [EncoderBlock(weights.at(str(i)), config) for i in range(config.layers)]
 
     def working_bytes(self, rows: int) -> int:
-        activations = 4 * rows * (8 * self.config.width + 2 * self.config.mlp_width)
-        return activations + pages_for(rows) * self.heads.page_bytes
+        width, hidden = self.config.width, self.config.mlp_width
+        activations = 8 * rows * width + 2 * min(rows, SLICE_ROWS) * hidden
+        return 4 * activations + pages_for(rows) * self.heads.page_bytes
 
     def __call__(
-        self, x: Tensor, lengths: Sequence[int], rotation: Rotation | None = None
+        self,
+        x: Tensor,
+        lengths: Sequence[int],
+        rotation: Rotation | None = None,
+        after_block: Callable[[int, Sequence[Tensor]], None] | None = None,
     ) -> Encoding:
-        """`x` holds sequences of `lengths` end to end; each attends to all of itself."""
+        """`x` holds sequences of `lengths` end to end; each attends to all of itself.
+
+        `after_block` is shown each block's number and output, as slices of rows.
+        """
         ops, activation = self.ops, self.config.activation
-        cache, layout = ops.private_cache(self.heads, lengths)
-        for block in self.blocks:
-            q, k, v = ops.linear(x, block.qkv, norm=block.attention_norm).chunk(3, dim=1)
-            ops.write_cache(q, k, v, cache, layout, rotation=rotation)
-            mixed = ops.attend(q, cache, layout, scale=self.heads.size**-0.5, causal=False)
-            x = ops.linear(mixed, block.out, residual=x)
-            yield
-            x = ops.mlp(
-                x, block.up, block.down, norm=block.mlp_norm, activation=activation, residual=x
-            )
-            yield
-        return x
+        cache = ops.new_cache(self.heads, sum(map(pages_for, lengths)))
+        slices = list(_slices(ops, lengths))
+        parts = [x[piece.rows] for piece in slices]
+        for number, block in enumerate(self.blocks):
+            queries = []
+            for x, (rows, writing, _) in zip(parts, slices, strict=True):
+                q, k, v = ops.linear(x, block.qkv, norm=block.attention_norm).chunk(3, dim=1)
+                turn = rotation and Rotation(rotation.cos[rows], rotation.sin[rows])
+                ops.write_cache(q, k, v, cache, writing, rotation=turn)
+                queries.append(q)
+                yield
+            for index, (q, piece) in enumerate(zip(queries, slices, strict=True)):
+                mixed = ops.attend(
+                    q, cache, piece.reading, scale=self.heads.size**-0.5, causal=False
+                )
+                x = ops.linear(mixed, block.out, residual=parts[index])
+                parts[index] = ops.mlp(
+                    x, block.up, block.down, norm=block.mlp_norm, activation=activation, residual=x
+                )
+                yield
+            if after_block:
+                after_block(number, parts)
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+
+class Slice(NamedTuple):
+    rows: slice
+    writing: Layout
+    reading: Layout
+
+
+def _slices(ops: Ops, lengths: Sequence[int]) -> Iterator[Slice]:
+    """A layer over a large canvas takes seconds, so it is done some rows at a time."""
+    size = max(MIN_SLICE_ROWS, min(SLICE_ROWS, SLICE_SCORES // max(lengths)))
+    starts = [0, *accumulate(lengths)]
+    pages = [list(range(a, b)) for a, b in pairwise([0, *accumulate(map(pages_for, lengths))])]
+    for first in range(0, starts[-1], size):
+        end = min(first + size, starts[-1])
+        own = range(bisect_right(starts, first) - 1, bisect_left(starts, end))
+        written = [min(end, starts[i + 1]) - starts[i] for i in own]
+        counts = [n - max(0, first - starts[i]) for i, n in zip(own, written, strict=True)]
+        writing, reading = ops.new_layout(), ops.new_layout()
+        writing.assign(counts, written, pages[own.start : own.stop])
+        reading.assign(counts, lengths[own.start : own.stop], pages[own.start : own.stop])
+        yield Slice(slice(first, end), writing, reading)

@@ -13,10 +13,16 @@ __all__ = ["Encoder", "Family", "Model", "family_of", "model_types"]
 
 GROUP = "inlaid.families"
 BUILT_IN = {
+    "aria": "inlaid.models.aria:Aria",
+    "ernie4_5_moe_vl": "inlaid.models.ernie:Ernie",
+    "ernie4_5_vl_moe": "inlaid.models.ernie:Ernie",
+    "granitemoe": "inlaid.models.granite:GraniteMoe",
     "idefics3": "inlaid.models.smolvlm:SmolVlm",
+    "inkling_mm_model": "inlaid.models.inkling:Inkling",
     "llama": "inlaid.models.llama:Llama",
     "qwen2": "inlaid.models.llama:Llama",
     "qwen3": "inlaid.models.llama:Llama",
+    "qwen3_vl": "inlaid.models.qwen3_vl:Qwen3Vl",
     "smolvlm": "inlaid.models.smolvlm:SmolVlm",
 }
 

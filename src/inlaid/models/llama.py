@@ -33,8 +33,9 @@ DEFAULTS: dict[str, dict[str, Any]] = {
 }
 
 
-def decoder_config(published: Mapping[str, Any]) -> DecoderConfig:
-    kind = published.get("model_type", "llama")
+def decoder_config(published: Mapping[str, Any], kind: str | None = None) -> DecoderConfig:
+    """`kind` overrides the config's own type, for a family that shares its keys."""
+    kind = kind or published.get("model_type", "llama")
     if kind not in DEFAULTS:
         raise ValueError(f"the text architecture {kind!r} is not supported")
     config = {**DEFAULTS[kind], **published}
@@ -68,7 +69,7 @@ def decoder_config(published: Mapping[str, Any]) -> DecoderConfig:
             )
             for layer in range(config["num_hidden_layers"])
         ],
-        rotary=rotary_from_config(config, head_size),
+        positional=rotary_from_config(config, head_size),
         eps=float(config["rms_norm_eps"]),
         activation=activation_named(config["hidden_act"]),
         mlp_bias=config.get("mlp_bias", False),

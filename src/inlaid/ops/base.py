@@ -6,7 +6,6 @@ Activations are float32 `[rows, width]` tensors. A row's result never depends on
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
@@ -51,6 +50,30 @@ class Matrix:
     precision: Precision
     gated: bool = False
     packed: Any = None  # The back end's own.
+
+
+@dataclass(frozen=True, eq=False)
+class Experts:
+    """Gated MLPs of one shape, and the rule that chooses among them.
+
+    Scores are the softmax, or the sigmoids, of a row's logits. The `chosen` best by score plus
+    `bias` are taken, and the last `shared` always. Their scores are made to sum to `scale`.
+    """
+
+    up: Sequence[Matrix]
+    down: Sequence[Matrix]
+    chosen: int
+    activation: Activation = "silu"
+    scores: Literal["softmax", "sigmoid"] = "softmax"
+    bias: Tensor | None = None
+    shared: int = 0
+    scale: float = 1.0
+
+    def __post_init__(self) -> None:
+        if not 0 < self.chosen <= len(self.up) - self.shared:
+            raise ValueError(
+                f"{self.chosen} of {len(self.up) - self.shared} experts cannot be chosen"
+            )
 
 
 class Heads(NamedTuple):
@@ -127,6 +150,35 @@ class Ops(ABC):
         return self.linear(hidden, down, residual=residual)
 
     @abstractmethod
+    def experts(
+        self,
+        x: Tensor,
+        logits: Tensor,
+        experts: Experts,
+        *,
+        norm: Norm | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        """`residual` plus the weighted outputs for `norm(x)` of the experts that `logits` pick."""
+
+    def new_state(self, pages: int, taps: int, width: int) -> Tensor:
+        """For `convolve`. Each page keeps the last `taps - 1` inputs that were written in it, so a
+        sequence can go on from its own end, or from the end of any full page."""
+        return torch.empty(pages * (taps - 1), width, dtype=torch.float32, device=self.device)
+
+    @abstractmethod
+    def convolve(
+        self,
+        x: Tensor,
+        weights: Tensor,
+        state: Tensor,
+        layout: Layout,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        """`residual + x` plus, for each channel, `weights` (`[taps, width]`, oldest first) times
+        the sequence's last inputs."""
+
+    @abstractmethod
     def new_cache(self, heads: Heads, pages: int) -> Cache: ...
 
     @abstractmethod
@@ -158,12 +210,14 @@ class Ops(ABC):
         causal: bool = True,
         window: int | None = None,
         bias: Tensor | None = None,
+        gain: Tensor | None = None,
     ) -> Tensor:
         """Attention of each row to its sequence's cached tokens.
 
         Without `causal`, rows see all of them and need not be among them: cross-attention.
         `window` counts the keys that a row sees, its own included. `bias` is
         `[rows, heads * extent]`: what a head adds to the scores of keys 0 to extent - 1 back.
+        `gain`, `[rows, 1]` and positive, multiplies scores and bias.
         """
 
     def record(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
@@ -172,11 +226,3 @@ class Ops(ABC):
         `step` may only call ops and take views. Its result is valid until the next call.
         """
         return step
-
-    def private_cache(self, heads: Heads, lengths: Sequence[int]) -> tuple[Cache, Layout]:
-        """Room for whole sequences that are seen at once, as in an encoder."""
-        needs = [pages_for(length) for length in lengths]
-        numbers = iter(range(sum(needs)))
-        layout = self.new_layout()
-        layout.assign(lengths, lengths, [list(islice(numbers, need)) for need in needs])
-        return self.new_cache(heads, sum(needs)), layout

@@ -4,6 +4,7 @@ is being recorded."""
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch  # Before the extension, which then shares torch's OpenMP threads.
 from torch import Tensor
@@ -13,6 +14,7 @@ from inlaid.ops.base import (
     PAGE_TOKENS,
     Activation,
     Cache,
+    Experts,
     Heads,
     Layout,
     Matrix,
@@ -36,6 +38,7 @@ class NativeOps(Ops):
         self._isa = INSTRUCTION_SETS[isa]
         self._threads = threads
         self._arena = Arena()
+        self._banks: WeakKeyDictionary[Experts, Any] = WeakKeyDictionary()
         self._recording: Any = None
         self._pool = Pool()
 
@@ -86,6 +89,60 @@ class NativeOps(Ops):
         self._call("mlp", x, up.packed, down.packed, norm, function, residual, hidden, out)
         return out
 
+    def experts(
+        self,
+        x: Tensor,
+        logits: Tensor,
+        experts: Experts,
+        *,
+        norm: Norm | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        if experts not in self._banks:
+            matrices = ([matrix.packed for matrix in side] for side in (experts.up, experts.down))
+            self._banks[experts] = _native.Bank(*matrices)
+        (rows, width), empty = x.shape, self._pool.tensor
+        pairs = rows * (experts.chosen + experts.shared)
+        prepared, hidden = (
+            empty(rows, width + _native.ROTATION_BLOCK),
+            empty(pairs, experts.up[0].outputs),
+        )
+        products, out = (empty(count, experts.down[0].outputs) for count in (pairs, rows))
+        rule = (
+            experts.scores == "sigmoid",
+            experts.chosen,
+            experts.shared,
+            experts.scale,
+            experts.bias,
+        )
+        function = _native.Activation[experts.activation]
+        scratch = prepared, hidden, products
+        self._call(
+            "experts",
+            x,
+            logits,
+            self._banks[experts],
+            *rule,
+            norm,
+            function,
+            residual,
+            *scratch,
+            out,
+        )
+        return out
+
+    def convolve(
+        self,
+        x: Tensor,
+        weights: Tensor,
+        state: Tensor,
+        layout: Layout,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        out = self._pool.tensor(*x.shape)
+        self._call("convolve", x, weights, state, layout, residual, out)
+        return out
+
     def new_cache(self, heads: Heads, pages: int) -> Cache:
         precision = _native.Precision[heads.precision]
         packed = _native.Cache(self._isa, precision, pages, heads.number, heads.size)
@@ -121,9 +178,10 @@ class NativeOps(Ops):
         causal: bool = True,
         window: int | None = None,
         bias: Tensor | None = None,
+        gain: Tensor | None = None,
     ) -> Tensor:
         out = self._pool.tensor(*q.shape)
-        self._call("attend", q, cache.packed, layout, scale, causal, window or 0, bias, out)
+        self._call("attend", q, cache.packed, layout, scale, causal, window or 0, bias, gain, out)
         return out
 
     def record(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:

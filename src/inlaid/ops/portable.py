@@ -13,6 +13,7 @@ from inlaid.ops.base import (
     PAGE_TOKENS,
     Activation,
     Cache,
+    Experts,
     Heads,
     Layout,
     Matrix,
@@ -131,6 +132,55 @@ class TorchOps(Ops):
             y = ACTIVATIONS[activation](y)
         return y if residual is None else y + residual
 
+    def experts(
+        self,
+        x: Tensor,
+        logits: Tensor,
+        experts: Experts,
+        *,
+        norm: Norm | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        scores = logits.sigmoid() if experts.scores == "sigmoid" else logits.softmax(1)
+        routed = len(experts.up) - experts.shared
+        ranks = scores[:, :routed] + (0 if experts.bias is None else experts.bias)
+        shared = torch.arange(routed, len(experts.up), device=self.device).expand(len(x), -1)
+        choices = torch.cat([ranks.topk(experts.chosen).indices, shared], dim=1)
+        weights = scores.gather(1, choices)
+        weights *= experts.scale / weights.sum(1, keepdim=True).clamp(min=1e-12)
+
+        products = x.new_empty(*choices.shape, experts.down[0].outputs)
+        for expert in choices.unique().tolist():
+            rows, slots = torch.where(choices == expert)
+            up, down = experts.up[expert], experts.down[expert]
+            products[rows, slots] = self.mlp(
+                x[rows], up, down, norm=norm, activation=experts.activation
+            )
+        y = (products * weights[..., None]).sum(1)
+        return y if residual is None else y + residual
+
+    def convolve(
+        self,
+        x: Tensor,
+        weights: Tensor,
+        state: Tensor,
+        layout: Layout,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        kept, outputs = len(weights) - 1, []
+        for rows, slots in cast(SlotLayout, layout).sequences():
+            index = torch.arange(len(slots), device=self.device)
+            places = slots // PAGE_TOKENS * kept + index % kept
+            start = len(slots) - (rows.stop - rows.start)
+            past = state[places[max(0, start - kept) : start]]
+            inputs = torch.cat([F.pad(past, (0, 0, kept - len(past), 0)), x[rows]])
+            outputs.append(x[rows] + (inputs.unfold(0, kept + 1, 1) * weights.T).sum(2))
+            page_ends = ((index // PAGE_TOKENS + 1) * PAGE_TOKENS).clamp(max=len(slots))
+            last = (page_ends - index <= kept)[start:]
+            state[places[start:][last]] = x[rows][last]
+        y = torch.cat(outputs)
+        return y if residual is None else y + residual
+
     def new_cache(self, heads: Heads, pages: int) -> Cache:
         shape = (2, pages * PAGE_TOKENS, heads.number, heads.size)
         dtype = float_type(heads.precision)
@@ -176,11 +226,16 @@ class TorchOps(Ops):
         causal: bool = True,
         window: int | None = None,
         bias: Tensor | None = None,
+        gain: Tensor | None = None,
     ) -> Tensor:
         dtype = cache.packed.dtype
+        if gain is not None:
+            q, bias = q * gain, None if bias is None else bias * gain
         queries = q.unflatten(1, (-1, cache.heads.size)).transpose(0, 1).to(dtype)
         outputs = []
         for rows, slots in cast(SlotLayout, layout).sequences():
+            if window:  # Pages before the window may have been given away.
+                slots = slots[rows.start - rows.stop - window + 1 :]
             keys, values = cache.packed[:, slots].transpose(1, 2)  # [heads, tokens, size]
             mask = None
             if causal:

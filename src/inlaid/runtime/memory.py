@@ -10,6 +10,7 @@ from inlaid.models import Model
 from inlaid.ops import PAGE_TOKENS, pages_for
 from inlaid.runtime.machine import available_memory
 from inlaid.runtime.scheduler import MAX_RUNNING, STEP_TOKENS
+from inlaid.runtime.windows import Windows
 
 SHARE_OF_AVAILABLE = 0.85
 # Unless given a budget to fill, the cache stops at this or at the model's context, if that is more.
@@ -29,6 +30,7 @@ class MemoryPlan:
     media_cache: int
     encoder_cache: int
     kv_cache: int
+    sequences: int  # That may run at once.
     pages: int
     context: int  # The model's own, unless the cache holds less.
 
@@ -52,11 +54,19 @@ def plan_memory(model: Model, weights: int, memory: int | str | None) -> MemoryP
     spare = max(0, budget - weights - working)
     media_cache = min(MEDIA_CACHE_BYTES, spare // 8) if model.encoders else 0
 
+    # Windows get room for as many sequences as half of what is left will hold.
+    window_page = sum(layer.window_page_bytes for layer in decoder.layers)
+    sizes = {
+        n: window_page * Windows.pages_needed(decoder.window, n, STEP_TOKENS)
+        for n in range(1, MAX_RUNNING + 1)
+    }
+    sequences = max((n for n, size in sizes.items() if size <= spare // 2), default=1)
+
     # The encoder cache has a row for each token of the KV cache.
-    kv_page = sum(heads.page_bytes for heads in decoder.cache_heads)
+    kv_page = sum(layer.page_bytes for layer in decoder.layers)
     encoder_page = PAGE_TOKENS * decoder.config.width * 4 if model.encoders else 0
     context = decoder.config.context
-    pages = (spare - media_cache) // (kv_page + encoder_page)
+    pages = (spare - media_cache - sizes[sequences]) // max(1, kv_page + encoder_page)
     most = max(context, DEFAULT_CACHE_TOKENS) if memory is None else MAX_RUNNING * context
     pages = max(min(pages, pages_for(most)), pages_for(min(context, MIN_CACHE_TOKENS)))
     return MemoryPlan(
@@ -65,7 +75,8 @@ def plan_memory(model: Model, weights: int, memory: int | str | None) -> MemoryP
         working=working,
         media_cache=media_cache,
         encoder_cache=pages * encoder_page,
-        kv_cache=pages * kv_page,
+        kv_cache=pages * kv_page + sizes[sequences],
+        sequences=sequences,
         pages=pages,
         context=min(context, pages * PAGE_TOKENS),
     )

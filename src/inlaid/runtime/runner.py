@@ -12,29 +12,32 @@ from torch import Tensor
 
 from inlaid.layers.decoder import Batch
 from inlaid.models import Model
-from inlaid.ops import Rotation
 from inlaid.prompt import ROWS
 from inlaid.runtime.encoding import EncoderCache
 from inlaid.runtime.scheduler import Chunk
+from inlaid.runtime.windows import window_table
 
 # Recordings are kept for this many batch sizes. Making one costs about as much as an eager step.
 RECORDINGS = 4
 
 
 class Runner:
-    def __init__(self, model: Model, pages: int, encoded: EncoderCache) -> None:
+    def __init__(self, model: Model, pages: int, window_pages: int, encoded: EncoderCache) -> None:
         self._model = model
         self._decoder = model.decoder
         self._ops = ops = model.decoder.ops
         self._encoded = encoded
-        self._caches = [ops.new_cache(heads, pages) for heads in model.decoder.cache_heads]
-        self._layout = ops.new_layout()
+        self._caches = [layer.new_cache(pages, window_pages) for layer in model.decoder.layers]
+        self._layout, self._window_layout = ops.new_layout(), ops.new_layout()
         self._recordings: OrderedDict[int, tuple[Batch, Callable[[], Tensor]]] = OrderedDict()
 
     def run(self, chunks: list[Chunk]) -> NDArray[np.float32]:
         """A row of logits for each chunk that is its sequence's last, valid until the next run."""
         counts = [end - start for _, start, end in chunks]
-        self._layout.assign(counts, [c.end for c in chunks], [c.sequence.pages for c in chunks])
+        ends = [chunk.end for chunk in chunks]
+        self._layout.assign(counts, ends, [chunk.sequence.pages for chunk in chunks])
+        if self._decoder.window:
+            self._window_layout.assign(counts, ends, [window_table(s, end) for s, _, end in chunks])
         token_ids = [token for s, start, end in chunks for token in s.token_ids[start:end]]
         positions = [sequence.positions(start, end) for sequence, start, end in chunks]
         if (axes := max(columns.shape[1] for columns in positions)) > 1:
@@ -42,15 +45,16 @@ class Runner:
         batch = Batch(
             rows=self._decoder.embed(self._tensor(token_ids)),
             layout=self._layout,
-            rotation=self._decoder.config.rotary(self._tensor(np.concatenate(positions))),
+            window_layout=self._window_layout,
+            positional=self._decoder.config.positional(self._tensor(np.concatenate(positions))),
             caches=self._caches,
         )
 
         if all(s.remaining == 1 and start >= len(s.prompt.token_ids) for s, start, _ in chunks):
             logits = self._replay(replace(batch, rows=self._model.embed_generated(batch.rows)))
         else:
-            ends = accumulate(counts)
-            outputs = [end - 1 for end, chunk in zip(ends, chunks, strict=True) if chunk.is_last]
+            last_rows = [end - 1 for end in accumulate(counts)]
+            outputs = [row for row, chunk in zip(last_rows, chunks, strict=True) if chunk.is_last]
             logits = self._decoder(
                 replace(self._inlay(batch, chunks), outputs=self._tensor(outputs))
             )
@@ -84,14 +88,13 @@ class Runner:
         """A step of nothing but decodes differs from the last one only in its inputs."""
         size = len(batch.rows)
         if size not in self._recordings:
-            inputs = replace(batch, rotation=Rotation(*map(torch.clone, batch.rotation)))
-            self._recordings[size] = inputs, self._ops.record(lambda: self._decoder(inputs))
+            self._recordings[size] = batch, self._ops.record(lambda: self._decoder(batch))
             if len(self._recordings) > RECORDINGS:
                 self._recordings.popitem(last=False)
         self._recordings.move_to_end(size)
         recorded, replay = self._recordings[size]
         recorded.rows.copy_(batch.rows)
-        for table, values in zip(recorded.rotation, batch.rotation, strict=True):
+        for table, values in zip(recorded.positional, batch.positional, strict=True):
             table.copy_(values)
         return replay()
 

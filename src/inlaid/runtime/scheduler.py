@@ -8,6 +8,7 @@ from inlaid.ops import PAGE_TOKENS, pages_for
 from inlaid.prompt import ROWS, Span
 from inlaid.runtime.pages import PagePool
 from inlaid.runtime.sequence import Sequence
+from inlaid.runtime.windows import Windows
 
 STEP_TOKENS = 512
 MAX_RUNNING = 64
@@ -31,11 +32,16 @@ class Plan(NamedTuple):
 
 class Scheduler:
     def __init__(
-        self, pages: int, step_tokens: int = STEP_TOKENS, max_running: int = MAX_RUNNING
+        self,
+        pages: int,
+        step_tokens: int = STEP_TOKENS,
+        max_running: int = MAX_RUNNING,
+        window: int = 0,
     ) -> None:
         self.pool = PagePool(pages)
         self.step_tokens = step_tokens
         self.max_running = min(max_running, step_tokens)
+        self.windows = Windows(window, self.max_running, step_tokens)
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # Oldest first.
         self.preemptions = 0
@@ -63,7 +69,10 @@ class Scheduler:
                 blocked[sequence] = missing[0]
             else:
                 ready.append(sequence)
-        return Plan(self._divide_step(ready), self._choose_span(blocked))
+        chunks = self._divide_step(ready)
+        for sequence, _, end in chunks:
+            self.windows.cover(sequence, end)
+        return Plan(chunks, self._choose_span(blocked))
 
     def advance(self, chunk: Chunk) -> None:
         """Note that a chunk has been computed."""
@@ -71,6 +80,18 @@ class Scheduler:
         sequence.computed = chunk.end
         for index in range(chunk.start // PAGE_TOKENS, chunk.end // PAGE_TOKENS):
             self.pool.publish(sequence.pages[index], sequence.page_key(index))
+        self.windows.advance(sequence, chunk.start)
+
+    def preempt(self, sequence: Sequence) -> None:
+        self._evict(sequence)
+        sequence.preempted = True
+        self.preemptions += 1
+        self.waiting.appendleft(sequence)
+
+    def rewind(self, sequence: Sequence) -> None:
+        """After a step that failed midway, only full pages can be trusted."""
+        sequence.computed -= sequence.computed % PAGE_TOKENS
+        self.windows.forget_from(sequence, sequence.computed // PAGE_TOKENS + 1)
 
     def upcoming(self, sequence: Sequence) -> list[Span]:
         """The spans that must be encoded before the sequence's next chunk can run."""
@@ -86,11 +107,7 @@ class Scheduler:
                 if self.pool.available:
                     sequence.pages.append(self.pool.allocate())
                     continue
-                victim = self.running[-1]
-                self._evict(victim)
-                victim.preempted = True
-                self.preemptions += 1
-                self.waiting.appendleft(victim)
+                self.preempt(victim := self.running[-1])
                 if victim is sequence:
                     return
 
@@ -116,7 +133,7 @@ class Scheduler:
             if (page := self.pool.find(sequence.page_key(index))) is None:
                 break
             found.append(page)
-        return found
+        return found[: self.windows.resumable(sequence, len(found))]
 
     def _reuse_prefix(self, sequence: Sequence) -> None:
         """Done at every step, so that equal prompts which arrive together share their work."""
@@ -130,11 +147,13 @@ class Scheduler:
         sequence.pages[first:end] = found
         if not sequence.preempted:
             sequence.cached_tokens += end * PAGE_TOKENS - sequence.computed
+        self.windows.resume(sequence, end)
         sequence.computed = end * PAGE_TOKENS
 
     def _evict(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
         self.pool.release(reversed(sequence.pages))  # Tail first, so the prefix survives longest.
+        self.windows.forget_from(sequence, 0)
         sequence.pages, sequence.computed = [], 0
 
     def _divide_step(self, ready: list[Sequence]) -> list[Chunk]:

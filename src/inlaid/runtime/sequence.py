@@ -18,6 +18,7 @@ class Sequence:
         self.token_ids = list(prompt.token_ids)
         self.computed = 0
         self.pages: list[int] = []
+        self.window_pages: dict[int, int] = {}  # By their place in the sequence.
         self.cached_tokens = 0
         self.preempted = False
         self._keys: list[bytes] = []

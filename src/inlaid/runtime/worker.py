@@ -25,12 +25,15 @@ log = logging.getLogger("inlaid")
 
 class Worker:
     def __init__(self, model: Model, plan: MemoryPlan, threads: int) -> None:
-        self.scheduler = Scheduler(plan.pages)
+        self.scheduler = Scheduler(
+            plan.pages, max_running=plan.sequences, window=model.decoder.window
+        )
         self.encoded = EncoderCache(model.encoders, plan.encoder_cache)
-        self._runner = Runner(model, plan.pages, self.encoded)
+        self._runner = Runner(model, plan.pages, self.scheduler.windows.pool.size, self.encoded)
         self._threads = threads
         self._active: dict[Sequence, tuple[Request, Sink]] = {}
         self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()  # None closes.
+        self._suspects: set[Sequence] = set()
         self._closed = False
         self._closing = threading.RLock()  # So that nothing is submitted behind the None.
         self._thread = threading.Thread(target=self._serve, name="inlaid-engine", daemon=True)
@@ -75,8 +78,11 @@ class Worker:
 
     def _step(self) -> None:
         plan = self.scheduler.schedule(self.encoded)
-        if plan.chunks:
-            self._decode(plan.chunks)
+        suspects, self._suspects = self._suspects, set()
+        batches = [[chunk] for chunk in plan.chunks if chunk.sequence in suspects]
+        batches.append([chunk for chunk in plan.chunks if chunk.sequence not in suspects])
+        for chunks in filter(None, batches):
+            self._decode(chunks)
         self._encode(plan.encode)
 
     def _decode(self, chunks: list[Chunk]) -> None:
@@ -85,9 +91,10 @@ class Worker:
         except Exception as error:
             if len(chunks) == 1:
                 self._fail([chunks[0].sequence], error)
-            else:  # Running a chunk again is harmless, so find the culprit by running each alone.
-                for chunk in chunks:
-                    self._decode([chunk])
+                return
+            for sequence, _, _ in chunks:  # Each runs alone in the next step, to find the culprit.
+                self.scheduler.rewind(sequence)
+                self._suspects.add(sequence)
             return
         for chunk in chunks:
             self.scheduler.advance(chunk)

@@ -2,5 +2,6 @@
 
 from inlaid.weights.checkpoint import Checkpoint
 from inlaid.weights.loader import Manifest, Weights, load, survey
+from inlaid.weights.source import Source
 
-__all__ = ["Checkpoint", "Manifest", "Weights", "load", "survey"]
+__all__ = ["Checkpoint", "Manifest", "Source", "Weights", "load", "survey"]

@@ -6,9 +6,8 @@ checkpoint is known to hold exactly those tensors does the second build read the
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain
 from math import prod
 from typing import TypeVar
 
@@ -19,10 +18,10 @@ from inlaid import progress
 from inlaid.errors import CheckpointError
 from inlaid.ops import BYTES, Matrix, Norm, Ops, Precision, float_type, unquantized
 from inlaid.weights.checkpoint import Checkpoint
+from inlaid.weights.source import Shape, Source
 from inlaid.weights.tensors import Stored, TensorFiles
 
 T = TypeVar("T")
-Shape = tuple[int, ...]
 
 FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
 
@@ -43,7 +42,7 @@ class Weights:
     ops: Ops
     precisions: Mapping[str, Precision]
     manifest: Manifest
-    read: Callable[[str], Iterator[Tensor]] | None = None  # None during the survey.
+    read: Callable[[str, int, int], Iterator[Tensor]] | None = None  # None during the survey.
     prefix: str = ""
     precision: Precision = "fp32"
 
@@ -53,6 +52,9 @@ class Weights:
     def part(self, name: str) -> "Weights":
         return replace(self, precision=self.precisions[name])
 
+    def exact(self) -> "Weights":
+        return replace(self, precision="fp32")
+
     def unquantized(self) -> "Weights":
         return replace(self, precision=unquantized(self.precision))
 
@@ -60,14 +62,43 @@ class Weights:
         """Read `fallback` if the checkpoint has no `name`."""
         self.manifest.fallbacks[self.prefix + name] = self.prefix + fallback
 
-    def tensor(self, name: str, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        blocks = self._ask(name, shape, dtype.itemsize)
-        tensor = torch.empty(shape, dtype=dtype, device=self.ops.device if self.read else "meta")
+    def source(self, name: str, *shape: int) -> Source:
+        """A stored tensor, not yet read: for `keep` or `pack`, after any rearranging."""
+        name, read = self.prefix + name, self.read
+        if not all(type(size) is int and size > 0 for size in shape):
+            raise ValueError(f"{name} would have the shape {list(shape)}")
+        self.manifest.shapes[name] = shape
+        return Source(shape, lambda first, end: read(name, first, end) if read else iter(()))
+
+    def keep(self, source: Source, dtype: torch.dtype = torch.float32) -> Tensor:
+        self.manifest.nbytes += prod(source.shape) * dtype.itemsize
+        tensor = torch.empty(
+            source.shape, dtype=dtype, device=self.ops.device if self.read else "meta"
+        )
         row = 0
-        for block in blocks:
+        for block in source.blocks() if self.read else ():
             tensor[row : row + len(block)] = block
             row += len(block)
         return tensor
+
+    def pack(self, *sources: Source, bias: Sequence[Source] = (), gated: bool = False) -> Matrix:
+        """One linear layer from the rows of `sources`. Their further axes are its inputs."""
+        rows, inputs = sum(source.shape[0] for source in sources), prod(sources[0].shape[1:])
+        shape = Matrix(rows // (1 + gated), inputs, self.precision, gated)
+        self.manifest.nbytes += rows * inputs * BYTES[self.precision]
+        biases = [self.keep(source) for source in bias]
+        if not self.read:
+            return shape
+        blocks = (block.flatten(1) for source in sources for block in source.blocks())
+        return self.ops.pack(shape, blocks, torch.cat(biases) if biases else None)
+
+    def tensor(self, name: str, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return self.keep(self.source(name, *shape), dtype)
+
+    def number(self, name: str) -> float:
+        """A stored tensor of one value. It is 1 during the survey."""
+        value = self.tensor(name, 1)
+        return float(value) if self.read else 1.0
 
     def table(self, name: str, rows: int, width: int) -> Tensor:
         return self.tensor(f"{name}.weight", rows, width, dtype=float_type(self.precision))
@@ -80,29 +111,17 @@ class Weights:
         return Norm(weight, bias, eps, centered=True)
 
     def linear(
-        self, outputs: Mapping[str, int], *inputs: int, bias: bool = False, gated: bool = False
+        self,
+        outputs: Mapping[str, int],
+        *inputs: int,
+        bias: bool = False,
+        gated: bool = False,
+        scale: float = 1.0,
     ) -> Matrix:
-        """The named layers, with that many outputs each, fused into one.
-
-        Several `inputs` axes, as in a convolution over whole patches, are flattened.
-        """
-        weights = [
-            self._ask(f"{name}.weight", (rows, *inputs), BYTES[self.precision])
-            for name, rows in outputs.items()
-        ]
-        biases = [self.tensor(f"{name}.bias", rows) for name, rows in outputs.items() if bias]
-        shape = Matrix(sum(outputs.values()) // (1 + gated), prod(inputs), self.precision, gated)
-        if not self.read:
-            return shape
-        blocks = (block.flatten(1) for block in chain(*weights))
-        return self.ops.pack(shape, blocks, torch.cat(biases) if bias else None)
-
-    def _ask(self, name: str, shape: Shape, value_bytes: int) -> Iterable[Tensor]:
-        if not all(type(size) is int and size > 0 for size in shape):
-            raise ValueError(f"{self.prefix}{name} would have the shape {list(shape)}")
-        self.manifest.shapes[self.prefix + name] = shape
-        self.manifest.nbytes += prod(shape) * value_bytes
-        return self.read(self.prefix + name) if self.read else ()
+        """The named layers, with that many outputs each, fused into one and times `scale`."""
+        weights = [self.source(f"{name}.weight", n, *inputs) * scale for name, n in outputs.items()]
+        biases = [self.source(f"{name}.bias", n) * scale for name, n in outputs.items() if bias]
+        return self.pack(*weights, bias=biases, gated=gated)
 
 
 def survey(
@@ -127,12 +146,12 @@ def load(
     report = progress.listener.get()
     done, total = 0, sum(map(prod, manifest.shapes.values()))
 
-    def read(name: str) -> Iterator[Tensor]:
+    def read(name: str, first: int, end: int) -> Iterator[Tensor]:
         nonlocal done
-        for block in files.blocks(stored[name]):
+        for block in files.blocks(stored[name], first, end):
             yield block
             done += block.numel()
-            report("Loading", done, total)
+            report("Loading", min(done, total), total)
 
     return build(Weights(ops, precisions, Manifest(), read))
 

@@ -33,14 +33,14 @@ class TensorFiles:
                 view = self._handle.get_slice(name)
                 self.tensors.append(Stored(name, tuple(view.get_shape()), view.get_dtype(), path))
 
-    def blocks(self, tensor: Stored) -> Iterator[Tensor]:
-        """Consecutive slices along the first axis. They may be views of the file: copy to keep."""
+    def blocks(self, tensor: Stored, first: int, end: int) -> Iterator[Tensor]:
+        """Consecutive slices of `[first:end]`. They may be views of the file: copy to keep."""
         row_values = prod(tensor.shape[1:])
         rows = max(1, BLOCK_VALUES // row_values)
-        for start in range(0, tensor.shape[0], rows):
+        for start in range(first, end, rows):
             if tensor.file != self._path or self._values_read > MAPPED_VALUES:
                 self._map(tensor.file)
-            block = self._handle.get_slice(tensor.name)[start : min(start + rows, tensor.shape[0])]
+            block = self._handle.get_slice(tensor.name)[start : min(start + rows, end)]
             self._values_read += block.numel()
             yield block
 

@@ -1,0 +1,154 @@
+#include "experts.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <memory>
+#include <numeric>
+#include <utility>
+
+#include "stages.h"
+
+namespace inlaid {
+namespace {
+
+struct Choice {
+  int expert, place;  // `place` is the pair's row among those sorted by expert.
+  float weight;
+};
+
+// Neighbouring pairs of one expert.
+struct Run {
+  int expert, first, count;
+};
+
+// What the stages hand each other. Its room is set aside beforehand, since a task may not throw.
+struct Dispatch {
+  Mixture op;
+  int per_row;
+  std::vector<Choice> choices;  // [rows][per_row]
+  std::vector<int> row_at;      // [pairs], by place.
+  std::vector<int> next_place;  // [experts]
+  std::vector<Run> runs;
+
+  void route(int row, float* scores) {
+    const Routing& rule = op.routing;
+    const int experts = int(op.up.size()), routed = experts - rule.shared;
+    const float* logits = op.logits[row];
+    const float top = *std::max_element(logits, logits + experts);
+    for (int e = 0; e < experts; ++e) {
+      scores[e] = rule.sigmoid ? 1 / (1 + std::exp(-logits[e])) : std::exp(logits[e] - top);
+    }
+    const float whole = rule.sigmoid ? 1 : std::accumulate(scores, scores + experts, 0.0f);
+    float* ranks = scores + experts;
+    for (int e = 0; e < routed; ++e) ranks[e] = scores[e] / whole + (rule.bias ? rule.bias[e] : 0);
+
+    Choice* own = &choices[size_t(row) * per_row];
+    float total = 0;
+    for (int i = 0; i < per_row; ++i) {
+      int expert = routed + i - rule.chosen;
+      if (i < rule.chosen) {
+        expert = int(std::max_element(ranks, ranks + routed) - ranks);
+        ranks[expert] = -INFINITY;
+      }
+      own[i] = {expert, 0, scores[expert] / whole};
+      total += own[i].weight;
+    }
+    for (int i = 0; i < per_row; ++i) own[i].weight *= rule.scale / std::max(total, 1e-12f);
+  }
+
+  void sort() {
+    std::ranges::fill(next_place, 0);
+    for (const Choice& choice : choices) ++next_place[choice.expert];
+    runs.clear();
+    for (int expert = 0, place = 0; expert < int(next_place.size()); ++expert) {
+      int left = std::exchange(next_place[expert], place);
+      for (int parts = ceil_div(left, kBlockRows); parts > 0; --parts) {
+        runs.push_back({expert, place, left / parts});
+        place += runs.back().count;
+        left -= runs.back().count;
+      }
+    }
+    for (size_t pair = 0; pair < choices.size(); ++pair) {
+      choices[pair].place = next_place[choices[pair].expert]++;
+      row_at[choices[pair].place] = int(pair / per_row);
+    }
+  }
+
+  // In the row's own order of choices, whatever else is in the batch.
+  void combine(int row) const {
+    const int width = op.down[0].outputs;
+    float* __restrict out = op.out[row];
+    for (int c = 0; c < width; ++c) out[c] = op.residual.data ? op.residual[row][c] : 0;
+    for (int i = 0; i < per_row; ++i) {
+      const auto [expert, place, weight] = choices[size_t(row) * per_row + i];
+      const float* product = op.products[place];
+      for (int c = 0; c < width; ++c) out[c] += weight * product[c];
+    }
+  }
+
+  // A row is prepared once for all its experts. Its scale stands in its last place.
+  Operand prepared(int row) const {
+    float* at = op.prepared[row];
+    return {{reinterpret_cast<Word*>(at), 0}, at + op.up[0].inputs + kRotationBlock - 1};
+  }
+};
+
+}  // namespace
+
+void add_experts(Program& program, const Kernels& kernels, int rows, Mixture mixture) {
+  const auto work = std::make_shared<Dispatch>(Dispatch{std::move(mixture), 0, {}, {}, {}, {}});
+  const Matrix up = work->op.up[0], down = work->op.down[0];
+  const int experts = int(work->op.up.size());
+  work->per_row = work->op.routing.chosen + work->op.routing.shared;
+  const int pairs = rows * work->per_row;
+  const int most_runs = std::min(pairs, experts + pairs / kBlockRows);
+  work->choices.resize(pairs);
+  work->row_at.resize(pairs);
+  work->next_place.resize(experts);
+  work->runs.reserve(most_runs);
+
+  add_rowwise(program, rows, std::max(line_floats(up.inputs), size_t(2) * experts),
+              [=, &kernels](int row, float* line) {
+                work->route(row, line);
+                kernels.prepare(up, work->op.x.from(row), 1, work->op.norm, work->prepared(row),
+                                line);
+              });
+  program.add({[] { return 1; }, 0, [=](int, float*) { work->sort(); }});
+
+  // How many runs there are is known only when the program runs, so they are dealt to the tasks.
+  const int threads = program.threads();
+  const int slices = most_runs >= 4 * threads ? 1 : threads / std::gcd(most_runs, threads);
+  const auto add_product = [&](const Matrix& shape, auto body) {
+    program.add({[=] { return most_runs * slices; }, linear_scratch(shape, kBlockRows),
+                 [=](int task, float* scratch) {
+                   const size_t share = task / slices, count = work->runs.size();
+                   for (size_t r = share * count / most_runs; r < (share + 1) * count / most_runs;
+                        ++r) {
+                     body(work->runs[r], task % slices, scratch);
+                   }
+                 }});
+  };
+  add_product(up, [=, &kernels](const Run& run, int slice, float* scratch) {
+    const Operand inputs = operand_in(scratch, up, run.count);
+    for (int i = 0; i < run.count; ++i) {
+      const Operand row = work->prepared(work->row_at[run.first + i]);
+      std::memcpy(inputs.words[i], row.words.data, up.steps * sizeof(Word));
+      inputs.scales[i] = *row.scales;
+    }
+    kernels.multiply(work->op.up[run.expert], inputs, run.count, up.panels * slice / slices,
+                     up.panels * (slice + 1) / slices,
+                     {work->op.activation, {}, work->op.hidden.from(run.first)});
+  });
+  add_product(down, [=, &kernels](const Run& run, int slice, float* scratch) {
+    const Mixture& op = work->op;
+    const Linear product{op.down[run.expert],
+                         {op.hidden[run.first], op.hidden.stride},
+                         {},
+                         {Activation::none, {}, op.products.from(run.first)}};
+    run_linear(kernels, product, run.count, slice, slices, scratch);
+  });
+  add_rowwise(program, rows, 0, [=](int row, float*) { work->combine(row); });
+}
+
+}  // namespace inlaid

@@ -1,0 +1,54 @@
+"""The one mixture of experts. A family says where its tensors are, and how it routes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from inlaid.layers.decoder import Batch
+from inlaid.ops import Experts, Matrix, Norm, Ops
+
+
+@dataclass(frozen=True)
+class Bank:
+    router: Matrix  # In fp32, since a changed choice changes much.
+    experts: Experts
+
+    @property
+    def working_floats(self) -> int:
+        experts = self.experts
+        return (experts.chosen + experts.shared) * (experts.up[0].outputs + 2 * self.router.inputs)
+
+    def __call__(self, ops: Ops, x: Tensor, norm: Norm, residual: Tensor | None) -> Tensor:
+        logits = ops.linear(x, self.router, norm=norm)
+        return ops.experts(x, logits, self.experts, norm=norm, residual=residual)
+
+
+class Mixture:
+    """A token uses the bank of its modality, and the `shared` MLP (up, down) unweighted."""
+
+    def __init__(
+        self,
+        ops: Ops,
+        norm: Norm,
+        banks: Sequence[Bank],
+        shared: tuple[Matrix, Matrix] | None = None,
+    ) -> None:
+        self.ops = ops
+        self.norm = norm
+        self.banks = banks
+        self.shared = shared
+        self.working_floats = max(bank.working_floats for bank in banks)
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        y = x
+        if self.shared:
+            activation = self.banks[0].experts.activation
+            y = self.ops.mlp(x, *self.shared, norm=self.norm, activation=activation, residual=x)
+        if batch.modalities is None:
+            return self.banks[0](self.ops, x, self.norm, y)
+        out = x.new_empty(x.shape)
+        for modality, bank in enumerate(self.banks):
+            if (rows := batch.modalities == modality).any():
+                out[rows] = bank(self.ops, x[rows], self.norm, y[rows])
+        return out

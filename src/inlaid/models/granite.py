@@ -1,0 +1,61 @@
+"""Granite MoE: Llama's attention, experts in every layer, and a few constant factors."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from inlaid.layers.decoder import Block, Decoder, DecoderConfig, Mlp
+from inlaid.layers.mixture import Bank, Mixture
+from inlaid.models.family import Family, Model
+from inlaid.models.llama import decoder_config
+from inlaid.ops import Experts
+from inlaid.weights import Checkpoint, Weights
+
+# transformers' names in memory, which it can also save, and the published ones.
+RENAMED = {
+    "experts.gate_up_proj": "input_linear.weight",
+    "experts.down_proj": "output_linear.weight",
+    "router.weight": "router.layer.weight",
+}
+
+
+class GraniteMoe(Family):
+    def __init__(self, checkpoint: Checkpoint, processor_options: Mapping[str, Any]) -> None:
+        super().__init__(checkpoint, processor_options)
+        config = checkpoint.config
+        plain, scale = decoder_config(config, "llama"), config.get("attention_multiplier", 1.0)
+        self.config = replace(
+            plain,
+            attention=[replace(layer, scale=scale) for layer in plain.attention],
+            embedding_scale=config.get("embedding_multiplier", 1.0),
+            residual_scale=config.get("residual_multiplier", 1.0),
+            logit_scale=1 / config.get("logits_scaling", 1.0),
+        )
+        self.count = config.get("num_local_experts", 8)
+        self.chosen = config.get("num_experts_per_tok", 2)
+
+    def build(self, weights: Weights) -> Model:
+        return Model(
+            Decoder(weights.part("decoder"), self.config, layer=partial(Block, mlp=self._mixture))
+        )
+
+    def rename(self, name: str) -> str | None:
+        for theirs, ours in RENAMED.items():
+            name = name.replace(theirs, ours)
+        return super().rename(name)
+
+    def _mixture(self, weights: Weights, config: DecoderConfig, index: int) -> Mlp:
+        own, width, hidden = weights.at("block_sparse_moe"), config.width, config.mlp_width
+        up = own.source("input_linear.weight", self.count, 2 * hidden, width)
+        down = own.source("output_linear.weight", self.count, width, hidden)
+        experts = Experts(
+            up=[own.pack(expert, gated=True) for expert in up.unstacked()],
+            down=[own.pack(expert) for expert in down.unstacked()],
+            chosen=self.chosen,
+            activation=config.activation,
+            scale=config.residual_scale,
+        )
+        router = own.exact().linear({"router.layer": self.count}, width)
+        norm = weights.rms_norm("post_attention_layernorm", width, config.eps)
+        return Mixture(weights.ops, norm, [Bank(router, experts)])

@@ -1,0 +1,49 @@
+"""A stored tensor that has yet to be read, and the ways to rearrange it on its way in."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Source:
+    shape: Shape
+    read: Callable[[int, int], Iterator[Tensor]]  # Consecutive blocks of a range of the first axis.
+
+    def blocks(self) -> Iterator[Tensor]:
+        return self.read(0, self.shape[0])
+
+    def rows(self, first: int, end: int) -> "Source":
+        return Source((end - first, *self.shape[1:]), lambda a, b: self.read(first + a, first + b))
+
+    def unstacked(self) -> list["Source"]:
+        """One for each place on the first axis, such as the experts of a packed tensor."""
+        slabs = (self.rows(index, index + 1) for index in range(self.shape[0]))
+        return [slab.changed(lambda x: x[0], *self.shape[1:]) for slab in slabs]
+
+    def changed(self, change: Callable[[Tensor], Tensor], *shape: int) -> "Source":
+        """`change` gets the tensor whole, and gives one of `shape`; by default, of the same."""
+
+        def read(first: int, end: int) -> Iterator[Tensor]:
+            blocks = list(self.blocks())
+            yield change(blocks[0] if len(blocks) == 1 else torch.cat(blocks))[first:end]
+
+        return Source(shape or self.shape, read)
+
+    def transposed(self) -> "Source":
+        return self.changed(lambda x: x.T, *reversed(self.shape))
+
+    def evens_then_odds(self, group: int) -> "Source":
+        """Reorders each `group` rows."""
+        return self.changed(
+            lambda x: x.unflatten(0, (-1, group // 2, 2)).transpose(1, 2).flatten(0, 2)
+        )
+
+    def __mul__(self, factor: float) -> "Source":
+        if factor == 1:
+            return self
+        return Source(self.shape, lambda a, b: (x.float() * factor for x in self.read(a, b)))
