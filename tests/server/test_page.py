@@ -1,0 +1,229 @@
+"""The page, in Chromium."""
+
+import json
+import os
+import re
+import shutil
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from tests import tiny
+from tests.media.makers import make_wav, tone, video_bytes
+from tests.server.running import CHAT, data_url, encoded, serving, until
+
+PNG = encoded(tiny.picture(64, 40))
+MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
+# Playwright already turns Chromium's other background traffic off.
+FLAGS = ["--disable-gpu", "--disable-quic"]
+
+DROP = """([name, type, bytes]) => {
+  const dataTransfer = new DataTransfer();
+  dataTransfer.items.add(new File([new Uint8Array(bytes)], name, { type }));
+  document.body.dispatchEvent(new DragEvent("drop", { dataTransfer, bubbles: true }));
+}"""
+COPY = """(bytes) => navigator.clipboard.write([
+  new ClipboardItem({ "image/png": new Blob([new Uint8Array(bytes)], { type: "image/png" }) }),
+])"""
+
+expect.set_options(timeout=60_000)
+
+
+class Chat:
+    """The page as a user drives it. `steering` is added to its requests, to tame a random model."""
+
+    def __init__(self, page, url):
+        self.page, self.sent = page, []
+        self.steering = {"max_tokens": 8, "ignore_eos": True}
+        self.question, self.error = page.get_by_label("Question"), page.locator("#error")
+        self.attachments, self.turns = page.locator("#attachments figure"), page.locator("article")
+        self.answer = self.turns.last.locator(".answer")
+        self.timings = self.turns.last.locator(".timings")
+        page.route(f"{url}{CHAT}", self._steer)
+        page.goto(url)
+
+    def _steer(self, route):
+        self.sent.append(body := route.request.post_data_json)
+        route.continue_(post_data=json.dumps(body | self.steering))
+
+    def answer_once_with(self, *events):
+        body = "".join(f"data: {e if isinstance(e, str) else json.dumps(e)}\n\n" for e in events)
+        self.page.route(f"**{CHAT}", lambda route: route.fulfill(body=body), times=1)
+
+    def drop(self, name, media_type, data):
+        self.page.evaluate(DROP, [name, media_type, list(data)])
+
+    def press(self, name):
+        self.page.get_by_role("button", name=name, exact=True).click()
+
+    def begin(self, text):
+        self.question.fill(text)
+        self.question.press("Enter")
+
+    def ask(self, text):
+        self.begin(text)
+        expect(self.page.locator("#send")).to_be_visible()
+
+
+def saying(**delta):
+    return {"choices": [{"delta": delta}]}
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (chromium := shutil.which("chromium")):
+        give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+        give_up("there is no chromium on PATH; on Debian, apt-get install chromium")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium, args=FLAGS)
+
+
+@pytest.fixture
+def visit(browser):
+    """Every test also fails on a script error, a breach of the policy or a request elsewhere."""
+    urls, faults = [], []
+
+    def open_page(server):
+        own = f"{server.url}/", f"blob:{server.url}/", "data:"
+        page.on("request", lambda request: urls.append((request.url, own)))
+        return Chat(page, server.url)
+
+    with browser.new_context(permissions=["clipboard-read", "clipboard-write"]) as context:
+        page = context.new_page()
+        page.on("pageerror", lambda error: faults.append(error.message))
+        page.on("console", lambda note: "Policy" in note.text and faults.append(note.text))
+        yield open_page
+    assert urls
+    assert [url for url, own in urls if not url.startswith(own)] == []
+    assert faults == []
+
+
+@pytest.fixture
+def chat(visit, server):
+    chat = visit(server)
+    expect(chat.page.get_by_role("option")).to_have_count(2)
+    return chat
+
+
+def test_a_dropped_picture_a_follow_up_and_a_new_chat(chat, server):
+    chat.drop("blotches.png", "image/png", PNG)
+    expect(chat.attachments.locator("img")).to_have_js_property("naturalWidth", 64)
+    chat.ask("What is it?")
+    [asked] = chat.sent[0]["messages"]
+    assert asked["content"] == [
+        {"type": "image_url", "image_url": {"url": data_url(PNG, "image/png")}},
+        {"type": "text", "text": "What is it?"},
+    ]
+    reply = server.call(CHAT, {"messages": [asked]} | chat.steering).json
+    said, prompt = reply["choices"][0]["message"], reply["usage"]["prompt_tokens"]
+    assert chat.answer.text_content() == said["content"].lstrip() != ""
+    expect(chat.timings).to_contain_text(re.compile(rf"first token \d.*8 generated · {prompt} pro"))
+    expect(chat.attachments).to_have_count(0)
+
+    chat.ask("Sure?")
+    assert chat.sent[1]["messages"] == [asked, said, {"role": "user", "content": "Sure?"}]
+    expect(chat.timings).to_contain_text(re.compile(r", [1-9]\d* cached"))
+
+    chat.press("New chat")
+    chat.ask("Hello")
+    assert chat.sent[2]["messages"] == [{"role": "user", "content": "Hello"}]
+    expect(chat.turns).to_have_count(1)
+
+
+def test_a_pasted_picture_and_a_picked_video_in_low_detail(chat):
+    chat.page.evaluate(COPY, list(PNG))
+    chat.question.press("ControlOrMeta+V")
+    expect(chat.attachments).to_have_count(1)
+    film = video_bytes([tiny.picture(48, 48, seed) for seed in range(2)], fps=1)
+    with chat.page.expect_file_chooser() as chooser:
+        chat.press("Attach")
+    chooser.value.set_files({"name": "film.mp4", "mimeType": "video/mp4", "buffer": film})
+    expect(chat.attachments.locator("video")).to_have_count(1)
+    chat.page.get_by_label("Low detail").check()
+    chat.ask("")
+    picture, video = chat.sent[0]["messages"][0]["content"]
+    assert picture["image_url"]["detail"] == "low"
+    assert video["video_url"] == {"url": data_url(film, "video/mp4"), "max_frames": 8}
+    expect(chat.timings).to_contain_text("8 generated")
+
+
+def test_an_answer_streams_until_it_is_stopped(chat, server, endless):
+    chat.page.get_by_label("Model").select_option(str(endless))
+    chat.steering = {"ignore_eos": True}
+    chat.begin("Go on")
+    expect(chat.timings).to_contain_text(re.compile(r"\d tokens/s"))
+    so_far = chat.answer.text_content()
+    expect(chat.answer).not_to_have_text(so_far)
+    chat.press("Stop")
+    expect(chat.timings).to_contain_text("stopped")
+    assert chat.answer.text_content().startswith(so_far)
+    until(lambda: server.metric("inlaid_running") == 0)
+
+
+def test_markup_stays_text(chat):
+    schema = {"type": "json_schema", "json_schema": {"schema": {"const": MARKUP}}}
+    chat.steering = {"response_format": schema}
+    chat.drop(MARKUP, "image/png", PNG)
+    chat.ask(MARKUP)
+    expect(chat.answer).to_have_text(json.dumps(MARKUP))
+    expect(chat.turns.locator(".question, figcaption")).to_have_text([MARKUP, MARKUP])
+    expect(chat.turns.locator("b, img[onerror]")).to_have_count(0)
+
+
+def test_thinking_is_shown_apart(chat):
+    chat.answer_once_with(saying(reasoning=MARKUP), saying(content="Four."), "[DONE]")
+    chat.ask("Two and two?")
+    expect(chat.answer).to_have_text("Four.")
+    expect(chat.page.get_by_text(MARKUP)).to_be_hidden()
+    chat.page.get_by_text("Thinking").click()
+    expect(chat.page.get_by_text(MARKUP)).to_be_visible()
+
+
+def test_a_refused_turn_is_given_back_and_forgotten(chat, server):
+    chat.drop("hum.wav", "audio/wav", make_wav(tone(440, 0.1, 8000), 8000))
+    chat.ask("What is this?")
+    assert chat.sent[0]["messages"][0]["content"][0]["type"] == "audio_url"
+    expect(chat.error).to_have_text(server.call(CHAT, chat.sent[0]).json["error"]["message"])
+    expect(chat.question).to_have_value("What is this?")
+    expect(chat.turns).to_have_count(0)
+
+    chat.press("Remove hum.wav")
+    chat.press("Send")
+    expect(chat.timings).to_contain_text("8 generated")
+    assert chat.sent[1]["messages"] == [{"role": "user", "content": "What is this?"}]
+    expect(chat.error).to_be_hidden()
+
+
+@pytest.mark.parametrize(
+    ("ending", "shown"),
+    [([{"error": {"message": MARKUP}}, "[DONE]"], MARKUP), ([], "connection")],
+    ids=["error", "cut"],
+)
+def test_a_stream_that_fails_midway_is_given_back(chat, ending, shown):
+    chat.answer_once_with(saying(content="Well"), *ending)
+    chat.ask("Why?")
+    expect(chat.error).to_contain_text(shown)
+    expect(chat.question).to_have_value("Why?")
+    expect(chat.turns).to_have_count(0)
+
+
+def test_a_key_is_asked_for_until_it_is_right(visit, tmp_path, llama):
+    with serving(tmp_path, llama.folder, "--device=cpu", "--api-key=sésame") as server:
+        chat = visit(server)
+        chat.press("Cancel")
+        expect(chat.error).to_contain_text("API key")
+        chat.begin("Hello")
+        for key, reason in ("barley", "needs an API key"), ("sésame", "was refused"):
+            expect(chat.page.get_by_role("dialog")).to_contain_text(reason)
+            chat.page.locator("#key").fill(key)
+            chat.page.keyboard.press("Enter")
+        expect(chat.timings).to_contain_text("8 generated")
+
+
+def test_the_policy_admits_only_the_pages_own_code(server):
+    header = server.call("/").headers["Content-Security-Policy"]
+    policy = dict(rule.split(" ", 1) for rule in header.split("; "))
+    assert policy["default-src"] == policy["frame-ancestors"] == "'none'"
+    assert policy["connect-src"] == "'self'"
+    for rule in "script-src", "style-src":
+        assert re.fullmatch(r"'sha256-\S{44}'", policy[rule])
