@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from inlaid.layers.decoder import Batch
-from inlaid.ops import Experts, Matrix, Norm, Ops
+from inlaid.ops import Activation, Experts, Matrix, Norm, Ops
 
 
 @dataclass(frozen=True)
@@ -33,17 +33,19 @@ class Mixture:
         norm: Norm,
         banks: Sequence[Bank],
         shared: tuple[Matrix, Matrix] | None = None,
+        shared_activation: Activation | None = None,  # By default, that of the experts.
     ) -> None:
         self.ops = ops
         self.norm = norm
         self.banks = banks
         self.shared = shared
+        self.shared_activation = shared_activation or banks[0].experts.activation
         self.working_floats = max(bank.working_floats for bank in banks)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         y = x
         if self.shared:
-            activation = self.banks[0].experts.activation
+            activation = self.shared_activation
             y = self.ops.mlp(x, *self.shared, norm=self.norm, activation=activation, residual=x)
         if batch.modalities is None:
             return self.banks[0](self.ops, x, self.norm, y)
