@@ -79,6 +79,9 @@ class PromptBuilder:
     def _from_text(self, text: str, media: Sequence[Media], framed: bool) -> Prompt:
         """The text is tokenized whole, as the reference does, with one token for each span."""
         self._check_characters(len(text))
+        for placeholder in self.processor.placeholders.values():
+            if placeholder.wrapper:
+                text = text.replace(placeholder.text.join(placeholder.wrapper), placeholder.text)
         pieces = self._split(text)
         if pieces[1::2] != [self.processor.placeholders[item.modality].text for item in media]:
             raise InputError("the placeholders in the prompt are not in the order of the media")
@@ -139,6 +142,11 @@ class PromptBuilder:
                     placed.append(self._append(token_ids, span))
                 continue
             take(spans[0], 1)
+            if wrapper := self.processor.placeholders[spans[0].modality].wrapper:
+                around = token_ids[-1:] + given[cursor : cursor + 1]
+                if around == [self.tokenizer.id_of(token) for token in wrapper]:
+                    token_ids.pop()
+                    cursor += 1
             for piece in _join_texts(expansion):
                 if isinstance(piece, Span):
                     placed.append(self._append(token_ids, piece))

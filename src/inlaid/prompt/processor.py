@@ -10,6 +10,8 @@ from inlaid.prompt.spans import Prompt, Span
 class Placeholder(NamedTuple):
     text: str  # Stands for a whole item in a rendered template.
     token_id: int  # Stands at each position of the item's spans.
+    # Tokens that go with the placeholder if they stand around it, since `expand` makes its own.
+    wrapper: tuple[str, str] | None = None
 
 
 class Processor:
