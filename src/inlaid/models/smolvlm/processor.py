@@ -42,8 +42,8 @@ class Sizing:
 
     @classmethod
     def read(cls, settings: Mapping[str, Any], tower: TowerConfig) -> "Sizing":
-        tile = _edge(settings, "max_image_size", tower.tile_size)
-        if (tile // tower.patch_size) % tower.merge or tile < tower.patch_size:
+        tile = _edge(settings, "max_image_size", tower.trunk.image_size)
+        if (tile // tower.trunk.patch_size) % tower.merge or tile < tower.trunk.patch_size:
             raise ValueError(f"max_image_size {tile} does not hold a whole number of tokens")
         edge = _edge(settings, "size", 4 * tile) if settings.get("do_resize", True) else None
         resample = Pillow.Resampling(settings.get("resample", Pillow.Resampling.LANCZOS))
@@ -125,7 +125,7 @@ class TileProcessor(Processor):
 
     def _span(self, modality: str, tile: Pillow.Image, sizing: Sizing) -> Span:
         pixels = Pixels(np.array(tile), sizing.normalization)
-        side = sizing.tile // self._tower.patch_size // self._tower.merge
+        side = sizing.tile // self._tower.trunk.patch_size // self._tower.merge
         return Span(modality, pixels.digest(), side**2, pixels)
 
 
