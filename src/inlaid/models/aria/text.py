@@ -1,0 +1,63 @@
+"""Llama's attention, and in every layer routed experts beside one shared MLP."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from inlaid.layers.decoder import Block, Decoder, DecoderConfig, Mlp
+from inlaid.layers.mixture import Bank, Mixture
+from inlaid.models.llama import decoder_config
+from inlaid.ops import Experts
+from inlaid.weights import Weights
+
+
+@dataclass(frozen=True)
+class TextConfig:
+    decoder: DecoderConfig  # Its MLP is one expert.
+    experts: int
+    chosen: int
+    shared: int  # The shared MLP is as wide as this many experts.
+
+    @classmethod
+    def read(cls, config: Mapping[str, Any]) -> "TextConfig":
+        text = config["text_config"]
+        overrides = {
+            # In a legacy config, `intermediate_size` is left over from Llama and means nothing.
+            "intermediate_size": text.get("moe_intermediate_size")
+            or text.get("intermediate_size", 4096),
+            "tie_word_embeddings": config.get("tie_word_embeddings", False),
+        }
+        return cls(
+            decoder_config(text | overrides, "llama"),
+            experts=text.get("moe_num_experts", 8),
+            chosen=text.get("moe_topk", 2),
+            shared=text.get("moe_num_shared_experts", 2),
+        )
+
+
+def build_decoder(weights: Weights, text: TextConfig) -> Decoder:
+    return Decoder(weights, text.decoder, layer=partial(Block, mlp=partial(_mixture, text)))
+
+
+def _mixture(text: TextConfig, weights: Weights, config: DecoderConfig, index: int) -> Mlp:
+    own, width, hidden = weights.at("mlp"), config.width, config.mlp_width
+    # Unlike a Linear, each expert is stored with its inputs first.
+    up = own.source("experts.fc1.weight", text.experts, width, 2 * hidden)
+    down = own.source("experts.fc2.weight", text.experts, hidden, width)
+    experts = Experts(
+        up=[own.pack(expert.transposed(), gated=True) for expert in up.unstacked()],
+        down=[own.pack(expert.transposed()) for expert in down.unstacked()],
+        chosen=text.chosen,
+        activation="silu",  # `hidden_act` is the shared MLP's alone.
+    )
+    router = own.exact().linear({"router": text.experts}, width)
+    norm = weights.rms_norm("post_attention_layernorm", width, config.eps)
+    shared = None
+    if wide := text.shared * hidden:
+        mlp, bias = own.at("shared_experts"), config.mlp_bias
+        shared = (
+            mlp.linear({"gate_proj": wide, "up_proj": wide}, width, bias=bias, gated=True),
+            mlp.linear({"down_proj": width}, wide, bias=bias),
+        )
+    return Mixture(weights.ops, norm, [Bank(router, experts)], shared, config.activation)
