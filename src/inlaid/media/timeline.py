@@ -3,6 +3,7 @@
 from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass
+from fractions import Fraction
 
 import av
 import numpy as np
@@ -34,7 +35,8 @@ class Timeline:
 def read_timeline(
     track: av.VideoStream, packets: Iterable["av.Packet[av.VideoStream]"], name: str
 ) -> Timeline:
-    tick = float(track.time_base or 1 / av.time_base)
+    base = track.time_base or Fraction(1, av.time_base)
+    tick = float(base)
     usual_step = max(1, round(1 / (float(track.guessed_rate or _DEFAULT_RATE) * tick)))
     stamps, steps, shown, entries = array("q"), array("q"), array("b"), [0]
     shift, last_dts, has_stamps = 0, None, False
@@ -59,7 +61,8 @@ def read_timeline(
     frame_stamps, first_packets = np.unique(all_stamps[is_shown], return_index=True)
     if not len(frame_stamps):
         raise damaged(name, "no frames")
-    times = (frame_stamps - frame_stamps[0]) * tick
+    # Rounded once, so that at a steady rate they equal index / rate to the bit.
+    times = (frame_stamps - frame_stamps[0]) * float(base.numerator) / base.denominator
     duration = float(times[-1] + np.asarray(steps)[is_shown][first_packets[-1]] * tick)
     limits.check_duration(name, duration)
     frame_of_packet = frame_stamps.searchsorted(all_stamps)
