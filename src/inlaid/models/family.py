@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, Protocol, runtime_checkable
 
 from torch import Tensor
 
@@ -21,6 +21,14 @@ class Encoder(Protocol):
     def __call__(self, payload: Any, /) -> Encoding:
         """A span's rows, `[length, width]`. Each further `width` of columns is added to the
         output of one more decoder layer."""
+
+
+@runtime_checkable
+class ElasticEncoder(Protocol):
+    """An `Encoder` whose largest span may be longer than a context that memory has cut short."""
+
+    def working_bytes_within(self, tokens: int, /) -> int:
+        """For the largest span of at most `tokens`."""
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,14 @@
 """Divides a memory budget between weights, working space and caches, before anything is loaded."""
 
 import re
+from bisect import bisect_left
 from dataclasses import dataclass
 
 import torch
 
 from inlaid.errors import InputError
 from inlaid.models import Model
+from inlaid.models.family import ElasticEncoder
 from inlaid.ops import PAGE_TOKENS, pages_for
 from inlaid.runtime.machine import available_memory
 from inlaid.runtime.scheduler import MAX_RUNNING, STEP_TOKENS
@@ -47,9 +49,24 @@ def plan_memory(model: Model, weights: int, memory: int | str | None) -> MemoryP
     """If the model does not fit, the plan is the least that it would need."""
     decoder = model.decoder
     budget = _default_budget(decoder.ops.device) if memory is None else parse_size(memory)
+
+    def plan(span: int) -> MemoryPlan:
+        return _divide(model, weights, budget, span, fill=memory is not None)
+
+    # No span is longer than the context, so working space for a longer one would be wasted.
+    spans = range(decoder.config.context)
+    return plan(bisect_left(spans, True, key=lambda span: plan(span).context <= span))
+
+
+def _divide(model: Model, weights: int, budget: int, span: int, fill: bool) -> MemoryPlan:
+    """With room to encode `span` tokens at once."""
+    decoder = model.decoder
+    encodes = [
+        e.working_bytes_within(span) if isinstance(e, ElasticEncoder) else e.working_bytes
+        for e in model.encoders.values()
+    ]
     # An encode pauses while the decoder steps, so both hold their activations at once.
-    working = decoder.working_bytes(STEP_TOKENS, MAX_RUNNING)
-    working += max((encoder.working_bytes for encoder in model.encoders.values()), default=0)
+    working = decoder.working_bytes(STEP_TOKENS, MAX_RUNNING) + max(encodes, default=0)
 
     spare = max(0, budget - weights - working)
     media_cache = min(MEDIA_CACHE_BYTES, spare // 8) if model.encoders else 0
@@ -67,7 +84,7 @@ def plan_memory(model: Model, weights: int, memory: int | str | None) -> MemoryP
     encoder_page = PAGE_TOKENS * decoder.config.width * 4 if model.encoders else 0
     context = decoder.config.context
     pages = (spare - media_cache - sizes[sequences]) // max(1, kv_page + encoder_page)
-    most = max(context, DEFAULT_CACHE_TOKENS) if memory is None else MAX_RUNNING * context
+    most = MAX_RUNNING * context if fill else max(context, DEFAULT_CACHE_TOKENS)
     pages = max(min(pages, pages_for(most)), pages_for(min(context, MIN_CACHE_TOKENS)))
     return MemoryPlan(
         budget=budget,
