@@ -1,0 +1,63 @@
+"""Qwen3-VL: a tower that sees pictures at their own size, and feeds several layers of a Qwen3."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import torch
+
+from inlaid.layers.decoder import Decoder, DecoderConfig
+from inlaid.layers.rotary import rotary_from_config
+from inlaid.models.family import Family, Model
+from inlaid.models.llama import decoder_config
+from inlaid.models.qwen3_vl.processor import OPTION_NAMES, CanvasProcessor
+from inlaid.models.qwen3_vl.tower import Merger, Tower, TowerConfig, rename_block
+from inlaid.ops import Precision
+from inlaid.weights import Checkpoint, Weights
+
+# Where they are not Qwen3's.
+TEXT_DEFAULTS = {"max_position_embeddings": 128_000, "rope_theta": 500_000.0}
+
+
+class Qwen3Vl(Family):
+    precisions: ClassVar[Mapping[str, Precision]] = {"decoder": "int8", "encoder": "bf16"}
+    option_names = OPTION_NAMES
+    processor: CanvasProcessor
+
+    def __init__(self, checkpoint: Checkpoint, processor_options: Mapping[str, Any]) -> None:
+        super().__init__(checkpoint, processor_options)
+        config = checkpoint.config
+        vision = config["vision_config"]
+        self.text = text_config(config)
+        self.vision = TowerConfig.read(vision)
+        self.deepstack_blocks = list(vision.get("deepstack_visual_indexes", (8, 16, 24)))
+        self.processor = CanvasProcessor(checkpoint, self.vision, processor_options)
+        if (width := vision.get("out_hidden_size", self.text.width)) != self.text.width:
+            raise ValueError(f"out_hidden_size is {width}, but the text is {self.text.width} wide")
+
+    def build(self, weights: Weights) -> Model:
+        visual, width = weights.part("encoder").at("model.visual"), self.text.width
+        deepstack = {
+            block: Merger(visual.at(f"deepstack_merger_list.{i}"), self.vision, width, joint=True)
+            for i, block in enumerate(self.deepstack_blocks)
+        }
+        merger = Merger(visual.at("merger"), self.vision, width)
+        tower = Tower(visual, self.vision, self.processor.longest_span, merger, deepstack)
+        decoder = Decoder(weights.part("decoder"), self.text, body="model.language_model")
+        return Model(decoder, {"image": tower, "video": tower})
+
+    def rename(self, name: str) -> str | None:
+        return super().rename(rename_block(name))
+
+
+def text_config(config: Mapping[str, Any]) -> DecoderConfig:
+    text = TEXT_DEFAULTS | config["text_config"]
+    plain = decoder_config(text, "qwen3")
+    rotary = rotary_from_config(text, plain.attention[0].head_size)
+    rope = text.get("rope_scaling") or text.get("rope_parameters") or {}
+    # Frequencies follow time, row, column, time... until rows and columns have had their share.
+    _, rows, columns = rope.get("mrope_section", (24, 20, 20))
+    axes = torch.zeros(len(rotary.frequencies), dtype=torch.long)
+    axes[1 : 3 * rows : 3], axes[2 : 3 * columns : 3] = 1, 2
+    tied = plain.tied_head or config.get("tie_word_embeddings", False)
+    return replace(plain, positional=replace(rotary, axes=axes), tied_head=tied)

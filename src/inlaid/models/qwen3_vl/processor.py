@@ -1,0 +1,172 @@
+"""Fits pictures to the grid, and picks and pairs a video's frames, as the reference does."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any
+
+import numpy as np
+from PIL import Image as Pillow
+
+from inlaid.media import Clip, Image, Media, Video, load_image, open_video
+from inlaid.models.family import processor_settings
+from inlaid.models.grid import Canvas, fit_to_grid, nearest_frames, with_grid_positions
+from inlaid.models.pixels import Normalization, Pixels
+from inlaid.models.qwen3_vl.tower import TowerConfig
+from inlaid.prompt import Placeholder, Processor, Prompt, Span
+from inlaid.weights import Checkpoint
+
+OPTION_NAMES = (
+    "size",
+    "min_pixels",
+    "max_pixels",
+    "resample",
+    "image_mean",
+    "image_std",
+    "fps",
+    "num_frames",
+    "min_frames",
+    "max_frames",
+    "cap_pixels_per_frame",
+    "max_video_tokens",
+)
+START, END = "<|vision_start|>", "<|vision_end|>"
+# Areas in tokens. For a checkpoint that names no limits, the published ones.
+DEFAULT_AREAS = {"image": (64, 16_384), "video": (4, 24_576)}
+LOW_DETAIL_AREA = 256
+EDGES = {"shortest_edge", "longest_edge"}  # The keys of `size`, which hold areas too.
+
+Size = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Sizing:
+    unit: int  # The side of a token, in pixels.
+    least: float  # The area in pixels, of a picture or of all a video's frames.
+    most: float
+    resample: Pillow.Resampling
+    normalization: Normalization
+
+    @classmethod
+    def read(
+        cls, kind: str, stored: Mapping[str, Any], options: Mapping[str, Any], unit: int
+    ) -> "Sizing":
+        least, most = (float(tokens * unit**2) for tokens in DEFAULT_AREAS[kind])
+        for given in (stored, options):
+            size = given.get("size") or {}
+            if not isinstance(size, Mapping) or (given is options and size.keys() - EDGES):
+                raise ValueError(
+                    f"size must be areas, like {{'shortest_edge': {least:.0f}, "
+                    f"'longest_edge': {most:.0f}}}, not {size!r}"
+                )
+            least = _positive(size, "shortest_edge", least)
+            most = _positive(size, "longest_edge", most)
+            if kind == "image":
+                least = _positive(given, "min_pixels", least)
+                most = _positive(given, "max_pixels", most)
+        settings = {**stored, **options}
+        resample = Pillow.Resampling(settings.get("resample", Pillow.Resampling.BICUBIC))
+        return cls(unit, min(least, most), most, resample, Normalization.read(settings))
+
+    @property
+    def largest_area(self) -> float:
+        """In tokens. What grows to `least` is rounded up, which can double a narrow picture."""
+        return max(self.most, 2 * self.least) / self.unit**2
+
+    def fit(self, size: Size, limit: float, frames: int = 1) -> Size:
+        """`limit` is the caller's own on the area of each frame, and overrules `least`."""
+        fitted = fit_to_grid(size, self.unit, self.least, self.most, frames)
+        if math.prod(fitted) <= limit:
+            return fitted
+        return fit_to_grid(size, self.unit, 0, limit)
+
+    def pixels(self, picture: Pillow.Image, size: Size) -> Pixels:
+        return Pixels(np.array(picture.resize(size, self.resample)), self.normalization)
+
+
+class CanvasProcessor(Processor):
+    def __init__(
+        self, checkpoint: Checkpoint, tower: TowerConfig, options: Mapping[str, Any]
+    ) -> None:
+        config = checkpoint.config
+        self.placeholders = {
+            "image": Placeholder("<|image_pad|>", config.get("image_token_id", 151_655)),
+            "video": Placeholder(
+                "<|video_pad|>", config.get("video_token_id", 151_656), wrapper=(START, END)
+            ),
+        }
+        self._tower = tower
+        unit = tower.patch_size * tower.merge
+        self._image, self._video = (
+            Sizing.read(kind, processor_settings(checkpoint, kind), options, unit)
+            for kind in ("image", "video")
+        )
+        self.longest_span = math.ceil(
+            max(self._image.largest_area, self._video.largest_area / tower.patch_frames)
+        )
+
+        video = processor_settings(checkpoint, "video") | dict(options)
+        self._fps = _positive(video, "fps", 2)
+        self._num_frames = int(_positive(video, "num_frames", 0))
+        self._min_frames = int(_positive(video, "min_frames", 4))
+        self._max_frames = int(_positive(video, "max_frames", 768))
+        frame_area = _positive(video, "max_video_tokens", 768) * unit**2
+        self._frame_area = frame_area if video.get("cap_pixels_per_frame") else None
+
+    def expand(self, item: Media) -> Iterator[str | Span]:
+        if isinstance(item, Video):
+            return self._expand_video(item)
+        assert isinstance(item, Image)
+        return self._expand_image(item)
+
+    def annotate(self, prompt: Prompt) -> Prompt:
+        return with_grid_positions(prompt)
+
+    def _expand_image(self, item: Image) -> Iterator[str | Span]:
+        sizing, picture, limit = self._image, load_image(item), item.max_pixels or math.inf
+        if item.detail == "low":
+            limit = min(limit, LOW_DETAIL_AREA * sizing.unit**2)
+        yield self._span("image", [sizing.pixels(picture, sizing.fit(picture.size, limit))])
+
+    def _expand_video(self, item: Video) -> Iterator[str | Span]:
+        """Each group of frames is a picture of its own. Only the text before it tells its time."""
+        with open_video(item) as clip:
+            indices = self._sample(clip, item)
+            frames, size = clip.frames(indices), None
+            while group := list(islice(frames, self._tower.patch_frames)):
+                size = size or self._frame_size(group[0].image.size, len(indices), item)
+                yield f"<{(group[0].time + group[-1].time) / 2:.1f} seconds>{START}"
+                yield self._span("video", [self._video.pixels(f.image, size) for f in group])
+                yield END
+
+    def _sample(self, clip: Clip, item: Video) -> list[int]:
+        total, count = len(clip.times), self._num_frames
+        if item.fps or not count:
+            # Frames at just the rate that is asked for must not lose one to rounding.
+            wanted = clip.duration * (item.fps or self._fps) + 1e-6
+            count = int(min(max(wanted, self._min_frames), item.max_frames or self._max_frames))
+            count = min(count, total)
+        count = max(1, min(count, item.max_frames or count))
+        return nearest_frames(clip, np.linspace(0, total - 1, count).round())
+
+    def _frame_size(self, size: Size, count: int, item: Video) -> Size:
+        sizing, depth = self._video, self._tower.patch_frames
+        if min(size) < sizing.unit:
+            scale = sizing.unit / min(size)
+            size = int(size[0] * scale), int(size[1] * scale)
+        if self._frame_area:
+            share = max(min(self._frame_area, sizing.most // count), int(1.05 * sizing.least))
+            sizing = replace(sizing, most=share * count)
+        return sizing.fit(size, item.max_pixels or math.inf, frames=count + -count % depth)
+
+    def _span(self, modality: str, frames: Sequence[Pixels]) -> Span:
+        return Canvas(frames, self._tower.patch_size, self._tower.merge).span(modality)
+
+
+def _positive(settings: Mapping[str, Any], name: str, default: float) -> float:
+    if (value := settings.get(name)) is None:
+        return default
+    if not (isinstance(value, int | float) and 0 < value < math.inf):
+        raise ValueError(f"{name} must be a positive number, not {value!r}")
+    return value

@@ -1,0 +1,151 @@
+"""From a canvas to its rows in the prompt. The caller says where the tower and mergers are kept."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import interpolate
+
+from inlaid.layers.activations import activation_named
+from inlaid.layers.encoder import SLICE_ROWS, EncoderConfig, EncoderStack, Encoding
+from inlaid.models.grid import Canvas
+from inlaid.weights import Weights
+
+EPS = 1e-6
+# A block's stored names, and the encoder stack's.
+BLOCK_NAMES = {
+    "norm1": "layer_norm1",
+    "norm2": "layer_norm2",
+    "attn.qkv": "self_attn.qkv",
+    "attn.proj": "self_attn.out_proj",
+    "mlp.linear_fc1": "mlp.fc1",
+    "mlp.linear_fc2": "mlp.fc2",
+}
+
+
+def rename_block(name: str) -> str:
+    return re.sub(
+        r"(\bblocks\.\d+\.)(.+)(?=\.\w+$)", lambda m: m[1] + BLOCK_NAMES.get(m[2], m[2]), name
+    )
+
+
+@dataclass(frozen=True)
+class TowerConfig:
+    encoder: EncoderConfig
+    patch_size: int
+    patch_frames: int  # A patch is this many frames deep.
+    merge: int  # Squares of this many patches a side become one token.
+    table_side: int  # Of the square of learned positions.
+    rotary_base: float
+
+    @classmethod
+    def read(cls, vision: Mapping[str, Any]) -> "TowerConfig":
+        encoder = EncoderConfig(
+            width=vision.get("hidden_size", 1152),
+            mlp_width=vision.get("intermediate_size", 4304),
+            layers=vision.get("depth", 27),
+            heads=vision.get("num_heads", 16),
+            eps=EPS,
+            activation=activation_named(vision.get("hidden_act", "gelu_pytorch_tanh")),
+            fused_qkv=True,
+        )
+        if (size := encoder.width // encoder.heads) % 4:
+            raise ValueError(f"the tower's heads are {size} wide, which is not a multiple of 4")
+        if (channels := vision.get("in_channels", 3)) != 3:
+            raise ValueError(f"in_channels is {channels}; only RGB is supported")
+        return cls(
+            encoder,
+            patch_size=vision.get("patch_size", 16),
+            patch_frames=vision.get("temporal_patch_size", 2),
+            merge=vision.get("spatial_merge_size", 2),
+            table_side=math.isqrt(vision.get("num_position_embeddings", 2304)),
+            rotary_base=(vision.get("rope_parameters") or {}).get("rope_theta", 10_000.0),
+        )
+
+
+class Merger:
+    """Makes a token of each square of patches, which are normalised one by one unless `joint`."""
+
+    def __init__(
+        self, weights: Weights, config: TowerConfig, width: int, joint: bool = False
+    ) -> None:
+        self.ops = weights.ops
+        self.width = width
+        joined = config.encoder.width * config.merge**2
+        self.norm = weights.layer_norm("norm", joined if joint else config.encoder.width, EPS)
+        self.up = weights.unquantized().linear({"linear_fc1": joined}, joined, bias=True)
+        self.down = weights.unquantized().linear({"linear_fc2": width}, joined, bias=True)
+
+    def __call__(self, patches: Tensor) -> Tensor:
+        x = self.ops.norm(patches.view(-1, len(self.norm.weight)), self.norm)
+        return self.ops.mlp(x.view(-1, self.up.inputs), self.up, self.down, activation="gelu")
+
+
+class Tower:
+    def __init__(
+        self,
+        weights: Weights,
+        config: TowerConfig,
+        longest_span: int,
+        merger: Merger,
+        deepstack: Mapping[int, Merger],
+    ) -> None:
+        """`deepstack` has a merger for each block whose output goes to a decoder layer."""
+        self.ops = weights.ops
+        self.config = config
+        self.longest_span = longest_span
+        width, patch = config.encoder.width, config.patch_size
+        self.patches = weights.unquantized().linear(
+            {"patch_embed.proj": width}, 3, config.patch_frames, patch, patch, bias=True
+        )
+        self.positions = weights.tensor("pos_embed.weight", config.table_side**2, width)
+        self.stack = EncoderStack(weights.at("blocks"), config.encoder)
+        self.merger = merger
+        self.deepstack = {i: deepstack[i] for i in range(config.encoder.layers) if i in deepstack}
+        self.working_bytes = self.working_bytes_within(longest_span)
+
+    def working_bytes_within(self, tokens: int) -> int:
+        tokens = min(tokens, self.longest_span)
+        patches, taps = tokens * self.config.merge**2, len(self.deepstack)
+        tapped = taps * patches * self.config.encoder.width
+        rows = 2 * (1 + taps) * tokens * self.merger.width  # The encoder cache takes a copy.
+        return self.stack.working_bytes(patches) + 4 * (tapped + rows)
+
+    def __call__(self, canvas: Canvas) -> Encoding:
+        tapped: list[tuple[Merger, Tensor]] = []
+
+        def tap(block: int, parts: Sequence[Tensor]) -> None:
+            if block in self.deepstack:
+                tapped.append((self.deepstack[block], torch.cat(list(parts))))
+
+        x = yield from self._embed(canvas)
+        rotation = canvas.rotation(self.stack.heads.size, x.device, self.config.rotary_base)
+        x = yield from self.stack(x, [len(x)], rotation, tap)
+
+        square = self.config.merge**2
+        rows = x.new_empty(len(x) // square, 1 + len(tapped), self.merger.width)
+        step = max(1, SLICE_ROWS // square)
+        for level, (merger, patches) in enumerate([(self.merger, x), *tapped]):
+            for target, part in zip(rows.split(step), patches.split(step * square), strict=True):
+                target[:, level] = merger(part)
+                yield
+        return rows.flatten(1)
+
+    def _embed(self, canvas: Canvas) -> Encoding:
+        side = self.config.table_side
+        table = self.positions.view(1, side, side, -1).permute(0, 3, 1, 2)
+        stretched = interpolate(table, canvas.grid, mode="bilinear", align_corners=True)
+        x = canvas.in_token_order(stretched[0].permute(1, 2, 0).contiguous())
+        frames = canvas.patches(self.ops.device)
+        frames += frames[-1:] * (self.config.patch_frames - len(frames))  # The last one lingers.
+        for first in range(0, len(x), SLICE_ROWS):
+            rows = slice(first, first + SLICE_ROWS)
+            # [patches, channel, frame, pixels]
+            patches = torch.stack([frame[rows].unflatten(1, (3, -1)) for frame in frames], dim=2)
+            x[rows] = self.ops.linear(patches.flatten(1), self.patches, residual=x[rows])
+            yield
+        return x
