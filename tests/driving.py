@@ -4,9 +4,12 @@ import threading
 from contextlib import contextmanager
 from queue import SimpleQueue
 
+import numpy as np
+
 from inlaid import InlaidError
 from inlaid.prompt import Tools
 from inlaid.runtime.request import Request
+from tests import tiny
 
 
 @contextmanager
@@ -45,3 +48,14 @@ def is_idle(engine):
         scheduler = worker.scheduler
         pools = scheduler.pool, scheduler.windows.pool
         return not scheduler.running and all(pool.available == pool.size for pool in pools)
+
+
+def dictated(engine, text, tools, **sampling):
+    """The reply of a model that wants to write `text`, and then to end."""
+    request = Request(engine._service.chat("hi", tools, None, sampling))
+    wishes = iter(engine._service.tokenizer.encode(text))
+    while True:
+        logits = np.zeros(engine._service.blueprint.choices, np.float32)
+        logits[next(wishes, tiny.END)] = 9
+        if reply := request.step(logits).reply:
+            return reply

@@ -2,7 +2,6 @@
 
 import json
 
-import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -10,8 +9,8 @@ from hypothesis import strategies as st
 from inlaid import Engine, InlaidError
 from inlaid.prompt import Dialect, read_tools
 from inlaid.runtime.answer import AnswerParser
-from inlaid.runtime.request import Request
 from tests import tiny
+from tests.driving import dictated
 
 UNIT = {"$defs": {"u": {"enum": ["c", "f"]}}, "properties": {"unit": {"$ref": "#/$defs/u"}}}
 UNIT |= {"type": "object", "required": ["unit"], "additionalProperties": False}
@@ -32,6 +31,7 @@ CALL = '{"name": "oven", "arguments": {"unit": "</tool_call>"}}'
         (HERMES, '<tool_call>{"name": "sink"}</tool_call>', "", None, 0),
         (HERMES, '<tool_call>{"name": "oven", "argu', "", None, 0),
         (GRANITE, f"<|tool_call|>[{CALL}, {CALL}]", "", "", 2),
+        (GRANITE, f"<tool_call>[{CALL}]", "", "", 1),
         (LLAMA, CALL.replace("arguments", "parameters"), "", "", 1),
         (LLAMA, 'Say {"name": "Ann"} then', "", None, 0),
     ],
@@ -55,17 +55,6 @@ def open_with(llama_copy):
         return Engine(llama_copy, device="cpu")
 
     return open_engine
-
-
-def dictated(engine, text, tools, **sampling):
-    """The reply of a model that wants to write `text`, and then to end."""
-    request = Request(engine._service.chat("hi", tools, None, sampling))
-    wishes = iter(engine._service.tokenizer.encode(text))
-    while True:
-        logits = np.zeros(tiny.VOCAB, np.float32)
-        logits[next(wishes, tiny.END)] = 9
-        if reply := request.step(logits).reply:
-            return reply
 
 
 @pytest.mark.parametrize("template", [HERMES, GRANITE, LLAMA, tiny.STRING_TEMPLATE])
@@ -92,9 +81,11 @@ def test_markers_that_are_control_tokens_are_seen(open_with):
     assert (reply.reasoning, reply.text, len(reply.tool_calls)) == ("Hm", "", 1)
 
 
-def test_a_schema_binds_only_once_thinking_is_over(open_with):
-    with open_with(tiny.STRING_TEMPLATE + "<think>\n") as engine:
-        reply = dictated(engine, "Let me see.</think>Nonsense", read_tools(None, None), schema=UNIT)
+@pytest.mark.parametrize(("prompted", "own"), [("<think>\n", ""), ("{# <think> #}", "<think>")])
+def test_a_schema_binds_only_once_thinking_is_over(open_with, prompted, own):
+    with open_with(tiny.STRING_TEMPLATE + prompted) as engine:
+        written = own + "Let me see.</think>\n\nNonsense"
+        reply = dictated(engine, written, read_tools(None, None), schema=UNIT)
     assert reply.reasoning == "Let me see."
     assert json.loads(reply.text)["unit"] in "cf"
 

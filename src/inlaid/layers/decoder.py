@@ -40,6 +40,8 @@ class DecoderConfig:
     activation: Activation = "silu"
     mlp_bias: bool = False
     tied_head: bool = False
+    unpadded_vocab_size: int | None = None  # Later tokens are never produced.
+    embedding_norm: bool = False
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
@@ -91,6 +93,7 @@ class Layer:
         self.ops = weights.ops
         self.attention = attention = config.attention[index]
         self.heads = Heads(attention.kv_heads, attention.head_size, unquantized(weights.precision))
+        self.scale = attention.scale or attention.head_size**-0.5
         self.window = attention.window or 0
         self.page_bytes = 0 if attention.window else self.heads.page_bytes
         self.window_page_bytes = self.heads.page_bytes if attention.window else 0
@@ -138,7 +141,6 @@ class Block(Layer):
         )
         self.q_norm = own.rms_norm("q_norm", size, eps) if attention.qk_norm else None
         self.k_norm = own.rms_norm("k_norm", size, eps) if attention.qk_norm else None
-        self.scale = attention.scale or size**-0.5
         self.mlp = mlp(weights, config, index)
         self.working_floats += self.mlp.working_floats
 
@@ -159,29 +161,35 @@ class Decoder:
         config: DecoderConfig,
         body: str = "model",
         layer: Callable[[Weights, DecoderConfig, int], Layer] = Block,
+        embedding: str = "embed_tokens",
+        head: str = "lm_head",
     ) -> None:
         """`body` is the prefix of every tensor but the head."""
         self.ops = weights.ops
         self.config = config
         own = weights.at(body)
-        self.embeddings = own.table("embed_tokens", config.vocab_size, config.width)
+        self.embeddings = own.table(embedding, config.vocab_size, config.width)
+        self.embedding_norm = (
+            own.rms_norm("embed_norm", config.width, config.eps) if config.embedding_norm else None
+        )
         self.layers = [
             layer(own.at(f"layers.{i}"), config, i) for i in range(len(config.attention))
         ]
         self.window = max(layer.window for layer in self.layers)
         self.norm = own.rms_norm("norm", config.width, config.eps)
         if config.tied_head:
-            weights.tie("lm_head.weight", f"{body}.embed_tokens.weight")
-        self.head = weights.linear(
-            {"lm_head": config.vocab_size}, config.width, scale=config.logit_scale
-        )
+            weights.tie(f"{head}.weight", f"{body}.{embedding}.weight")
+        used = min(config.unpadded_vocab_size or config.vocab_size, config.vocab_size)
+        rows = weights.padded(f"{head}.weight", used, config.vocab_size, config.width)
+        self.head = weights.pack(rows * config.logit_scale)
 
     def working_bytes(self, tokens: int, outputs: int) -> int:
         widest = max(layer.working_floats for layer in self.layers)
-        return 4 * (tokens * widest + outputs * self.config.vocab_size)
+        return 4 * (tokens * widest + outputs * self.head.outputs)
 
     def embed(self, token_ids: Tensor) -> Tensor:
-        return self.embeddings.index_select(0, token_ids).float() * self.config.embedding_scale
+        rows = self.embeddings.index_select(0, token_ids).float() * self.config.embedding_scale
+        return self.ops.norm(rows, self.embedding_norm) if self.embedding_norm else rows
 
     def __call__(self, batch: Batch) -> Tensor:
         """The logits of `batch.outputs`."""
@@ -193,5 +201,5 @@ class Decoder:
         if batch.outputs is not None:
             x = x[batch.outputs]
         if not len(x):
-            return x.new_empty(0, self.config.vocab_size)
+            return x.new_empty(0, self.head.outputs)
         return self.ops.linear(x, self.head, norm=self.norm)

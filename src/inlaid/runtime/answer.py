@@ -25,7 +25,7 @@ class AnswerParser:
     def __init__(self, dialect: Dialect, tools: Tools, thinking: bool) -> None:
         self._dialect = dialect
         self._names = [tool["function"]["name"] for tool in tools.allowed]
-        self._call = ""
+        self._opening = self._call = ""
         self._trim = thinking  # White space after a marker belongs to the markup.
         self.calls = 0
         self._enter("thinking" if thinking else "opening")
@@ -39,6 +39,10 @@ class AnswerParser:
         """What has been written of a call that is under way."""
         return self._call + self._scanner.held if self._section == "call" else None
 
+    def awaits(self, marker: str) -> bool:
+        is_late_thinking = self._section == "text" and marker != self._dialect.call[0]
+        return marker in self._scanner.markers and not is_late_thinking
+
     def add(self, text: str, last: bool = False) -> Sorted:
         out = Sorted()
         while True:
@@ -51,18 +55,18 @@ class AnswerParser:
         if last:
             self._take(self._scanner.held, out)
             if self._section == "call" and not self._close_call(out):
-                out.text += (
-                    "" if self._dialect.call_is_bare else self._dialect.call[0]
-                ) + self._call
+                out.text += self._opening + self._call
         return out
 
     def _enter(self, section: Section) -> None:
         thinking, call = self._dialect.thinking or ("", ""), self._dialect.call
-        may_call = call[0] if self._names else ""
+        heads = ["", *self._names] if self._dialect.call_is_named else [""]
+        openings = [head + call[0] for head in heads] + [self._dialect.stray_opening]
+        self._openings = openings = openings if self._names else []
         ends = {
-            "opening": [thinking[0], may_call],
+            "opening": [thinking[0], *openings],
             "thinking": [thinking[1]],
-            "text": [may_call],
+            "text": openings,
             "call": [call[1]],
         }
         self._section = section
@@ -94,7 +98,8 @@ class AnswerParser:
             else:  # The marker may stand inside one of the call's strings.
                 self._call += marker
                 self._enter("call")
-        elif marker == dialect.call[0]:
+        elif marker in self._openings:
+            self._opening = "" if dialect.call_is_bare else marker
             self._call = marker if dialect.call_is_bare else ""
             self._enter("call")
         elif self._section == "opening":

@@ -37,7 +37,7 @@ class Blueprint:
         try:
             self.family = family(self.checkpoint, processor_options or {})
             outline, self.manifest = survey(self.family.build, self.ops, self.precisions)
-            self.config = outline.decoder.config
+            self.config, self.choices = outline.decoder.config, outline.decoder.head.outputs
             self.plan = plan_memory(outline, self.manifest.nbytes, memory)
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
             cause = f"{error} is missing" if isinstance(error, KeyError) else one_line(error)

@@ -92,7 +92,7 @@ class Vocabulary:
 
         # Each schema is a rule of its own, so that its references resolve within it.
         schemas = [] if schema is None or tools.required else [schema]
-        choices = ["json_0"] * len(schemas)
+        choices = [f"{self._literal(dialect.text_opening)} json_0"] * len(schemas)
         for function in (tool["function"] for tool in tools.allowed):
             rule = self._call_rule(function["name"], f"json_{len(schemas)}", dialect, opened=free)
             parameters = function.get("parameters") or {"additionalProperties": False}
@@ -118,6 +118,8 @@ class Vocabulary:
         if dialect.call_is_bare:
             return body
         opening, closing = map(self._literal, dialect.call)
+        if dialect.call_is_named:
+            opening = f"{json.dumps(name)} {opening}"
         ending = f"{LINE_BREAK} {closing}" if closing else ""
         return " ".join(["" if opened else opening, LINE_BREAK, body, ending])
 

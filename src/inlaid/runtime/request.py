@@ -4,6 +4,8 @@ import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 
+import numpy as np
+
 from inlaid import progress
 from inlaid.errors import InlaidError
 from inlaid.prompt import ROWS, Dialect, Prompt, Tokenizer, Tools
@@ -58,8 +60,14 @@ class Request:
             i: m for i, m in ids.items() if i is not None and not job.tokenizer.decode([i])
         }
         tail = job.tokenizer.decode(prompt.token_ids[-8:], keep_controls=True).rstrip()
-        thinking = dialect.thinking is not None and tail.endswith(dialect.thinking[0])
-        self._parser = AnswerParser(dialect, job.tools, thinking)
+        opening, closing = dialect.thinking or ("", "")
+        self._parser = AnswerParser(dialect, job.tools, bool(opening) and tail.endswith(opening))
+        # The grammar lets the token that opens thinking pass, and then the one that follows it.
+        opening_id = None if tail.endswith(closing) else job.tokenizer.id_of(opening)
+        self._exempt = [] if opening_id is None else [opening_id]
+        self._after_thinking = (
+            job.tokenizer.encode(dialect.after_thinking)[:1] if job.grammar else []
+        )
 
         self._deltas: list[Delta] = []
         self._timings = {"prepared": time.perf_counter() - job.started}
@@ -67,19 +75,18 @@ class Request:
     def step(self, logits: Logits) -> Delta:
         """Choose the next token, and append it to the sequence."""
         job, sampling = self._job, self._job.sampling
-        grammar = None if self._parser.is_thinking else self._grammar
-        token = self._sampler(logits, grammar.allowed() if grammar else None)
+        token = self._choose(logits)
         self.sequence.token_ids.append(token)
         self._timings.setdefault("first_token", time.perf_counter() - job.started)
         count = len(self._deltas) + 1
 
         is_end = token in job.eos_ids and not sampling.ignore_eos
         reason: FinishReason | None = "length" if count >= self._max_tokens else None
-        if grammar and grammar.advance(token):
-            self._grammar = None
         if is_end or (self._binds_whole and not self._grammar):
             reason = "stop"
-        text = "" if is_end else self._markers.get(token) or self._detokenizer.add(token)
+        text = "" if is_end else self._detokenizer.add(token)
+        if self._parser.awaits(marker := self._markers.get(token, "")):
+            text += marker
         if reason:
             text += self._detokenizer.pending()
         if count >= sampling.min_tokens:
@@ -106,6 +113,23 @@ class Request:
         )
         self._deltas.append(delta)
         return replace(delta, reply=self._reply(reason)) if reason else delta
+
+    def _choose(self, logits: Logits) -> int:
+        """A grammar leaves the model free to think first."""
+        grammar, exempt, self._exempt = self._grammar, self._exempt, []
+        if not grammar:
+            return self._sampler(logits)
+        if self._parser.is_thinking:
+            self._exempt = self._after_thinking
+            allowed = np.ones(len(logits), bool)
+            allowed[list(self._job.eos_ids)] = False  # What the grammar asks for is still owed.
+            return self._sampler(logits, allowed)
+        allowed = grammar.allowed()
+        allowed[exempt] = True
+        token = self._sampler(logits, allowed)
+        if token not in exempt and grammar.advance(token):
+            self._grammar = None
+        return token
 
     def _reply(self, reason: FinishReason) -> Reply:
         deltas, prompt_tokens = self._deltas, len(self.sequence.prompt.token_ids)

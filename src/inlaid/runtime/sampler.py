@@ -50,7 +50,7 @@ class Sampler:
     def _adjust(self, logits: Logits) -> Logits:
         sampling, scores = self._sampling, logits.copy()
         if (penalty := sampling.repetition_penalty) != 1:
-            seen = list(self._seen)
+            seen = [token for token in self._seen if token < len(scores)]
             scores[seen] *= np.where(scores[seen] > 0, 1 / penalty, penalty)
         if sampling.presence_penalty or sampling.frequency_penalty:
             counts = np.fromiter(self._counts.values(), np.float32)

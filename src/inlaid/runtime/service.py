@@ -46,7 +46,7 @@ class Service:
         )
         self._generation_config = checkpoint.read_json("generation_config.json")
         self._eos_ids = self._find_eos_ids()
-        self.vocabulary = Vocabulary(self.tokenizer, config.vocab_size, self._eos_ids)
+        self.vocabulary = Vocabulary(self.tokenizer, blueprint.choices, self._eos_ids)
         self.worker = Worker(blueprint.load(), plan, blueprint.threads)
 
     def chat(
@@ -60,7 +60,6 @@ class Service:
         if not isinstance(template_options, Mapping | None):
             raise InputError("template_options must be a dictionary")
         prompt = self.prompts.from_chat(conversation, template_options or {}, tools)
-        sampling = replace(sampling, stop=(*sampling.stop, *self.blueprint.family.stop_strings))
         return self._job(prompt, sampling, started, self.template.dialect, tools)
 
     def generate(
@@ -81,7 +80,9 @@ class Service:
         return self._job(built, sampling, started, Dialect(), Tools())
 
     def _sampling(self, keywords: Mapping[str, Any]) -> Sampling:
-        return read_sampling(keywords, self._generation_config, self.prompts.vocab_size)
+        sampling = read_sampling(keywords, self._generation_config, self.blueprint.choices)
+        endings = () if sampling.ignore_eos else self.blueprint.family.stop_strings
+        return replace(sampling, stop=(*sampling.stop, *endings))
 
     def _job(
         self, prompt: Prompt, sampling: Sampling, started: float, dialect: Dialect, tools: Tools
@@ -107,4 +108,6 @@ class Service:
         given = [source.get("eos_token_id") for source in sources] + [named]
         found: object = next((ids for ids in given if ids is not None), [])
         ids = found if isinstance(found, list) else [found]
-        return frozenset(i for i in ids if isinstance(i, int) and 0 <= i < self.prompts.vocab_size)
+        # A turn's end that is a control token leaves no text to stop at.
+        ids = [*ids, *map(self.tokenizer.id_of, self.blueprint.family.stop_strings)]
+        return frozenset(i for i in ids if isinstance(i, int) and 0 <= i < self.blueprint.choices)

@@ -33,18 +33,18 @@ class MarkerScanner:
     """Finds the first of some markers in text that arrives in pieces."""
 
     def __init__(self, markers: Sequence[str]) -> None:
-        self._markers = markers
+        self.markers = markers
         self.held = ""  # What may be the start of a marker; or, after a match, what followed it.
 
     def add(self, text: str) -> tuple[str, str | None]:
         """The text that is certain to come before any marker, and the marker if one was found."""
         text = self.held + text
-        hits = [(at + len(m), at, m) for m in self._markers if (at := text.find(m)) >= 0]
+        hits = [(at + len(m), at, m) for m in self.markers if (at := text.find(m)) >= 0]
         if hits:
             end, start, marker = min(hits)
             self.held = text[end:]
             return text[:start], marker
-        safe = min((_overlap_start(text, marker) for marker in self._markers), default=len(text))
+        safe = min((_overlap_start(text, marker) for marker in self.markers), default=len(text))
         self.held = text[safe:]
         return text[:safe], None
 

@@ -13,8 +13,8 @@ from inlaid.results import Reply
 from inlaid.runtime import delivery
 from inlaid.runtime.request import Job, Request
 from inlaid.runtime.worker import Worker
-from inlaid.server.errors import as_api_error, json_response
-from inlaid.server.gate import Record
+from inlaid.server.errors import json_response
+from inlaid.server.gate import Record, reported
 from inlaid.server.schemas import Generation
 from inlaid.server.shapes import Json, Shape
 
@@ -74,7 +74,7 @@ class Answer(Response):
         except InlaidError as error:
             if not begun:
                 raise
-            failure = as_api_error(error)
+            failure = reported(error)
             record.status = failure.status
             last = [failure.body]
         else:

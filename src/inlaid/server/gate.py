@@ -34,6 +34,16 @@ class Record:
     cached_tokens: int = 0
 
 
+def reported(error: Exception) -> ApiError:
+    """A fault of ours is logged by its stack, since its message could quote the request."""
+    if (failure := as_api_error(error)).status == 500:
+        cause = error.__cause__ or error
+        log.error(
+            "%s in\n%s", type(cause).__name__, "".join(traceback.format_tb(cause.__traceback__))
+        )
+    return failure
+
+
 class Gate:
     def __init__(self, app: ASGIApp, settings: Settings, metrics: Metrics) -> None:
         self._app = app
@@ -65,10 +75,7 @@ class Gate:
         except TimeoutError:
             record.status = CLIENT_LEFT
         except Exception as error:
-            if (failure := as_api_error(error)).status == 500:
-                # Without the message, which could quote the request.
-                frames = "".join(traceback.format_tb(error.__traceback__))
-                log.error("%s in\n%s", type(error).__name__, frames)
+            failure = reported(error)
             if not answering:
                 await failure.response()(scope, receive, send_in_time)
         finally:
@@ -116,7 +123,9 @@ class Gate:
                     if size > limit:
                         raise too_large
                     if values > MAX_JSON_VALUES:
-                        raise ApiError(413, f"the body holds over {MAX_JSON_VALUES:,} values")
+                        raise ApiError(
+                            413, f"the body holds over {MAX_JSON_VALUES:,} commas and brackets"
+                        )
                     if not message.get("more_body"):
                         return b"".join(chunks)
         except TimeoutError:

@@ -1,6 +1,8 @@
 """The server as a process: its socket, its log and its signals."""
 
+import ctypes
 import logging
+import platform
 import signal
 import socket
 from collections.abc import Callable
@@ -15,6 +17,7 @@ from inlaid.server.settings import Settings
 
 def run(settings: Settings, create: Callable[[Settings], FastAPI]) -> None:
     """Until SIGTERM or Ctrl-C, after which the requests under way are finished."""
+    _return_large_blocks()
     # Bound first, so that a taken port is reported at once; it listens only once the models are in.
     with _bind(settings.host, settings.port) as listener:
         app = create(settings)
@@ -39,6 +42,13 @@ def run(settings: Settings, create: Callable[[Settings], FastAPI]) -> None:
         address = f"[{host}]" if ":" in host else host
         log.info("Serving %s at http://%s:%d", ", ".join(settings.models), address, port)
         server.run([listener])
+
+
+def _return_large_blocks() -> None:
+    """glibc learns to keep freed blocks of a picture's size, in every thread that decodes."""
+    if platform.libc_ver()[0] == "glibc":
+        mmap_threshold = -3
+        ctypes.CDLL(None).mallopt(mmap_threshold, 256 << 10)
 
 
 def _bind(host: str, port: int) -> socket.socket:

@@ -32,6 +32,7 @@ class Manifest:
 
     shapes: dict[str, Shape] = field(default_factory=dict)
     fallbacks: dict[str, str] = field(default_factory=dict)  # Tied tensors, stored only once.
+    unpadded: dict[str, Shape] = field(default_factory=dict)  # Shapes that will do as well.
     nbytes: int = 0
 
 
@@ -69,6 +70,11 @@ class Weights:
             raise ValueError(f"{name} would have the shape {list(shape)}")
         self.manifest.shapes[name] = shape
         return Source(shape, lambda first, end: read(name, first, end) if read else iter(()))
+
+    def padded(self, name: str, used: int, *shape: int) -> Source:
+        """The first `used` rows of a tensor that may be stored without the rest."""
+        self.manifest.unpadded[self.prefix + name] = (used, *shape[1:])
+        return self.source(name, *shape).rows(0, used)
 
     def keep(self, source: Source, dtype: torch.dtype = torch.float32) -> Tensor:
         self.manifest.nbytes += prod(source.shape) * dtype.itemsize
@@ -176,7 +182,7 @@ def _match(
         "misshapen": [
             f"{tensor.name} is {list(tensor.shape)}, not {list(wanted[name])}"
             for name, tensor in stored.items()
-            if wanted.get(name, tensor.shape) != tensor.shape
+            if name in wanted and tensor.shape not in (wanted[name], manifest.unpadded.get(name))
         ],
         "not floating point": [
             f"{tensor.name} is {tensor.dtype}"

@@ -1,0 +1,55 @@
+"""Inkling: text, pictures and sound, through a decoder of experts with short convolutions."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, ClassVar
+
+from inlaid.errors import CheckpointError
+from inlaid.layers.decoder import Decoder
+from inlaid.models.family import Encoder, Family, Model
+from inlaid.models.inkling.config import InklingConfig
+from inlaid.models.inkling.layer import InklingLayer
+from inlaid.models.inkling.patches import patchify
+from inlaid.models.inkling.processor import OPTION_NAMES, InklingProcessor
+from inlaid.models.inkling.sound import dmel
+from inlaid.models.inkling.towers import PatchTower, SoundTower
+from inlaid.ops import Precision
+from inlaid.weights import Checkpoint, Weights
+
+__all__ = ["Inkling", "dmel", "patchify"]
+
+
+class Inkling(Family):
+    precisions: ClassVar[Mapping[str, Precision]] = {"decoder": "int8", "encoder": "bf16"}
+    option_names = OPTION_NAMES
+
+    def __init__(self, checkpoint: Checkpoint, processor_options: Mapping[str, Any]) -> None:
+        super().__init__(checkpoint, processor_options)
+        if checkpoint.find("hf_quant_config.json"):
+            raise CheckpointError(
+                f"model {checkpoint.name!r} is quantized (hf_quant_config.json), which is not "
+                "supported; use the bf16 checkpoint"
+            )
+        self.config = InklingConfig.read(checkpoint.config)
+        self.processor = InklingProcessor(checkpoint, self.config, processor_options)
+
+    def build(self, weights: Weights) -> Model:
+        config, towers = self.config, weights.part("encoder").at("model")
+        encoders: dict[str, Encoder] = {}
+        if config.vision:
+            encoders["image"] = PatchTower(towers.at("visual"), config.vision, config.decoder.width)
+        if config.audio:
+            encoders["audio"] = SoundTower(towers.at("audio"), config.audio, config.decoder.width)
+        decoder = Decoder(
+            weights.part("decoder"),
+            config.decoder,
+            body="model.llm",
+            layer=partial(InklingLayer, own=config),
+            embedding="embed",
+            head="model.llm.unembed",
+        )
+        return Model(decoder, encoders)
+
+    def rename(self, name: str) -> str | None:
+        unused = {"mtp": True, "visual": not self.config.vision, "audio": not self.config.audio}
+        return None if unused.get(name.removeprefix("model.").partition(".")[0]) else name

@@ -1,0 +1,145 @@
+"""Inkling's config, as published or as transformers saves it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from inlaid.layers.activations import activation_named
+from inlaid.layers.decoder import AttentionConfig, DecoderConfig
+
+DEFAULTS = {
+    "vocab_size": 201_024,
+    "hidden_size": 6144,
+    "num_hidden_layers": 66,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "swa_num_attention_heads": 64,
+    "swa_num_key_value_heads": 16,
+    "swa_head_dim": 128,
+    "sliding_window_size": 512,
+    "d_rel": 16,
+    "rel_extent": 1024,
+    "log_scaling_alpha": 0.1,
+    "max_position_embeddings": 131_072,
+    "rms_norm_eps": 1e-6,
+    "conv_kernel_size": 4,
+    "intermediate_size": 24_576,
+    "moe_intermediate_size": 3072,
+    "hidden_act": "silu",
+    "n_routed_experts": 256,
+    "num_experts_per_tok": 6,
+    "n_shared_experts": 2,
+    "route_scale": 8.0,
+    "logits_mup_width_multiplier": 24.0,
+}
+MAX_TAPS = 16
+
+
+@dataclass(frozen=True)
+class LogGain:
+    """Full layers sharpen their attention far into a sequence."""
+
+    floor: int | None
+    alpha: float
+
+    def __call__(self, positions: Tensor) -> tuple[Tensor]:
+        stretch = (positions + 1) / (self.floor or float("inf"))
+        return (1 + self.alpha * stretch.clamp(min=1).log(),)
+
+
+@dataclass(frozen=True)
+class VisionConfig:
+    patch_size: int
+    frames: int  # A still is repeated this often.
+    layers: int
+
+
+@dataclass(frozen=True)
+class AudioConfig:
+    mels: int
+    levels: int
+
+
+@dataclass(frozen=True)
+class InklingConfig:
+    decoder: DecoderConfig
+    dense: Sequence[bool]  # By layer.
+    expert_width: int
+    routed: int
+    chosen: int
+    shared: int
+    route_scale: float
+    taps: int
+    relative_width: int
+    relative_extent: int
+    vision: VisionConfig | None
+    audio: AudioConfig | None
+
+    @classmethod
+    def read(cls, config: Mapping[str, Any]) -> "InklingConfig":
+        text = DEFAULTS | config["text_config"]
+        layers = range(text["num_hidden_layers"])
+        # Published configs call the experts' width what transformers calls the dense layers'.
+        published = text.get("dense_intermediate_size")
+        sliding = text.get("local_layer_ids")
+        if kinds := text.get("layer_types"):
+            sliding = [i for i in layers if kinds[i] == "hybrid_sliding"]
+        elif sliding is None:
+            sliding = [i for i in layers if i % 6 != 5]
+        kinds, first_sparse = text.get("mlp_layer_types"), text.get("dense_mlp_idx", 0)
+        taps = text.get("sconv_kernel_size", text["conv_kernel_size"])
+        if not 2 <= taps <= MAX_TAPS:
+            raise ValueError(f"a convolution must have 2 to {MAX_TAPS} taps, not {taps}")
+
+        def attention(prefix: str, window: int | None) -> AttentionConfig:
+            heads, kv_heads, size = (
+                text[prefix + key]
+                for key in ("num_attention_heads", "num_key_value_heads", "head_dim")
+            )
+            return AttentionConfig(heads, kv_heads, size, window, scale=1 / size)
+
+        near, far = attention("swa_", text["sliding_window_size"]), attention("", None)
+        vision, audio = _tower(config, "vision_config"), _tower(config, "audio_config")
+        return cls(
+            decoder=DecoderConfig(
+                vocab_size=text["vocab_size"],
+                unpadded_vocab_size=text.get("unpadded_vocab_size"),
+                context=text.get("model_max_length", text["max_position_embeddings"]),
+                width=text["hidden_size"],
+                mlp_width=published or text["intermediate_size"],
+                attention=[near if i in sliding else far for i in layers],
+                positional=LogGain(text.get("log_scaling_n_floor"), text["log_scaling_alpha"]),
+                eps=text["rms_norm_eps"],
+                activation=activation_named(text["hidden_act"]),
+                embedding_norm=True,
+                logit_scale=1 / text["logits_mup_width_multiplier"],
+            ),
+            dense=[kinds[i] == "dense" if kinds else i < first_sparse for i in layers],
+            expert_width=text["intermediate_size" if published else "moe_intermediate_size"],
+            routed=text["n_routed_experts"],
+            chosen=text["num_experts_per_tok"],
+            shared=text["n_shared_experts"],
+            route_scale=text["route_scale"],
+            taps=taps,
+            relative_width=text["d_rel"],
+            relative_extent=text["rel_extent"],
+            vision=None
+            if vision is None
+            else VisionConfig(
+                vision.get("patch_size", 40),
+                vision.get("temporal_patch_size", 2),
+                vision.get("n_layers", vision.get("num_hidden_layers", 4)),
+            ),
+            audio=None
+            if audio is None
+            else AudioConfig(audio.get("n_mel_bins", 80), audio.get("mel_vocab_size", 16)),
+        )
+
+
+def _tower(config: Mapping[str, Any], name: str) -> Mapping[str, Any] | None:
+    """A null `decoder_dmodel` turns a tower off."""
+    own = config.get(name)
+    return None if own is None or own.get("decoder_dmodel", True) is None else own

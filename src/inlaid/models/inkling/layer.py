@@ -1,0 +1,128 @@
+"""Inkling's layer. It has no rotary: order comes from convolutions and a bias by distance."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from inlaid.layers.decoder import Batch, DecoderConfig, Layer
+from inlaid.layers.mixture import Bank
+from inlaid.models.inkling.config import InklingConfig
+from inlaid.ops import Cache, Experts, Matrix
+from inlaid.weights import Source, Weights
+
+
+class State(NamedTuple):
+    keys_and_values: Cache
+    convolutions: list[Tensor]
+
+
+class InklingLayer(Layer):
+    def __init__(
+        self, weights: Weights, config: DecoderConfig, index: int, own: InklingConfig
+    ) -> None:
+        super().__init__(weights, config, index)
+        attention, width, eps = self.attention, config.width, config.eps
+        attn, size = weights.at("attn"), attention.head_size
+        q, kv = attention.heads * size, attention.kv_heads * size
+        extent = attention.window or own.relative_extent
+        self.widths = [q, kv, kv]
+        self.activation = config.activation
+
+        self.norm = weights.rms_norm("attn_norm", width, eps)
+        self.qkv = attn.linear({"wq_du": q, "wk_dv": kv, "wv_dv": kv}, width)
+        self.q_norm, self.k_norm = (attn.rms_norm(f"{name}_norm", size, eps) for name in "qk")
+        self.relative = attn.linear({"wr_du": attention.heads * own.relative_width}, width)
+        profiles = attn.source("rel_logits_proj.proj", own.relative_width, extent)
+        self.profiles = attn.exact().pack(profiles.transposed())
+        self.out = attn.linear({"wo_ud": width}, q)
+        self.mlp_norm = weights.rms_norm("mlp_norm", width, eps)
+        self.mlp = (_dense if own.dense[index] else _sparse)(weights.at("mlp"), own)
+
+        channels = {"attn.k_sconv": kv, "attn.v_sconv": kv, "attn_sconv": width, "mlp_sconv": width}
+        self.filters = [  # [taps, channels]
+            weights.keep(
+                weights.source(f"{name}.weight", n, 1, own.taps).changed(_by_tap, own.taps, n)
+            )
+            for name, n in channels.items()
+        ]
+        self.window = max(self.window, own.taps)
+        self.window_page_bytes += 4 * (own.taps - 1) * sum(channels.values())
+        self.working_floats += attention.heads * extent
+        self.working_floats += (
+            self.mlp.working_floats if isinstance(self.mlp, Bank) else 2 * config.mlp_width
+        )
+
+    def new_cache(self, pages: int, window_pages: int) -> State:
+        states = [self.ops.new_state(window_pages, *taps.shape) for taps in self.filters]
+        return State(super().new_cache(pages, window_pages), states)
+
+    def __call__(self, x: Tensor, batch: Batch, state: State) -> Tensor:
+        ops, layout, cache, window = (
+            self.ops,
+            self.layout_of(batch),
+            state.keys_and_values,
+            self.attention.window,
+        )
+
+        def convolved(number: int, y: Tensor, residual: Tensor | None = None) -> Tensor:
+            past = state.convolutions[number]
+            return ops.convolve(y, self.filters[number], past, batch.window_layout, residual)
+
+        q, k, v = ops.linear(x, self.qkv, norm=self.norm).split_with_sizes(self.widths, dim=1)
+        ops.write_cache(
+            q,
+            convolved(0, k),
+            convolved(1, v),
+            cache,
+            layout,
+            q_norm=self.q_norm,
+            k_norm=self.k_norm,
+        )
+        by_head = ops.linear(x, self.relative, norm=self.norm).view(-1, self.profiles.inputs)
+        bias = ops.linear(by_head, self.profiles).view(len(x), -1)
+        gain = None if window else batch.positional[0]
+        mixed = ops.attend(q, cache, layout, scale=self.scale, window=window, bias=bias, gain=gain)
+        x = convolved(2, ops.linear(mixed, self.out), residual=x)
+
+        if isinstance(self.mlp, Bank):
+            y = self.mlp(ops, x, self.mlp_norm, None)
+        else:
+            y = ops.mlp(x, *self.mlp, norm=self.mlp_norm, activation=self.activation)
+        return convolved(3, y, residual=x)
+
+
+def _by_tap(weight: Tensor) -> Tensor:
+    return torch.squeeze(weight, 1).T
+
+
+def _gated(weights: Weights, interleaved: Source) -> Matrix:
+    """Even rows are the gate."""
+    return weights.pack(interleaved.evens_then_odds(interleaved.shape[0]), gated=True)
+
+
+def _dense(weights: Weights, config: InklingConfig) -> tuple[Matrix, Matrix]:
+    width, hidden = config.decoder.width, config.decoder.mlp_width
+    up = _gated(weights, weights.source("w13_dn.weight", 2 * hidden, width))
+    return up, weights.linear({"w2_md": width}, hidden, scale=weights.number("global_scale"))
+
+
+def _sparse(weights: Weights, config: InklingConfig) -> Bank:
+    width, hidden = config.decoder.width, config.expert_width
+    groups = {"experts.": config.routed, "shared_experts.shared_": config.shared}
+
+    def each(name: str, *shape: int) -> list[Source]:
+        stacks = (weights.source(prefix + name, n, *shape) for prefix, n in groups.items() if n)
+        return [expert for stack in stacks for expert in stack.unstacked()]
+
+    experts = Experts(
+        up=[_gated(weights, expert) for expert in each("w13_weight", 2 * hidden, width)],
+        down=[weights.pack(expert) for expert in each("w2_weight", width, hidden)],
+        chosen=config.chosen,
+        activation=config.decoder.activation,
+        scores="sigmoid",
+        bias=weights.tensor("gate.bias", config.routed),
+        shared=config.shared,
+        scale=config.route_scale * weights.number("gate.global_scale"),
+    )
+    return Bank(weights.exact().linear({"gate": config.routed + config.shared}, width), experts)

@@ -1,0 +1,103 @@
+"""Inkling's towers. Neither has attention: each token's row comes from its own patch or frame."""
+
+import math
+from itertools import accumulate, combinations, pairwise
+from operator import mul
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+
+from inlaid.layers.encoder import Encoding
+from inlaid.models.inkling.config import AudioConfig, VisionConfig
+from inlaid.models.inkling.patches import normalized
+from inlaid.models.inkling.sound import FRAMES_AT_ONCE
+from inlaid.weights import Weights
+
+EPS = 1e-6
+PATCHES_AT_ONCE = 256
+
+
+class Scale(NamedTuple):
+    """How many frames and pixels a side one vector stands for, and its width."""
+
+    frames: int
+    side: int
+    width: int
+
+
+class PatchTower:
+    """Each layer folds neighbouring vectors into one, until a single one is left of the patch."""
+
+    def __init__(self, weights: Weights, config: VisionConfig, text_width: int) -> None:
+        self.ops = weights.ops
+        scales = plan_scales(config)
+        scales[-1] = scales[-1]._replace(width=text_width)
+        self.layers = []
+        for index, (before, after) in enumerate(pairwise(scales)):
+            frames, side = after.frames // before.frames, after.side // before.side
+            matrix = weights.linear(
+                {f"layers.linear_{index}": after.width}, before.width * frames * side**2
+            )
+            name = "final_norm" if index == config.layers - 1 else f"layers.norm_{index}"
+            self.layers.append((frames, side, matrix, weights.rms_norm(name, after.width, EPS)))
+        widest = max(scale.width * (config.patch_size // scale.side) ** 2 for scale in scales)
+        self.working_bytes = 4 * 4 * PATCHES_AT_ONCE * widest
+
+    def __call__(self, patches: NDArray[np.int16]) -> Encoding:
+        x = torch.from_numpy(normalized(patches)).to(self.ops.device)  # [n, side, side, width]
+        for index, (frames, side, matrix, norm) in enumerate(self.layers):
+            count, across = len(x), x.shape[1] // side
+            x = (
+                (F.gelu(x) if index else x)
+                .view(count, across, side, across, side, -1)
+                .transpose(2, 3)
+            )
+            # Every frame of a still is the same, so folding time is repeating.
+            folded = x.reshape(count * across**2, -1).repeat(1, frames)
+            x = self.ops.norm(self.ops.linear(folded, matrix), norm).view(count, across, across, -1)
+            yield
+        return x.flatten(1)
+
+
+class SoundTower:
+    def __init__(self, weights: Weights, config: AudioConfig, text_width: int) -> None:
+        self.ops = weights.ops
+        self.table = weights.tensor("encoder.weight", config.mels * config.levels, text_width)
+        self.levels = config.levels
+        self.norm = weights.rms_norm("final_norm", text_width, EPS)
+        self.working_bytes = 2 * 4 * FRAMES_AT_ONCE * text_width
+
+    def __call__(self, levels: NDArray[np.int32]) -> Encoding:
+        rows = torch.from_numpy(levels + self.levels * np.arange(levels.shape[1]))
+        summed = F.embedding_bag(rows.to(self.ops.device), self.table, mode="sum")
+        yield
+        return self.ops.norm(summed, self.norm)
+
+
+def plan_scales(config: VisionConfig) -> list[Scale]:
+    """Space is folded a prime factor at a time, largest first, and then time. The layers stop at
+    those scales whose volumes lie nearest to a geometric series."""
+    size, steps = config.patch_size, config.layers
+    scales = [Scale(1, 1, 3)]
+    scales += [Scale(1, side, math.ceil(3 * side**2 / 64) * 64) for side in _growing(size)]
+    scales += [Scale(frames, size, 64 * 3 * frames * size**2) for frames in _growing(config.frames)]
+    ideals = np.linspace(0, math.log(3 * config.frames * size**2), steps + 1)
+    costs = np.abs(ideals[:, None] - np.log([scale.frames * scale.side**2 for scale in scales]))
+    if steps >= len(scales):
+        chosen = costs.argmin(1).tolist()
+    else:
+        options = combinations(range(len(scales)), steps + 1)
+        chosen = min(options, key=lambda picks: costs[range(steps + 1), picks].sum())
+    return [scales[0], *(scales[index] for index in chosen[1:-1]), scales[-1]]
+
+
+def _growing(number: int) -> list[int]:
+    factors = []
+    for prime in range(2, number + 1):
+        while number % prime == 0:
+            factors.append(prime)
+            number //= prime
+    return list(accumulate(reversed(factors), mul))
