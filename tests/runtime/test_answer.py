@@ -60,7 +60,9 @@ def open_with(llama_copy):
 @pytest.mark.parametrize("template", [HERMES, GRANITE, LLAMA, tiny.STRING_TEMPLATE])
 def test_a_required_call_is_made_in_the_models_own_dialect(open_with, template):
     with open_with(template) as engine:
-        reply = engine.chat("hi", tools=TOOLS, tool_choice="required", temperature=1, seed=1)
+        unthinking = {engine._service.tokenizer.id_of("<think>"): -100}
+        sampling = {"temperature": 1, "seed": 1, "logit_bias": unthinking}
+        reply = engine.chat("hi", tools=TOOLS, tool_choice="required", **sampling)
         history = [
             {"role": "user", "content": "hi"},
             {"role": "assistant", "tool_calls": reply.tool_calls},
@@ -88,6 +90,12 @@ def test_a_schema_binds_only_once_thinking_is_over(open_with, prompted, own):
         reply = dictated(engine, written, read_tools(None, None), schema=UNIT)
     assert reply.reasoning == "Let me see."
     assert json.loads(reply.text)["unit"] in "cf"
+
+
+def test_an_answer_cannot_end_while_thinking_owes_a_call(open_with):
+    with open_with(HERMES) as engine:
+        reply = dictated(engine, "<think>Hm<|im_end|></think>", read_tools(TOOLS, "required"))
+    assert len(reply.tool_calls) == 1
 
 
 def test_a_strict_tool_binds_a_call_that_the_model_begins(open_with):

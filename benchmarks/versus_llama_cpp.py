@@ -1,0 +1,62 @@
+"""Prefill and decode speed of a text model, beside llama.cpp on a GGUF of the same model.
+
+    python benchmarks/versus_llama_cpp.py MODEL model-q8_0.gguf --llama-bench build/bin/llama-bench
+
+They take turns. llama.cpp is timed by its own llama-bench, which leaves out sampling; Inlaid is
+timed through its public interface. Both get random tokens, so that no cache can answer.
+"""
+
+import argparse
+import json
+import os
+import random
+import statistics
+import subprocess
+
+from inlaid import Engine
+
+PROMPT_TOKENS, NEW_TOKENS = 1000, 128
+
+
+def inlaid_rates(engine):
+    def tokens(count):
+        return random.choices(range(1000, 30_000), k=count)
+
+    prefill = engine.generate(tokens(PROMPT_TOKENS), max_tokens=1).timings
+    decode = engine.generate(tokens(1), max_tokens=NEW_TOKENS + 1, ignore_eos=True).timings
+    return PROMPT_TOKENS / prefill["total"], NEW_TOKENS / (decode["total"] - decode["first_token"])
+
+
+def llama_rates(args):
+    sizes = f"-p {PROMPT_TOKENS} -n {NEW_TOKENS} -t {args.threads} -r 1 -o json".split()
+    result = subprocess.run(
+        [args.llama_bench, "-m", args.gguf, *sizes], capture_output=True, check=True
+    )
+    return tuple(entry["avg_ts"] for entry in json.loads(result.stdout))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("model")
+    parser.add_argument("gguf")
+    parser.add_argument("--llama-bench", default="llama-bench")
+    parser.add_argument("--threads", type=int, default=os.cpu_count())
+    parser.add_argument("--rounds", type=int, default=5)
+    args = parser.parse_args()
+
+    with Engine(args.model, device="cpu", threads=args.threads) as engine:
+        inlaid_rates(engine)  # llama-bench warms up too.
+        rounds = [(inlaid_rates(engine), llama_rates(args)) for _ in range(args.rounds)]
+
+    print(f"{'tokens/s':10}{'Inlaid':>10}{'llama.cpp':>12}{'ratio':>8}   ratio by round")
+    for index, name in enumerate(("prefill", "decode")):
+        ours, theirs = ([rates[index] for rates in side] for side in zip(*rounds, strict=True))
+        ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
+        print(
+            f"{name:10}{statistics.median(ours):10.1f}{statistics.median(theirs):12.1f}"
+            f"{statistics.median(ratios):7.2f}x   {min(ratios):.2f} to {max(ratios):.2f}"
+        )
+
+
+if __name__ == "__main__":
+    main()
