@@ -36,14 +36,7 @@ class ChatTemplate:
         self._model = checkpoint.name
         self._tokenizer = tokenizer
         self._placeholders = placeholders
-        source = (
-            checkpoint.read_text("chat_template.jinja")
-            or checkpoint.read_json("chat_template.json").get("chat_template")
-            or checkpoint.read_json("tokenizer_config.json").get("chat_template")
-        )
-        if isinstance(source, list):
-            source = {entry["name"]: entry["template"] for entry in source}.get("default")
-        self.source: str = source or ""
+        self.source = template_source(checkpoint)
         self.dialect = Dialect.of_template(self.source)
 
     def render(self, messages: list[Message], options: Mapping[str, Any], tools: Tools) -> str:
@@ -149,6 +142,18 @@ class ChatTemplate:
         if isinstance(value, list | tuple):
             return [self._escape(entry, depth + 1) for entry in value]
         return value
+
+
+def template_source(checkpoint: Checkpoint) -> str:
+    """Empty if the checkpoint has no chat template."""
+    source = (
+        checkpoint.read_text("chat_template.jinja")
+        or checkpoint.read_json("chat_template.json").get("chat_template")
+        or checkpoint.read_json("tokenizer_config.json").get("chat_template")
+    )
+    if isinstance(source, list):
+        source = {entry["name"]: entry["template"] for entry in source}.get("default")
+    return source or ""
 
 
 def _is_typed(part: Part) -> TypeGuard[str]:
