@@ -17,11 +17,8 @@ BREAK = "\ufdd0"
 
 class Tokenizer:
     def __init__(self, checkpoint: Checkpoint, placeholders: Iterable[str] = ()) -> None:
-        self._path = path = checkpoint.require("tokenizer.json")
-        try:
-            self._inner = inner = tokenizers.Tokenizer.from_file(str(path))
-        except Exception as error:  # The library raises nothing narrower.
-            raise checkpoint.unreadable(path.name, one_line(error)) from None
+        self._checkpoint = checkpoint
+        self._inner = inner = _read(checkpoint)
         inner.no_truncation()
         inner.no_padding()
         self.size = inner.get_vocab_size()
@@ -79,7 +76,8 @@ class Tokenizer:
         return self._inner.decode(token_ids, skip_special_tokens=not keep_controls)
 
     def to_json(self) -> str:
-        return self._path.read_text(encoding="utf-8")
+        """As the checkpoint has it, knowing nothing of `BREAK`."""
+        return _read(self._checkpoint).to_str()
 
     def id_of(self, token: str) -> int | None:
         return self._inner.token_to_id(token)
@@ -96,3 +94,15 @@ class Tokenizer:
         else:
             steps = [normalizers.Replace(BREAK, ""), inner.normalizer]
             inner.normalizer = normalizers.Sequence([s for s in steps if s is not None])
+
+
+def _read(checkpoint: Checkpoint) -> tokenizers.Tokenizer:
+    if not checkpoint.find("tokenizer.json") and checkpoint.find("tokenizer.model"):
+        from inlaid.prompt.sentencepiece import from_sentencepiece  # Few models need protobuf.
+
+        return from_sentencepiece(checkpoint)
+    path = checkpoint.require("tokenizer.json")
+    try:
+        return tokenizers.Tokenizer.from_file(str(path))
+    except Exception as error:  # The library raises nothing narrower.
+        raise checkpoint.unreadable(path.name, one_line(error)) from None
