@@ -1,0 +1,62 @@
+"""ERNIE 4.5 VL: a tower that sees pictures at their own size, in front of a decoder that has one
+bank of experts for text and another for vision."""
+
+import re
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, ClassVar
+
+from inlaid.errors import CheckpointError
+from inlaid.layers.decoder import Block, Decoder, DecoderConfig, GatedMlp, Mlp
+from inlaid.models.ernie.config import ErnieConfig
+from inlaid.models.ernie.experts import banked_mixture
+from inlaid.models.ernie.processor import OPTION_NAMES, CanvasProcessor
+from inlaid.models.ernie.tower import Tower
+from inlaid.models.family import Family, Model
+from inlaid.ops import Precision
+from inlaid.weights import Checkpoint, Weights
+from inlaid.weights.checkpoint import SHARD_INDEX
+
+RENAMED = {
+    r"^model\.vision_model\.": "vision_model.",  # Where transformers saves the tower.
+    r"\.norm([12])\.": r".layer_norm\1.",
+    r"\.attn\.qkv\.": ".self_attn.qkv.",
+    r"\.attn\.proj\.": ".self_attn.out_proj.",
+}
+
+
+class Ernie(Family):
+    precisions: ClassVar[Mapping[str, Precision]] = {"decoder": "int8", "encoder": "bf16"}
+    option_names = OPTION_NAMES
+    stop_strings = ("<|end_of_sentence|>",)
+
+    def __init__(self, checkpoint: Checkpoint, processor_options: Mapping[str, Any]) -> None:
+        super().__init__(checkpoint, processor_options)
+        # Paddle's checkpoints have the same config. Their index tells before a shard is fetched.
+        if any(
+            n.startswith("ernie.") for n in checkpoint.read_json(SHARD_INDEX).get("weight_map", ())
+        ):
+            raise CheckpointError(
+                f"model {checkpoint.name!r} holds tensors in Paddle's layout, which is not "
+                "supported; use the checkpoint whose name ends in -PT"
+            )
+        self.config = ErnieConfig.read(checkpoint.config)
+        self.processor: CanvasProcessor = CanvasProcessor(
+            checkpoint, self.config, processor_options
+        )
+
+    def build(self, weights: Weights) -> Model:
+        tower = Tower(weights.part("encoder"), self.config, self.processor.most_patches)
+        layer = partial(Block, mlp=self._mlp)
+        decoder = Decoder(weights.part("decoder"), self.config.text, layer=layer)
+        return Model(decoder, {"image": tower, "video": tower})
+
+    def rename(self, name: str) -> str | None:
+        for theirs, ours in RENAMED.items():
+            name = re.sub(theirs, ours, name)
+        return None if "mtp_" in name else super().rename(name)
+
+    def _mlp(self, weights: Weights, config: DecoderConfig, index: int) -> Mlp:
+        if index in self.config.experts.layers:
+            return banked_mixture(weights, config, self.config.experts)
+        return GatedMlp(weights, config, index)

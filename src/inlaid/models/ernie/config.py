@@ -1,0 +1,193 @@
+"""Reads both formats of the config: Baidu's flat one, and transformers' nested one."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from inlaid.layers.activations import activation_named
+from inlaid.layers.decoder import DecoderConfig
+from inlaid.layers.encoder import EncoderConfig
+from inlaid.layers.rotary import Rotary, geometric_frequencies
+from inlaid.models.llama import decoder_config
+
+# Those of the 28B model, which are transformers' defaults.
+TEXT_DEFAULTS = {
+    "vocab_size": 103_424,
+    "hidden_size": 2560,
+    "intermediate_size": 12_288,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 20,
+    "num_key_value_heads": 4,
+    "max_position_embeddings": 131_072,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 500_000.0,
+    "use_bias": False,
+    "moe_num_experts": 64,
+    "moe_intermediate_size": [1536, 512],
+    "moe_k": 6,
+    "moe_num_shared_experts": 2,
+}
+MARKERS = {
+    "image_start_token_id": 101_304,
+    "image_end_token_id": 101_305,
+    "video_start_token_id": 101_306,
+    "video_end_token_id": 101_307,
+}
+PATCH_TOKEN = 100_295
+
+
+@dataclass(frozen=True)
+class ExpertsConfig:
+    layers: Collection[int]  # The others are dense.
+    count: int  # In each bank.
+    widths: tuple[int, int]  # Text, vision.
+    chosen: int
+    shared: int
+
+    @classmethod
+    def read(cls, text: Mapping[str, Any]) -> "ExpertsConfig":
+        if text.get("moe_norm_min", 1e-12) != 1e-12:
+            raise ValueError("a moe_norm_min other than 1e-12 is not supported")
+        count, *others = _by_bank(text["moe_num_experts"])
+        if others != [count]:
+            raise ValueError("moe_num_experts must be the same for text and vision")
+        types = text.get("mlp_layer_types") or ["dense"] + ["sparse"] * text["num_hidden_layers"]
+        text_width, vision_width = text["moe_intermediate_size"]
+        return cls(
+            layers={index for index, kind in enumerate(types) if kind == "sparse"},
+            count=count,
+            widths=(text_width, vision_width),
+            chosen=text["moe_k"],
+            shared=text["moe_num_shared_experts"],
+        )
+
+
+@dataclass(frozen=True)
+class VisionConfig:
+    encoder: EncoderConfig
+    patch_size: int
+    merge: int  # Squares of this many patches a side become one token.
+    frames: int  # That become one grid of tokens: 2, or 1 without the temporal stage.
+    rotary_base: float
+
+    @classmethod
+    def read(cls, vision: Mapping[str, Any]) -> "VisionConfig":
+        encoder = EncoderConfig(
+            width=vision.get("hidden_size", 1280),
+            mlp_width=vision.get("intermediate_size", 5120),
+            layers=vision.get("depth", 32),
+            heads=vision.get("num_heads", 16),
+            eps=vision.get("rms_norm_eps", 1e-6),
+            activation=activation_named(vision.get("hidden_act", "quick_gelu")),
+            fused_qkv=True,
+        )
+        if (frames := vision.get("temporal_merge_size", 2)) not in (1, 2):
+            raise ValueError(f"frames are merged in pairs, not {frames} at a time")
+        base = (vision.get("rope_parameters") or {}).get("rope_theta", 10_000.0)
+        sizes = vision.get("patch_size", 14), vision.get("spatial_merge_size", 2)
+        return cls(encoder, *sizes, frames, base)
+
+
+@dataclass(frozen=True)
+class ErnieConfig:
+    text: DecoderConfig
+    experts: ExpertsConfig
+    vision: VisionConfig
+    image_token_id: int
+    video_token_id: int
+    marker_ids: tuple[int, ...]  # Around pictures and videos. They go to the vision experts too.
+
+    @classmethod
+    def read(cls, config: Mapping[str, Any]) -> "ErnieConfig":
+        if config["model_type"] == "ernie4_5_moe_vl":
+            config = nested(config)
+        text = TEXT_DEFAULTS | config["text_config"]
+        return cls(
+            text=_decoder(text, tied=config.get("tie_word_embeddings", True)),
+            experts=ExpertsConfig.read(text),
+            vision=VisionConfig.read(config["vision_config"]),
+            image_token_id=config.get("image_token_id", PATCH_TOKEN),
+            video_token_id=config.get("video_token_id", 103_367),
+            marker_ids=tuple(config.get(name, default) for name, default in MARKERS.items()),
+        )
+
+
+def nested(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """Baidu's config in transformers' format. A `temporal_merge_size` of 1, which transformers
+    cannot run, stands for the lack of a temporal stage."""
+    text = {name: flat.get(name, default) for name, default in TEXT_DEFAULTS.items()}
+    text |= {name: flat[name] for name in ("head_dim", "hidden_act") if flat.get(name)}
+    layers, interval = text["num_hidden_layers"], flat.get("moe_layer_interval", 1)
+    first = min(_by_bank(flat.get("moe_layer_start_index", 0)))
+    last = max(_by_bank(flat.get("moe_layer_end_index", -1)))
+    sparse = range(first, layers if last == -1 else last + 1)
+    if len({*_by_bank(text["moe_num_experts"])}) == 1:
+        text["moe_num_experts"] = _by_bank(text["moe_num_experts"])[0]
+
+    rope = flat.get("rope_scaling") or {}
+    pairs = (text.get("head_dim") or text["hidden_size"] // text["num_attention_heads"]) // 2
+    time = flat.get("freq_allocation", 20)
+    kind = rope.get("rope_type", rope.get("type", "default"))
+    text |= {
+        "moe_num_shared_experts": flat.get("moe_num_shared_experts") or 0,
+        "mlp_layer_types": [
+            "sparse" if i in sparse and (i + 1) % interval == 0 else "dense" for i in range(layers)
+        ],
+        "rope_parameters": {
+            "rope_type": "default" if kind == "mrope" else kind,
+            "rope_theta": text.pop("rope_theta"),
+            "mrope_section": rope.get("mrope_section") or [(pairs - time) // 2] * 2 + [time],
+        },
+    }
+
+    tower = flat["vision_config"]
+    width = tower.get("embed_dim") or tower.get("hidden_size", 1280)
+    temporal = flat.get("use_temporal_conv", True)
+    vision = {
+        name: tower[name]
+        for name in ("depth", "num_heads", "patch_size", "hidden_act")
+        if name in tower
+    }
+    vision |= {
+        "hidden_size": width,
+        "intermediate_size": int(width * tower.get("mlp_ratio", 4)),
+        "spatial_merge_size": flat.get("spatial_conv_size", tower.get("spatial_merge_size", 2)),
+        "temporal_merge_size": flat.get("temporal_conv_size", 2) if temporal else 1,
+    }
+    patch_token = flat.get("im_patch_id", PATCH_TOKEN)
+    return {
+        "model_type": "ernie4_5_vl_moe",
+        "text_config": text,
+        "vision_config": vision,
+        "image_token_id": patch_token,
+        "video_token_id": patch_token,
+        "tie_word_embeddings": flat.get("tie_word_embeddings", True),
+        **{name: flat.get(name, default) for name, default in MARKERS.items()},
+    }
+
+
+def _decoder(text: Mapping[str, Any], tied: bool) -> DecoderConfig:
+    bias, rope = bool(text["use_bias"]), text.get("rope_parameters") or {}
+    if (kind := rope.get("rope_type", "default")) != "default":
+        raise ValueError(f"the rotary scaling {kind!r} is not supported")
+    plain = decoder_config({**text, "attention_bias": bias, "mlp_bias": bias}, "llama")
+    size = plain.attention[0].head_size
+    rows, columns, time = section = rope.get("mrope_section", [22, 22, 20])
+    if rows != columns or 2 * sum(section) != size:
+        raise ValueError(f"mrope_section {section} does not fit heads of {size} channels")
+    # Positions are (time, row, column). Rows and columns take turns, and time turns slowest.
+    axes = torch.tensor([1, 2] * rows + [0] * time)
+    frequencies = geometric_frequencies(size, rope.get("rope_theta", text["rope_theta"]))
+    return replace(
+        plain,
+        attention=[replace(layer, rotates_neighbours=True) for layer in plain.attention],
+        positional=Rotary(frequencies, axes=axes),
+        tied_head=tied,
+    )
+
+
+def _by_bank(value: int | list[int]) -> list[int]:
+    """Baidu gives one value for both banks, or one for each."""
+    return value if isinstance(value, list) else [value, value]

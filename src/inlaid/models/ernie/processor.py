@@ -1,0 +1,173 @@
+"""Fits pictures and frames to the grid of tokens, and says which tokens are vision's."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any
+
+import numpy as np
+from PIL import Image as Pillow
+
+from inlaid.errors import InputError
+from inlaid.media import Clip, Image, Media, Video, load_image, open_video
+from inlaid.models.ernie.config import ErnieConfig
+from inlaid.models.ernie.timestamps import Stamp
+from inlaid.models.family import processor_settings
+from inlaid.models.grid import Canvas, fit_to_grid, nearest_frames, with_grid_positions
+from inlaid.models.pixels import Normalization, Pixels
+from inlaid.prompt import ROWS, Placeholder, Processor, Prompt, Span
+from inlaid.prompt.template import template_source
+from inlaid.weights import Checkpoint
+
+OPTION_NAMES = (
+    "size",
+    "resample",
+    "image_mean",
+    "image_std",
+    "fps",
+    "num_frames",
+    "min_frames",
+    "max_frames",
+    "draw_on_frames",
+)
+CLIP_COLOURS = {
+    "image_mean": (0.48145466, 0.4578275, 0.40821073),
+    "image_std": (0.26862954, 0.26130258, 0.27577711),
+}
+# The reference's "edges" are areas, in pixels.
+AREAS = {
+    "image": {"shortest_edge": 4 * 28**2, "longest_edge": 6177 * 28**2},
+    "video": {"shortest_edge": 299 * 28**2, "longest_edge": 1196 * 28**2},
+}
+LOW_DETAIL_TOKENS = 256
+
+
+@dataclass(frozen=True)
+class Sizing:
+    unit: int  # The side of a token, in pixels.
+    least: int
+    most: int
+    resample: Pillow.Resampling
+    normalization: Normalization
+
+    @classmethod
+    def read(cls, settings: Mapping[str, Any], unit: int) -> "Sizing":
+        size = settings["size"]
+        least, most = (size.get(k) if isinstance(size, Mapping) else None for k in AREAS["image"])
+        if not (isinstance(least, int) and isinstance(most, int) and 0 < least <= most):
+            raise ValueError(f"size must be areas like {AREAS['image']}, not {size!r}")
+        resample = Pillow.Resampling(settings.get("resample", Pillow.Resampling.BICUBIC))
+        return cls(unit, least, most, resample, Normalization.read(settings))
+
+    def fit(self, size: tuple[int, int], max_pixels: int | None) -> tuple[int, int]:
+        most = min(self.most, max_pixels or self.most)
+        fitted = fit_to_grid(size, self.unit, min(self.least, most), most)
+        # Growing rounds up, and can pass the upper bound. Only a caller's own is strict.
+        return fit_to_grid(fitted, self.unit, 0, most) if max_pixels else fitted
+
+    def pixels(self, picture: Pillow.Image, size: tuple[int, int]) -> Pixels:
+        return Pixels(np.array(picture.resize(size, self.resample)), self.normalization)
+
+
+@dataclass(frozen=True)
+class Pace:
+    """How many frames to take."""
+
+    fps: float
+    least: int
+    most: int
+
+    @classmethod
+    def read(cls, settings: Mapping[str, Any]) -> "Pace":
+        bounds = settings.get("min_frames", 16), settings.get("max_frames", 180)
+        least, most = (settings.get("num_frames", bound) for bound in bounds)
+        pace = cls(float(settings.get("fps", 2)), int(least), int(most))
+        if not (0 < pace.fps < math.inf and pace.least > 0 and pace.most > 0):
+            raise InputError("the processor options for fps and numbers of frames must be positive")
+        return pace
+
+    def sample(self, clip: Clip, item: Video) -> list[int]:
+        """Evenly spaced in time. At a steady frame rate, these are the reference's frames."""
+        total = len(clip.times)
+        count = max(clip.duration * (item.fps or self.fps), self.least)
+        count = round(min(count, item.max_frames or self.most, total), 6)
+        if count == total:
+            return list(range(total))
+        steady = np.floor(np.arange(math.ceil(count)) * (total / count) + 1e-6)
+        return sorted(set(nearest_frames(clip, steady)))
+
+
+class CanvasProcessor(Processor):
+    def __init__(
+        self, checkpoint: Checkpoint, config: ErnieConfig, options: Mapping[str, Any]
+    ) -> None:
+        self.placeholders = _placeholders(checkpoint, config)
+        self._vision, self._marker_ids = config.vision, config.marker_ids
+        image, video = (_settings(checkpoint, kind, options) for kind in AREAS)
+        merge, patch = config.vision.merge, config.vision.patch_size
+        self._image, self._video = (Sizing.read(s, merge * patch) for s in (image, video))
+        self._pace = Pace.read(video)
+        draws = video.get("draw_on_frames", True)
+        self._stamp = Stamp(checkpoint, video.get("font")) if draws else None
+        largest = max(self._image.most, self._video.most) // patch**2
+        self.most_patches = min(largest, config.text.context * merge**2)  # Of one frame.
+
+    def expand(self, item: Media) -> Iterator[str | Span]:
+        """The markers around an item are the template's to write."""
+        if isinstance(item, Video):
+            return self._expand_video(item)
+        assert isinstance(item, Image)
+        return self._expand_image(item)
+
+    def annotate(self, prompt: Prompt) -> Prompt:
+        is_vision = np.isin(prompt.token_ids, self._marker_ids)
+        for span in prompt.spans:
+            is_vision[span.start : span.end] = span.modality != ROWS
+        return replace(with_grid_positions(prompt), modalities=is_vision.astype(np.int64))
+
+    def _expand_image(self, item: Image) -> Iterator[Span]:
+        sizing, picture, most = self._image, load_image(item), item.max_pixels
+        if item.detail == "low":
+            most = min(most or sizing.most, LOW_DETAIL_TOKENS * sizing.unit**2)
+        yield self._canvas([sizing.pixels(picture, sizing.fit(picture.size, most))]).span("image")
+
+    def _expand_video(self, item: Video) -> Iterator[Span]:
+        with open_video(item) as clip:
+            indices, together = self._pace.sample(clip, item), self._vision.frames
+            frames = self._frames(clip, indices, item.max_pixels)
+            for step in range(math.ceil(len(indices) / together)):
+                # A last frame that is left over is paired with itself, as a still is.
+                yield self._canvas(list(islice(frames, together)), step).span("video")
+
+    def _frames(self, clip: Clip, indices: list[int], max_pixels: int | None) -> Iterator[Pixels]:
+        size = None  # The first frame's, for all.
+        for frame in clip.frames(indices):
+            size = size or self._video.fit(frame.image.size, max_pixels)
+            yield self._video.pixels(self._stamp(frame) if self._stamp else frame.image, size)
+
+    def _canvas(self, frames: list[Pixels], step: int = 0) -> Canvas:
+        return Canvas(frames, self._vision.patch_size, self._vision.merge, step)
+
+
+def _placeholders(checkpoint: Checkpoint, config: ErnieConfig) -> dict[str, Placeholder]:
+    """Baidu's templates write texts that are not tokens; transformers' write the tokens."""
+    source = template_source(checkpoint)
+    is_baidus = "@placeholder|>" in source if source else "im_patch_id" in checkpoint.config
+    ids = {"image": config.image_token_id, "video": config.video_token_id}
+    return {
+        kind: Placeholder(
+            f"<|{kind}@placeholder|>" if is_baidus else f"<|{kind.upper()}_PLACEHOLDER|>", token_id
+        )
+        for kind, token_id in ids.items()
+    }
+
+
+def _settings(checkpoint: Checkpoint, kind: str, options: Mapping[str, Any]) -> dict[str, Any]:
+    stored = processor_settings(checkpoint, kind)
+    # Baidu's file states sizes that its processor does not use, and a picture's are not a frame's.
+    is_own = kind == "image" or stored != processor_settings(checkpoint, "image")
+    if not (is_own and isinstance(size := stored.get("size"), Mapping) and "longest_edge" in size):
+        stored.pop("size", None)
+    given = {name: value for name, value in {**stored, **options}.items() if value is not None}
+    return {**CLIP_COLOURS, "size": AREAS[kind], **given}

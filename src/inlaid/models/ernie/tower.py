@@ -1,0 +1,74 @@
+"""From a still, or a pair of frames, to its rows in the prompt."""
+
+import torch
+from torch import Tensor
+
+from inlaid.layers.encoder import EncoderStack, Encoding
+from inlaid.models.ernie.config import ErnieConfig
+from inlaid.models.grid import Canvas
+from inlaid.weights import Weights
+
+SLICE_TOKENS = 256  # Of the resampler, between two pauses.
+
+
+class Stage:
+    """One stage of the resampler: it mixes features that stand side by side."""
+
+    def __init__(self, weights: Weights, inputs: int, width: int, eps: float) -> None:
+        self.ops = weights.ops
+        self.up = weights.linear({"0": width}, inputs, bias=True)
+        self.down = weights.linear({"2": width}, width, bias=True)
+        self.norm = weights.layer_norm("3", width, eps)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.ops.norm(self.ops.mlp(x, self.up, self.down, activation="gelu"), self.norm)
+
+
+class Resampler:
+    def __init__(self, weights: Weights, config: ErnieConfig) -> None:
+        self.ops = weights.ops
+        vision, text = config.vision, config.text
+        width, eps = vision.encoder.width * vision.merge**2, vision.encoder.eps
+        self.spatial = Stage(weights.at("spatial_linear"), width, width, eps)
+        self.temporal = (
+            Stage(weights.at("temporal_linear"), 2 * width, width, eps)
+            if vision.frames > 1
+            else None
+        )
+        self.projector = weights.linear({"mlp": text.width}, width, bias=True)
+        self.norm = weights.rms_norm("after_norm", text.width, text.eps)
+
+    def __call__(self, frames: list[Tensor]) -> Tensor:
+        """Each frame is `[tokens, the features of a token's patches]`."""
+        mixed = [self.spatial(frame) for frame in frames]
+        # A still is paired with itself.
+        x = self.temporal(torch.cat([mixed[0], mixed[-1]], dim=1)) if self.temporal else mixed[0]
+        return self.ops.norm(self.ops.linear(x, self.projector), self.norm)
+
+
+class Tower:
+    def __init__(self, weights: Weights, config: ErnieConfig, most_patches: int) -> None:
+        self.ops = weights.ops
+        self.config = vision = config.vision
+        own, width = weights.at("vision_model"), vision.encoder.width
+        self.patches = own.unquantized().linear(
+            {"patch_embed.proj": width}, 3 * vision.patch_size**2
+        )
+        self.stack = EncoderStack(own.at("blocks"), vision.encoder)
+        self.norm = own.layer_norm("ln", width, vision.encoder.eps)
+        self.resampler = Resampler(weights.unquantized().at("model.resampler_model"), config)
+        held = vision.frames * (self.patches.inputs + width) + config.text.width
+        self.working_bytes = self.stack.working_bytes(most_patches) + 4 * most_patches * held
+
+    def __call__(self, canvas: Canvas) -> Encoding:
+        ops, config = self.ops, self.config
+        rotation = canvas.rotation(self.stack.heads.size, ops.device, config.rotary_base)
+        frames = []
+        for patches in canvas.patches(ops.device):  # Attention stays within a frame.
+            x = yield from self.stack(ops.linear(patches, self.patches), [len(patches)], rotation)
+            frames.append(ops.norm(x, self.norm).reshape(len(x) // config.merge**2, -1))
+        rows = []
+        for start in range(0, len(frames[0]), SLICE_TOKENS):
+            rows.append(self.resampler([frame[start : start + SLICE_TOKENS] for frame in frames]))
+            yield
+        return torch.cat(rows)
