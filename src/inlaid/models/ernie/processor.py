@@ -110,8 +110,7 @@ class CanvasProcessor(Processor):
         self._pace = Pace.read(video)
         draws = video.get("draw_on_frames", True)
         self._stamp = Stamp(checkpoint, video.get("font")) if draws else None
-        largest = max(self._image.most, self._video.most) // patch**2
-        self.most_patches = min(largest, config.text.context * merge**2)  # Of one frame.
+        self.most_tokens = max(self._image.most, self._video.most) // (merge * patch) ** 2
 
     def expand(self, item: Media) -> Iterator[str | Span]:
         """The markers around an item are the template's to write."""

@@ -47,7 +47,7 @@ class Resampler:
 
 
 class Tower:
-    def __init__(self, weights: Weights, config: ErnieConfig, most_patches: int) -> None:
+    def __init__(self, weights: Weights, config: ErnieConfig, most_tokens: int) -> None:
         self.ops = weights.ops
         self.config = vision = config.vision
         own, width = weights.at("vision_model"), vision.encoder.width
@@ -57,8 +57,15 @@ class Tower:
         self.stack = EncoderStack(own.at("blocks"), vision.encoder)
         self.norm = own.layer_norm("ln", width, vision.encoder.eps)
         self.resampler = Resampler(weights.unquantized().at("model.resampler_model"), config)
-        held = vision.frames * (self.patches.inputs + width) + config.text.width
-        self.working_bytes = self.stack.working_bytes(most_patches) + 4 * most_patches * held
+        self.most_tokens = most_tokens
+        self.working_bytes = self.working_bytes_within(most_tokens)
+
+    def working_bytes_within(self, tokens: int) -> int:
+        config = self.config
+        patches = min(tokens, self.most_tokens) * config.merge**2  # Of one frame.
+        held = config.frames * (self.patches.inputs + config.encoder.width)
+        held += self.resampler.projector.outputs
+        return self.stack.working_bytes(patches) + 4 * patches * held
 
     def __call__(self, canvas: Canvas) -> Encoding:
         ops, config = self.ops, self.config
