@@ -42,7 +42,8 @@ class GridProcessor(Processor):
 
 
 class ShadeEncoder:
-    working_bytes = 0
+    def working_bytes(self, tokens):
+        return 0
 
     def __call__(self, shade):
         yield

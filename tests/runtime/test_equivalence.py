@@ -1,6 +1,5 @@
 """In every family, however a request is scheduled, it gets the answer that it would get alone."""
 
-import pkgutil
 from importlib import import_module
 from types import SimpleNamespace
 
@@ -14,10 +13,9 @@ from tests.compare import OBSERVED, largest_gap, table
 from tests.driving import chat_request, is_idle, run_together
 
 SAMPLING = OBSERVED | {"max_tokens": 40, "temperature": 1.0, "seed": 5}
-FAMILIES = [module.name for module in pkgutil.iter_modules(families.__path__)]
 
 
-@pytest.fixture(scope="module", params=FAMILIES)
+@pytest.fixture(scope="module", params=families.NAMES)
 def family(request, tmp_path_factory):
     module, folder = (
         import_module(f"tests.families.{request.param}"),

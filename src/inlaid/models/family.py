@@ -1,9 +1,10 @@
 """What a family of models supplies. All else is shared."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Protocol, runtime_checkable
+from typing import Any, ClassVar, Protocol
 
 from torch import Tensor
 
@@ -16,19 +17,12 @@ from inlaid.weights import Checkpoint, Weights
 
 
 class Encoder(Protocol):
-    working_bytes: int  # For the largest payload that the processor makes.
+    def working_bytes(self, tokens: int, /) -> int:
+        """For the largest span of at most `tokens` that the processor makes."""
 
     def __call__(self, payload: Any, /) -> Encoding:
         """A span's rows, `[length, width]`. Each further `width` of columns is added to the
         output of one more decoder layer."""
-
-
-@runtime_checkable
-class ElasticEncoder(Protocol):
-    """An `Encoder` whose largest span may be longer than a context that memory has cut short."""
-
-    def working_bytes_within(self, tokens: int, /) -> int:
-        """For the largest span of at most `tokens`."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +43,7 @@ class Family(ABC):
 
     # What `auto` means for each part, where the back end is fast at it.
     precisions: ClassVar[Mapping[str, Precision]] = {"decoder": "int8"}
+    renamed: ClassVar[Mapping[str, str]] = {}  # Patterns in stored names, and what `build` uses.
     option_names: ClassVar[tuple[str, ...]] = ()
     stop_strings: ClassVar[tuple[str, ...]] = ()  # For turns that end in text, not in a token.
 
@@ -66,6 +61,8 @@ class Family(ABC):
 
     def rename(self, name: str) -> str | None:
         """The name that `build` uses for a stored tensor, or None to skip it."""
+        for pattern, replacement in self.renamed.items():
+            name = re.sub(pattern, replacement, name)
         return None if ".rotary_emb." in name else name
 
 

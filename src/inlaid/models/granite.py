@@ -21,6 +21,8 @@ RENAMED = {
 
 
 class GraniteMoe(Family):
+    renamed = RENAMED
+
     def __init__(self, checkpoint: Checkpoint, processor_options: Mapping[str, Any]) -> None:
         super().__init__(checkpoint, processor_options)
         config = checkpoint.config
@@ -39,11 +41,6 @@ class GraniteMoe(Family):
         return Model(
             Decoder(weights.part("decoder"), self.config, layer=partial(Block, mlp=self._mixture))
         )
-
-    def rename(self, name: str) -> str | None:
-        for theirs, ours in RENAMED.items():
-            name = name.replace(theirs, ours)
-        return super().rename(name)
 
     def _mixture(self, weights: Weights, config: DecoderConfig, index: int) -> Mlp:
         own, width, hidden = weights.at("block_sparse_moe"), config.width, config.mlp_width

@@ -8,7 +8,6 @@ import torch
 
 from inlaid.errors import InputError
 from inlaid.models import Model
-from inlaid.models.family import ElasticEncoder
 from inlaid.ops import PAGE_TOKENS, pages_for
 from inlaid.runtime.machine import available_memory
 from inlaid.runtime.scheduler import MAX_RUNNING, STEP_TOKENS
@@ -61,10 +60,7 @@ def plan_memory(model: Model, weights: int, memory: int | str | None) -> MemoryP
 def _divide(model: Model, weights: int, budget: int, span: int, fill: bool) -> MemoryPlan:
     """With room to encode `span` tokens at once."""
     decoder = model.decoder
-    encodes = [
-        e.working_bytes_within(span) if isinstance(e, ElasticEncoder) else e.working_bytes
-        for e in model.encoders.values()
-    ]
+    encodes = [encoder.working_bytes(span) for encoder in model.encoders.values()]
     # An encode pauses while the decoder steps, so both hold their activations at once.
     working = decoder.working_bytes(STEP_TOKENS, MAX_RUNNING) + max(encodes, default=0)
 

@@ -6,7 +6,7 @@ checkpoint is known to hold exactly those tensors does the second build read the
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from math import prod
 from typing import TypeVar
@@ -44,6 +44,7 @@ class Weights:
     precisions: Mapping[str, Precision]
     manifest: Manifest
     read: Callable[[str, int, int], Iterator[Tensor]] | None = None  # None during the survey.
+    stored: Container[str] = ()  # Empty for a survey that has only the config.
     prefix: str = ""
     precision: Precision = "fp32"
 
@@ -58,6 +59,10 @@ class Weights:
 
     def unquantized(self) -> "Weights":
         return replace(self, precision=unquantized(self.precision))
+
+    def has(self, name: str) -> bool:
+        """For telling another layout from the published one, which a bare config stands for."""
+        return self.prefix + name in self.stored
 
     def tie(self, name: str, fallback: str) -> None:
         """Read `fallback` if the checkpoint has no `name`."""
@@ -146,9 +151,11 @@ def load(
     rename: Callable[[str], str | None],
 ) -> T:
     """`rename` takes a stored name to the one that `build` uses, or to None to skip the tensor."""
-    _, manifest = survey(build, ops, precisions)
-    files = TensorFiles(checkpoint)
-    stored = _match(checkpoint, manifest, files.tensors, rename)
+    files, manifest = TensorFiles(checkpoint), Manifest()
+    renamed = [(name, tensor) for tensor in files.tensors if (name := rename(tensor.name))]
+    names = {name for name, _ in renamed}
+    build(Weights(ops, precisions, manifest, stored=names))
+    stored = _match(checkpoint, manifest, renamed)
     report = progress.listener.get()
     done, total = 0, sum(map(prod, manifest.shapes.values()))
 
@@ -159,16 +166,12 @@ def load(
             done += block.numel()
             report("Loading", min(done, total), total)
 
-    return build(Weights(ops, precisions, Manifest(), read))
+    return build(Weights(ops, precisions, Manifest(), read, names))
 
 
 def _match(
-    checkpoint: Checkpoint,
-    manifest: Manifest,
-    tensors: list[Stored],
-    rename: Callable[[str], str | None],
+    checkpoint: Checkpoint, manifest: Manifest, renamed: list[tuple[str, Stored]]
 ) -> dict[str, Stored]:
-    renamed = [(name, tensor) for tensor in tensors if (name := rename(tensor.name))]
     stored = dict(renamed)
     for name, fallback in manifest.fallbacks.items():
         if name not in stored and fallback in stored:

@@ -31,6 +31,7 @@ NUMBERED_EXPERT = re.compile(r"\.mlp\.experts\.(\w+\.)*\d+\.")
 
 
 class Aria(Family):
+    renamed = RENAMED
     precisions: ClassVar[Mapping[str, Precision]] = {"decoder": "int8", "encoder": "bf16"}
     option_names = OPTION_NAMES
     stop_strings = ("<|im_end|>",)
@@ -51,9 +52,8 @@ class Aria(Family):
 
     def rename(self, name: str) -> str | None:
         self._require_packed(name)
-        for pattern, published in RENAMED.items():
-            name = re.sub(pattern, published, name)
-        return None if self._is_unused(name) else super().rename(name)
+        published = super().rename(name)
+        return None if published and self._is_unused(published) else published
 
     def _is_unused(self, name: str) -> bool:
         if block := re.match(r"vision_tower\.encoder\.layers\.(\d+)\.", name):

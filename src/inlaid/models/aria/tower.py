@@ -60,8 +60,11 @@ class Tower:
             max(config.queries.values()),
             text_width,
         )
-        # The projector comes after the stack, and needs less.
-        self.working_bytes = self.trunk.stack.working_bytes(max(config.queries))
+        self.most_patches = max(config.queries)
+
+    def working_bytes(self, tokens: int) -> int:
+        """The projector comes after the stack, and needs less."""
+        return self.trunk.stack.working_bytes(self.most_patches)
 
     def __call__(self, crop: Crop) -> Encoding:
         features = yield from self.trunk(crop.pixels)

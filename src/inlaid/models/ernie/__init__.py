@@ -1,7 +1,6 @@
 """ERNIE 4.5 VL: a tower that sees pictures at their own size, in front of a decoder that has one
 bank of experts for text and another for vision."""
 
-import re
 from collections.abc import Mapping
 from functools import partial
 from typing import Any, ClassVar
@@ -18,7 +17,13 @@ from inlaid.weights import Checkpoint, Weights
 from inlaid.weights.checkpoint import SHARD_INDEX
 
 RENAMED = {
-    r"^model\.vision_model\.": "vision_model.",  # Where transformers saves the tower.
+    # Where transformers saves things, or keeps them in memory.
+    r"^model\.vision_(model|tower)\.": "vision_model.",
+    r"^model\.language_model\.": "model.",
+    r"_linear\.fc1\.": "_linear.0.",
+    r"_linear\.fc2\.": "_linear.2.",
+    r"_linear\.ln\.": "_linear.3.",
+    # The encoder stack's own names.
     r"\.norm([12])\.": r".layer_norm\1.",
     r"\.attn\.qkv\.": ".self_attn.qkv.",
     r"\.attn\.proj\.": ".self_attn.out_proj.",
@@ -26,6 +31,7 @@ RENAMED = {
 
 
 class Ernie(Family):
+    renamed = RENAMED
     precisions: ClassVar[Mapping[str, Precision]] = {"decoder": "int8", "encoder": "bf16"}
     option_names = OPTION_NAMES
     stop_strings = ("<|end_of_sentence|>",)
@@ -52,8 +58,6 @@ class Ernie(Family):
         return Model(decoder, {"image": tower, "video": tower})
 
     def rename(self, name: str) -> str | None:
-        for theirs, ours in RENAMED.items():
-            name = re.sub(theirs, ours, name)
         return None if "mtp_" in name else super().rename(name)
 
     def _mlp(self, weights: Weights, config: DecoderConfig, index: int) -> Mlp:

@@ -58,9 +58,8 @@ class Tower:
         self.norm = own.layer_norm("ln", width, vision.encoder.eps)
         self.resampler = Resampler(weights.unquantized().at("model.resampler_model"), config)
         self.most_tokens = most_tokens
-        self.working_bytes = self.working_bytes_within(most_tokens)
 
-    def working_bytes_within(self, tokens: int) -> int:
+    def working_bytes(self, tokens: int) -> int:
         config = self.config
         patches = min(tokens, self.most_tokens) * config.merge**2  # Of one frame.
         held = config.frames * (self.patches.inputs + config.encoder.width)

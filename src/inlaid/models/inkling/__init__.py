@@ -18,9 +18,34 @@ from inlaid.weights import Checkpoint, Weights
 
 __all__ = ["Inkling", "dmel", "patchify"]
 
+# From the names that transformers uses in memory, and can save, to the published ones.
+RENAMED = {
+    r"^model\.language_model\.": "model.llm.",
+    r"^lm_head\.": "model.llm.unembed.",
+    r"embed_tokens\.embed_norm": "embed_norm",
+    r"embed_tokens\.": "embed.",
+    r"audio_tower\.embed_audio_tokens\.embed_audio_tokens": "audio.encoder",
+    r"audio_tower\.norm": "audio.final_norm",
+    r"vision_tower": "visual",
+    r"encoder_layers\.(\d+)\.projection": r"layers.linear_\1",
+    r"encoder_layers\.(\d+)\.layer_norm": r"layers.norm_\1",
+    r"self_attn\.([qr])_proj": r"attn.w\1_du",
+    r"self_attn\.([kv])_proj": r"attn.w\1_dv",
+    r"self_attn\.o_proj": "attn.wo_ud",
+    r"self_attn": "attn",
+    r"\.conv1d": "",
+    r"input_layernorm": "attn_norm",
+    r"post_attention_layernorm": "mlp_norm",
+    r"mlp\.down_proj": "mlp.w2_md",
+    r"shared_experts\.down_proj": "shared_experts.shared_w2_weight",
+    r"experts\.down_proj": "experts.w2_weight",
+    r"e_score_correction_bias": "bias",
+}
+
 
 class Inkling(Family):
     precisions: ClassVar[Mapping[str, Precision]] = {"decoder": "int8", "encoder": "bf16"}
+    renamed = RENAMED
     option_names = OPTION_NAMES
 
     def __init__(self, checkpoint: Checkpoint, processor_options: Mapping[str, Any]) -> None:
@@ -52,4 +77,5 @@ class Inkling(Family):
 
     def rename(self, name: str) -> str | None:
         unused = {"mtp": True, "visual": not self.config.vision, "audio": not self.config.audio}
+        name = super().rename(name) or ""
         return None if unused.get(name.removeprefix("model.").partition(".")[0]) else name

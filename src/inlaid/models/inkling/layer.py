@@ -8,8 +8,9 @@ from torch import Tensor
 from inlaid.layers.decoder import Batch, DecoderConfig, Layer
 from inlaid.layers.mixture import Bank
 from inlaid.models.inkling.config import InklingConfig
-from inlaid.ops import Cache, Experts, Matrix
-from inlaid.weights import Source, Weights
+from inlaid.models.inkling.experts import dense_mlp, expert_bank
+from inlaid.ops import Cache
+from inlaid.weights import Weights
 
 
 class State(NamedTuple):
@@ -37,7 +38,7 @@ class InklingLayer(Layer):
         self.profiles = attn.exact().pack(profiles.transposed())
         self.out = attn.linear({"wo_ud": width}, q)
         self.mlp_norm = weights.rms_norm("mlp_norm", width, eps)
-        self.mlp = (_dense if own.dense[index] else _sparse)(weights.at("mlp"), own)
+        self.mlp = (dense_mlp if own.dense[index] else expert_bank)(weights.at("mlp"), own)
 
         channels = {"attn.k_sconv": kv, "attn.v_sconv": kv, "attn_sconv": width, "mlp_sconv": width}
         self.filters = [  # [taps, channels]
@@ -94,35 +95,3 @@ class InklingLayer(Layer):
 
 def _by_tap(weight: Tensor) -> Tensor:
     return torch.squeeze(weight, 1).T
-
-
-def _gated(weights: Weights, interleaved: Source) -> Matrix:
-    """Even rows are the gate."""
-    return weights.pack(interleaved.evens_then_odds(interleaved.shape[0]), gated=True)
-
-
-def _dense(weights: Weights, config: InklingConfig) -> tuple[Matrix, Matrix]:
-    width, hidden = config.decoder.width, config.decoder.mlp_width
-    up = _gated(weights, weights.source("w13_dn.weight", 2 * hidden, width))
-    return up, weights.linear({"w2_md": width}, hidden, scale=weights.number("global_scale"))
-
-
-def _sparse(weights: Weights, config: InklingConfig) -> Bank:
-    width, hidden = config.decoder.width, config.expert_width
-    groups = {"experts.": config.routed, "shared_experts.shared_": config.shared}
-
-    def each(name: str, *shape: int) -> list[Source]:
-        stacks = (weights.source(prefix + name, n, *shape) for prefix, n in groups.items() if n)
-        return [expert for stack in stacks for expert in stack.unstacked()]
-
-    experts = Experts(
-        up=[_gated(weights, expert) for expert in each("w13_weight", 2 * hidden, width)],
-        down=[weights.pack(expert) for expert in each("w2_weight", width, hidden)],
-        chosen=config.chosen,
-        activation=config.decoder.activation,
-        scores="sigmoid",
-        bias=weights.tensor("gate.bias", config.routed),
-        shared=config.shared,
-        scale=config.route_scale * weights.number("gate.global_scale"),
-    )
-    return Bank(weights.exact().linear({"gate": config.routed + config.shared}, width), experts)

@@ -43,8 +43,10 @@ class PatchTower:
             )
             name = "final_norm" if index == config.layers - 1 else f"layers.norm_{index}"
             self.layers.append((frames, side, matrix, weights.rms_norm(name, after.width, EPS)))
-        widest = max(scale.width * (config.patch_size // scale.side) ** 2 for scale in scales)
-        self.working_bytes = 4 * 4 * PATCHES_AT_ONCE * widest
+        self.widest = max(scale.width * (config.patch_size // scale.side) ** 2 for scale in scales)
+
+    def working_bytes(self, tokens: int) -> int:
+        return 4 * 4 * min(tokens, PATCHES_AT_ONCE) * self.widest
 
     def __call__(self, patches: NDArray[np.int16]) -> Encoding:
         x = torch.from_numpy(normalized(patches)).to(self.ops.device)  # [n, side, side, width]
@@ -68,7 +70,9 @@ class SoundTower:
         self.table = weights.tensor("encoder.weight", config.mels * config.levels, text_width)
         self.levels = config.levels
         self.norm = weights.rms_norm("final_norm", text_width, EPS)
-        self.working_bytes = 2 * 4 * FRAMES_AT_ONCE * text_width
+
+    def working_bytes(self, tokens: int) -> int:
+        return 2 * 4 * min(tokens, FRAMES_AT_ONCE) * self.table.shape[1]
 
     def __call__(self, levels: NDArray[np.int32]) -> Encoding:
         rows = torch.from_numpy(levels + self.levels * np.arange(levels.shape[1]))

@@ -106,9 +106,8 @@ class Tower:
         self.stack = EncoderStack(weights.at("blocks"), config.encoder)
         self.merger = merger
         self.deepstack = {i: deepstack[i] for i in range(config.encoder.layers) if i in deepstack}
-        self.working_bytes = self.working_bytes_within(longest_span)
 
-    def working_bytes_within(self, tokens: int) -> int:
+    def working_bytes(self, tokens: int) -> int:
         tokens = min(tokens, self.longest_span)
         patches, taps = tokens * self.config.merge**2, len(self.deepstack)
         tapped = taps * patches * self.config.encoder.width

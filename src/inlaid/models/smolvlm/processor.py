@@ -12,6 +12,7 @@ from PIL import Image as Pillow
 from inlaid.errors import InputError
 from inlaid.media import Clip, Image, Media, Video, load_image, open_video
 from inlaid.models.family import processor_settings
+from inlaid.models.grid import nearest_frames
 from inlaid.models.pixels import Normalization, Pixels
 from inlaid.models.smolvlm.tower import TowerConfig
 from inlaid.prompt import Placeholder, Processor, Span
@@ -137,9 +138,7 @@ def sample_frames(clip: Clip, fps: float, max_frames: int) -> list[int]:
     if clip.duration - 2 > max_frames * fps:  # A long video loses its first and last second.
         inner = int(clip.rate), min(int(total - clip.rate), last)
         first, last = inner if inner[0] < inner[1] else (first, last)
-    wanted = np.linspace(first, last, count, dtype=int) / clip.rate
-    midpoints = (clip.times[:-1] + clip.times[1:]) / 2
-    return sorted(set(np.searchsorted(midpoints, wanted).tolist()))
+    return sorted(set(nearest_frames(clip, np.linspace(first, last, count, dtype=int))))
 
 
 def _scaled(size: tuple[int, int], edge: int | None) -> tuple[int, int]:

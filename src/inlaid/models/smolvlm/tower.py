@@ -30,7 +30,9 @@ class Tower:
         self.projector = weights.unquantized().linear(
             {"connector.modality_projection.proj": text_width}, encoder.width * config.merge**2
         )
-        self.working_bytes = self.trunk.stack.working_bytes(config.trunk.side**2)
+
+    def working_bytes(self, tokens: int) -> int:
+        return self.trunk.stack.working_bytes(self.config.trunk.side**2)
 
     def __call__(self, tile: Pixels) -> Encoding:
         ops, merge = self.ops, self.config.merge

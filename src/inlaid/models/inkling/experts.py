@@ -1,0 +1,55 @@
+"""Where Inkling keeps its MLPs.
+
+Published, the rows of gate and up alternate. transformers parts them in memory, and can save that.
+"""
+
+from inlaid.layers.mixture import Bank
+from inlaid.models.inkling.config import InklingConfig
+from inlaid.ops import Experts, Matrix
+from inlaid.weights import Source, Weights
+
+
+def dense_mlp(weights: Weights, config: InklingConfig) -> tuple[Matrix, Matrix]:
+    width, hidden = config.decoder.width, config.decoder.mlp_width
+    if weights.has("gate_proj.weight"):
+        up = weights.linear({"gate_proj": hidden, "up_proj": hidden}, width, gated=True)
+    else:
+        rows = weights.source("w13_dn.weight", 2 * hidden, width)
+        up = weights.pack(rows.evens_then_odds(2 * hidden), gated=True)
+    return up, weights.linear({"w2_md": width}, hidden, scale=weights.number("global_scale"))
+
+
+def expert_bank(weights: Weights, config: InklingConfig) -> Bank:
+    width, hidden = config.decoder.width, config.expert_width
+
+    def routed(name: str, *shape: int) -> list[Source]:
+        return weights.source(f"experts.{name}", config.routed, *shape).unstacked()
+
+    def shared(name: str, *shape: int) -> list[Source]:
+        count = config.shared
+        return weights.source(f"shared_experts.{name}", count, *shape).unstacked() if count else []
+
+    ups: list[tuple[Source, ...]]
+    if weights.has("experts.gate_up_proj"):
+        ups = [(both,) for both in routed("gate_up_proj", 2 * hidden, width)]
+        ups += zip(
+            shared("gate_proj", hidden, width), shared("up_proj", hidden, width), strict=True
+        )
+    else:
+        woven = routed("w13_weight", 2 * hidden, width) + shared(
+            "shared_w13_weight", 2 * hidden, width
+        )
+        ups = [(rows.evens_then_odds(2 * hidden),) for rows in woven]
+    downs = routed("w2_weight", width, hidden) + shared("shared_w2_weight", width, hidden)
+
+    experts = Experts(
+        up=[weights.pack(*parts, gated=True) for parts in ups],
+        down=[weights.pack(rows) for rows in downs],
+        chosen=config.chosen,
+        activation=config.decoder.activation,
+        scores="sigmoid",
+        bias=weights.tensor("gate.bias", config.routed),
+        shared=config.shared,
+        scale=config.route_scale * weights.number("gate.global_scale"),
+    )
+    return Bank(weights.exact().linear({"gate": config.routed + config.shared}, width), experts)

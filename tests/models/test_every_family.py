@@ -1,0 +1,29 @@
+"""What holds for any folder that transformers saved."""
+
+import shutil
+from importlib import import_module
+
+import pytest
+
+from inlaid import Engine
+from inlaid.prompt import Tools
+from tests import families, tiny
+from tests.compare import OBSERVED
+
+
+@pytest.mark.parametrize("name", families.NAMES)
+def test_names_in_memory_and_any_tokenizer_give_the_same_model(tmp_path, name):
+    family, usual, other = import_module(f"tests.families.{name}"), tmp_path / "a", tmp_path / "b"
+    model, media = family.write(usual), family.media()
+    with Engine(usual, device="cpu") as engine:
+        job = engine._service.chat([*media, "Well?"], Tools(), None, {})
+        expected = engine.generate(job.prompt.token_ids, media, **OBSERVED)
+
+    model.save_pretrained(other, save_original_format=False)
+    tiny.tokenizer(special=[]).save_pretrained(other)
+    for path in usual.glob("*processor_config.json"):
+        shutil.copy(path, other)
+    with Engine(other, device="cpu") as engine:
+        assert (
+            engine.generate(job.prompt.token_ids, media, **OBSERVED).logprobs == expected.logprobs
+        )
