@@ -6,7 +6,7 @@ checkpoint is known to hold exactly those tensors does the second build read the
 """
 
 from collections import Counter
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from math import prod
 from typing import TypeVar
@@ -19,11 +19,9 @@ from inlaid.errors import CheckpointError
 from inlaid.ops import BYTES, Matrix, Norm, Ops, Precision, float_type, unquantized
 from inlaid.weights.checkpoint import Checkpoint
 from inlaid.weights.source import Shape, Source
-from inlaid.weights.tensors import Stored, TensorFiles
+from inlaid.weights.tensors import FLOAT_TYPES, StateDict, Stored, TensorFiles
 
 T = TypeVar("T")
-
-FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
 
 
 @dataclass
@@ -44,7 +42,7 @@ class Weights:
     precisions: Mapping[str, Precision]
     manifest: Manifest
     read: Callable[[str, int, int], Iterator[Tensor]] | None = None  # None during the survey.
-    stored: Container[str] = ()  # Empty for a survey that has only the config.
+    stored: Mapping[str, Shape] = field(default_factory=dict)  # Empty with only a config at hand.
     prefix: str = ""
     precision: Precision = "fp32"
 
@@ -63,6 +61,21 @@ class Weights:
     def has(self, name: str) -> bool:
         """For telling another layout from the published one, which a bare config stands for."""
         return self.prefix + name in self.stored
+
+    def size(self, name: str, axis: int) -> int:
+        """An axis of a stored tensor, for a model that has no config to tell it."""
+        shape = self.stored[self.prefix + name]
+        if axis >= len(shape):
+            raise ValueError(f"{self.prefix}{name} is {list(shape)}, which has too few axes")
+        return shape[axis]
+
+    def each(self, path: str) -> list["Weights"]:
+        """The stored `path.0`, `path.1` and so on, for such a model. There is at least one."""
+        start = f"{self.prefix}{path}."
+        numbers = {
+            name[len(start) :].split(".")[0] for name in self.stored if name.startswith(start)
+        }
+        return [self.at(f"{path}.{number}") for number in range(max(1, len(numbers)))]
 
     def tie(self, name: str, fallback: str) -> None:
         """Read `fallback` if the checkpoint has no `name`."""
@@ -149,12 +162,13 @@ def load(
     precisions: Mapping[str, Precision],
     checkpoint: Checkpoint,
     rename: Callable[[str], str | None],
+    files: TensorFiles | StateDict | None = None,
 ) -> T:
     """`rename` takes a stored name to the one that `build` uses, or to None to skip the tensor."""
-    files, manifest = TensorFiles(checkpoint), Manifest()
+    files, manifest = files or TensorFiles(checkpoint), Manifest()
     renamed = [(name, tensor) for tensor in files.tensors if (name := rename(tensor.name))]
-    names = {name for name, _ in renamed}
-    build(Weights(ops, precisions, manifest, stored=names))
+    shapes = {name: tensor.shape for name, tensor in renamed}
+    build(Weights(ops, precisions, manifest, stored=shapes))
     stored = _match(checkpoint, manifest, renamed)
     report = progress.listener.get()
     done, total = 0, sum(map(prod, manifest.shapes.values()))
@@ -166,7 +180,7 @@ def load(
             done += block.numel()
             report("Loading", min(done, total), total)
 
-    return build(Weights(ops, precisions, Manifest(), read, names))
+    return build(Weights(ops, precisions, Manifest(), read, shapes))
 
 
 def _match(
@@ -190,7 +204,7 @@ def _match(
         "not floating point": [
             f"{tensor.name} is {tensor.dtype}"
             for tensor in stored.values()
-            if tensor.dtype not in FLOAT_TYPES
+            if tensor.dtype not in FLOAT_TYPES.values()
         ],
     }
     if summaries := [f"{kind}: {_first_few(names)}" for kind, names in faults.items() if names]:
