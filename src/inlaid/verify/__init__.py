@@ -1,0 +1,74 @@
+"""Holds a checkpoint to transformers. Inlaid runs first, and is freed before the other loads."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from importlib.util import find_spec
+from typing import Any
+
+from inlaid.errors import CheckpointError, InlaidError, one_line
+from inlaid.media import Media
+from inlaid.verify import stages
+from inlaid.verify.cases import Case, made_up
+from inlaid.verify.families import adapter_of
+from inlaid.verify.observation import RecordingBlueprint, observe
+
+REMEDY = 'run pip install "inlaid[verify]"'
+
+
+def compare(
+    model: str,
+    files: Sequence[tuple[str, Media]],
+    engine_options: Mapping[str, Any],
+    media_options: Mapping[str, Any],
+    announce: Callable[[str], None],
+) -> Iterator[stages.Stage]:
+    """Each named file is a prompt of its own. Without any, `media_options` go to made-up ones."""
+    if not find_spec("transformers"):
+        raise InlaidError(f"verify needs transformers; {REMEDY}")
+    blueprint = RecordingBlueprint(model, **engine_options)
+    blueprint.require_fit()
+    with _using_transformers(f"read model {model!r}"):
+        from inlaid.verify.reference import Reference, require_room
+
+        adapter = adapter_of(blueprint.checkpoint)
+        require_room(blueprint.checkpoint)
+    cases = [Case(name, item) for name, item in files]
+    cases = cases or made_up(blueprint.family.processor.placeholders, media_options)
+
+    parts = ", ".join(f"{part} in {name}" for part, name in blueprint.precisions.items())
+    announce(f"Running Inlaid: {parts}.")
+    observations = observe(blueprint, cases, avoided=adapter.placeholder_ids)
+    announce("Running transformers in fp32.")
+    with _using_transformers(f"load model {model!r}"):
+        reference = Reference(adapter, blueprint.threads)
+
+    for case, ours in zip(cases, observations, strict=True):
+        with _using_transformers(f"run {case.name!r}"):
+            inputs = adapter.inputs(case)
+            yield stages.tokens(case, ours.prompt.token_ids, adapter.token_ids(inputs))
+            if case.item:
+                values = adapter.values(case.item.modality, ours.prompt.spans, inputs)
+                yield (prepared := stages.media(case, *values))
+                if case.item.modality == "audio" and prepared.agrees:
+                    # One level that fell the other way would be blamed on the stages that follow.
+                    values[1].copy_(values[0])
+            rows, logprobs = reference.run(inputs, ours.answer)
+        if case.item:
+            yield stages.encoder(case, ours.rows, rows, blueprint.precisions["encoder"])
+        yield stages.logits(case, ours.logprobs, logprobs, engine_options["precision"] == "fp32")
+
+
+@contextmanager
+def _using_transformers(task: str) -> Iterator[None]:
+    """Keeps its chatter off the terminal, and tells its failures from a disagreement."""
+    try:
+        from inlaid.verify.reference import quiet
+
+        with quiet():
+            yield
+    except InlaidError:
+        raise
+    except ImportError as error:
+        raise InlaidError(f"verify lacks a package ({one_line(error)}); {REMEDY}") from error
+    except Exception as error:  # It raises errors of every kind.
+        raise CheckpointError(f"transformers cannot {task}: {one_line(error)}") from error

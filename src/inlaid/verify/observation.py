@@ -1,0 +1,105 @@
+"""Inlaid's side: each case goes through the engine as any request does, and is recorded."""
+
+import gc
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from inlaid.layers.encoder import Encoding
+from inlaid.models import Encoder, Model
+from inlaid.prompt import Prompt, Tools
+from inlaid.results import Reply
+from inlaid.runtime import delivery
+from inlaid.runtime.blueprint import Blueprint
+from inlaid.runtime.request import Job
+from inlaid.runtime.service import Service
+from inlaid.verify.cases import Case
+
+STEPS = 17  # The prefill's token, and 16 steps of decoding.
+
+
+@dataclass(frozen=True)
+class Observation:
+    prompt: Prompt
+    rows: Tensor  # [placeholders, width]
+    answer: list[int]
+    logprobs: Tensor  # [len(answer), vocabulary]
+
+
+@dataclass(frozen=True)
+class _Recorder:
+    encoder: Encoder
+    rows: dict[int, Tensor]
+
+    def working_bytes(self, tokens: int, /) -> int:
+        return self.encoder.working_bytes(tokens)
+
+    def __call__(self, payload: Any, /) -> Encoding:
+        rows = yield from self.encoder(payload)
+        self.rows[id(payload)] = rows.to("cpu", torch.float32, copy=True)
+        return rows
+
+
+class RecordingBlueprint(Blueprint):
+    @cached_property
+    def rows(self) -> dict[int, Tensor]:
+        """All that its encoders gave, by the identity of the payload."""
+        return {}
+
+    def load(self) -> Model:
+        model = super().load()
+        recorders = {name: _Recorder(own, self.rows) for name, own in model.encoders.items()}
+        return replace(model, encoders=recorders)
+
+
+def observe(
+    blueprint: RecordingBlueprint, cases: Sequence[Case], avoided: Collection[int]
+) -> list[Observation]:
+    """The answers hold no token of `avoided`. The weights are freed before this returns."""
+    sampling = {
+        "max_tokens": STEPS,
+        "ignore_eos": True,
+        "temperature": 0,
+        "top_logprobs": blueprint.choices,
+        "logit_bias": {token: -100 for token in avoided if token < blueprint.choices},
+    }
+    service = Service(blueprint)
+    try:
+        jobs = [_job(service, case, sampling) for case in cases]
+        answers = [_answer(delivery.reply(service.worker, job)) for job in jobs]
+    finally:
+        service.worker.close()
+    prompts = [job.prompt for job in jobs]
+    del service, jobs
+    gc.collect()
+
+    # Of equal spans, only one was encoded.
+    encoded = {
+        span.digest: blueprint.rows[id(span.payload)]
+        for prompt in prompts
+        for span in prompt.spans
+        if id(span.payload) in blueprint.rows
+    }
+    return [
+        Observation(p, torch.cat([encoded[s.digest] for s in p.spans] or [torch.empty(0)]), *answer)
+        for p, answer in zip(prompts, answers, strict=True)
+    ]
+
+
+def _job(service: Service, case: Case, sampling: dict[str, Any]) -> Job:
+    media = [case.item] if case.item else []
+    if service.template.source:
+        message = [*media, case.question] if media else case.question
+        return service.chat(message, Tools(), None, sampling)
+    placeholders = service.prompts.processor.placeholders
+    lead = "".join(placeholders[m.modality].text for m in media if m.modality in placeholders)
+    return service.generate(lead + case.question, media, None, sampling)
+
+
+def _answer(reply: Reply) -> tuple[list[int], Tensor]:
+    table = [[step[token] for token in range(len(step))] for step in reply.logprobs or ()]
+    return reply.token_ids, torch.tensor(table)
