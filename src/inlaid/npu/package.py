@@ -1,0 +1,220 @@
+"""A folder of compiled models, as one embedding model."""
+
+import os
+import threading
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Self, TypeVar
+
+import numpy as np
+
+from inlaid import progress
+from inlaid.errors import CheckpointError, InlaidError, InputError
+from inlaid.npu.decoder import Decoder, Layer
+from inlaid.npu.encoders import Encoded, Encoders
+from inlaid.npu.layout import Layout, for_task, task_name
+from inlaid.npu.session import Array, AxeraSession, Session, Shape
+from inlaid.npu.tensors import LORA_INPUTS, map_adapter, map_table
+from inlaid.prompt import Tokenizer
+
+PathLike = str | os.PathLike[str]
+S = TypeVar("S", bound=Session)
+
+_IMAGE_IDS = ("image_token_id", "image_token_index")
+
+
+class Package:
+    """Holds the NPU's memory until it is closed. Calls from several threads take turns.
+
+    `model` is the original checkpoint, of which only the tokenizer and config are read. It, the
+    `table` and the `encoder` are by default those in the folder. `exact=False` saves nearly half of
+    a long bidirectional prompt's work, by hiding later slices from earlier ones.
+    """
+
+    def __init__(
+        self,
+        folder: PathLike,
+        *,
+        model: PathLike | None = None,
+        table: PathLike | None = None,
+        encoder: PathLike | None = None,
+        slice_length: int | None = None,
+        exact: bool = True,
+    ) -> None:
+        self._layout = layout = Layout(Path(folder).expanduser(), model)
+        self.checkpoint = layout.checkpoint
+        self.mask_mode = layout.mask_mode()
+        self.table_path = _file(table or layout.table(), "embedding table")
+        chosen = _file(encoder, "encoder") if encoder else None
+        layers, post = layout.decoder(slice_length)
+        self.tokenizer = Tokenizer(self.checkpoint)
+
+        self._lock, self._sessions, self._closed = threading.Lock(), ExitStack(), False
+        try:
+            self._decoder = decoder = self._load(layers, post, exact)
+            self.width, self.max_tokens = decoder.width, decoder.max_tokens
+            self.slice_length = decoder.slice_length
+            if slice_length not in (None, self.slice_length):
+                raise layout.fault(f"takes slices of {self.slice_length}, not of {slice_length}")
+            vocabulary = layout.setting("tokens_embed_num", "vocab_size")
+            self._table = map_table(self.table_path, vocabulary, self.width)
+            self._adapters = self._find_adapters()
+            self.tasks = list(self._adapters)  # Empty if one task was merged into the layers.
+            self._encoders = Encoders(layout, chosen, self._keep, self.width, self.max_tokens)
+        except BaseException:
+            self.close()
+            raise
+
+    def input_shapes(self, modality: str) -> list[dict[str, Shape]]:
+        """What each encoder of `image`, `audio` or `video` (for one frame) takes."""
+        with self._turn():
+            return self._encoders.input_shapes(modality)
+
+    def encode(
+        self, modality: str, arrays: Mapping[str, Array], task: str | None = None
+    ) -> Encoded:
+        """A processor's arrays as rows, from the encoder that takes their shapes."""
+        with self._turn():
+            return self._encoders.encode(modality, arrays, self._task(task))
+
+    def placeholder(self, modality: str) -> int:
+        names = ("audio_token_id",) if modality == "audio" else _IMAGE_IDS
+        token = self._layout.setting(f"{modality}_token_id")
+        if token is None and (token := self._layout.setting(*names)) is None:
+            raise self._layout.fault(f"has no {modality}_token_id in its config, or its model's")
+        return token
+
+    def place(
+        self, token_ids: Sequence[int], modality: str, rows: Array
+    ) -> tuple[list[int], dict[int, Array]]:
+        """The arguments of `embed`, for a prompt with one placeholder or one for each row."""
+        token, ids = self.placeholder(modality), list(token_ids)
+        places = [i for i, other in enumerate(ids) if other == token]
+        if len(places) == 1:
+            ids[places[0] : places[0] + 1] = [token] * len(rows)
+            return ids, {places[0]: rows}
+        if len(places) != len(rows):
+            raise InputError(
+                f"the prompt holds {len(places)} of the {modality} placeholder "
+                f"{self.tokenizer.token_of(token)}, but the encoder gave {len(rows)} tokens; "
+                f"it must hold 1 or {len(rows)}"
+            )
+        return ids, {place: rows[i : i + 1] for i, place in enumerate(places)}
+
+    def embed(
+        self,
+        token_ids: Sequence[int],
+        inlays: Mapping[int, Array] | None = None,
+        task: str | None = None,
+    ) -> Array:
+        """A float32 vector of unit length. `inlays` are [n, width], by their first position."""
+        rows = self._rows(token_ids, inlays or {})
+        with self._turn():
+            vector = self._decoder.last_row(rows, self._adapter(self._task(task)))
+        norm = np.linalg.norm(vector)
+        if not 0 < norm < np.inf:
+            raise self._layout.fault(f"gave a vector of length {norm}; are its files intact?")
+        return vector / norm
+
+    def approximations(
+        self, token_ids: Sequence[int], modalities: Collection[str] = ()
+    ) -> list[str]:
+        """How this prompt's vector departs from the original model's, quantization aside."""
+        reasons = self._decoder.approximations(len(token_ids))
+        if "video" in modalities:
+            reasons.append("video frames are encoded one by one, where the original pairs them")
+        retrained = set(self._layout.setting("special_token_ids", kind=list) or ())
+        if self.tasks and retrained.intersection(token_ids) - set(
+            map(self.placeholder, modalities)
+        ):
+            reasons.append("special tokens have the table's embeddings, not the task's own")
+        return reasons
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            self._sessions.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        with self._lock:
+            if self._closed:
+                raise InlaidError("the package is closed")
+            yield
+
+    def _keep(self, session: S) -> S:
+        self._sessions.callback(session.close)
+        return session
+
+    def _load(self, paths: list[Path], post: Path, exact: bool) -> Decoder:
+        layers = []
+        for path in paths:
+            layers.append(Layer(self._keep(AxeraSession(path))))
+            progress.listener.get()("Loading", len(layers), len(paths))
+        return Decoder(layers, self._keep(AxeraSession(post)), self.mask_mode == "causal", exact)
+
+    def _find_adapters(self) -> dict[str, str]:
+        if self._decoder.layers[0].session.inputs().keys().isdisjoint(LORA_INPUTS):
+            return {}
+        if adapters := self._layout.adapters():
+            return adapters
+        raise self._layout.fault("has layers that take LoRA inputs, but no lora/<task> folder")
+
+    def _task(self, asked: str | None) -> str | None:
+        if not self.tasks:
+            if asked:
+                raise InputError(f"the package was compiled for one task; leave out {asked!r}")
+            return None
+        default = "retrieval" if "retrieval" in self.tasks else self.tasks[0]
+        task = task_name(
+            asked or self._layout.setting("shared_weight_task_id", kind=str) or default
+        )
+        for_task(self._adapters, task, "adapter")
+        return task
+
+    def _adapter(self, task: str | None) -> list[dict[str, Array]]:
+        layout, layers = self._layout, self._decoder.layers
+        if task is None:
+            return [{} for _ in layers]
+        names = [layout.numbered(self._adapters[task], i) for i in range(len(layers))]
+        return [
+            map_adapter(layout.require(name, "an adapter"), layer.session.inputs())
+            for name, layer in zip(names, layers, strict=True)
+        ]
+
+    def _rows(self, token_ids: Sequence[int], inlays: Mapping[int, Array]) -> Array:
+        if not 0 < len(token_ids) <= self.max_tokens:
+            raise InputError(
+                f"the prompt has {len(token_ids)} tokens, but the package holds from 1 to "
+                f"{self.max_tokens}"
+            )
+        ids = np.array(token_ids)
+        for start, rows in inlays.items():
+            if rows.shape[1:] != (self.width,) or not 0 <= start <= len(ids) - len(rows):
+                raise InputError(
+                    f"rows of shape {list(rows.shape)} at position {start} do not fit a prompt of "
+                    f"{len(ids)} x {self.width}"
+                )
+            ids[start : start + len(rows)] = 0  # A placeholder need not be in the table.
+        if (outside := ids[(ids < 0) | (ids >= len(self._table))]).size:
+            raise InputError(
+                f"token {outside[0]} is outside the embedding table of {len(self._table)} rows; "
+                "are the tokenizer and the table this model's?"
+            )
+        prompt = np.array(self._table[ids], np.float32)
+        for start, rows in inlays.items():
+            prompt[start : start + len(rows)] = rows
+        return prompt
+
+
+def _file(name: PathLike, role: str) -> Path:
+    if not (path := Path(name).expanduser()).is_file():
+        raise CheckpointError(f"there is no {role} at {path}")
+    return path
