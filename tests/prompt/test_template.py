@@ -37,6 +37,26 @@ def test_a_template_for_strings_gets_a_list_as_a_string(render, source):
     assert "a\n<image>\nb" in render(source, ["a", Image(PICTURE), "b"])
 
 
+MARKING_TEMPLATE = (
+    "{% for m in messages %}{% if m.role != 'user' or m.content is string %}{{ '' + m.content }}"
+    "{% else %}{% for p in m.content %}{{ p.text or '[<image>]' }}{% endfor %}{% endif %}"
+    "{% endfor %}"
+)
+
+
+def test_a_picture_keeps_its_markers_where_another_message_must_be_a_string(render):
+    messages = [
+        {"role": "system", "content": [{"type": "text", "text": "rules"}]},
+        {"role": "user", "content": [Image(PICTURE), "hi"]},
+    ]
+    assert render(MARKING_TEMPLATE, messages) == "rules[<image>]hi"
+
+
+def test_a_picture_in_a_role_that_takes_only_strings_is_an_error(render):
+    with pytest.raises(InlaidError, match="cannot take this conversation"):
+        render(MARKING_TEMPLATE, [{"role": "assistant", "content": [Image(PICTURE)]}])
+
+
 def test_a_dropped_message_is_an_error(render):
     source = "{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}"
     messages = [{"role": "system", "content": "rules"}, {"role": "user", "content": "hi"}]

@@ -22,7 +22,8 @@ from inlaid.prompt.tools import Tools, with_calls_spelled, with_tools_described
 from inlaid.weights import Checkpoint
 
 # The ways of handing content to a template, in order of preference: as it came; always as a list;
-# with media written out as text, for a template that has no branch for them; as one string.
+# with media written out as text, for a template that has no branch for them; as one string,
+# except where a message holds media that it does have a branch for.
 Form = Literal["given", "list", "placeholders", "string"]
 FORMS: tuple[Form, ...] = ("given", "list", "placeholders", "string")
 
@@ -97,15 +98,21 @@ class ChatTemplate:
             ) from None
 
     def _present(self, messages: Sequence[Message], form: Form) -> list[dict[str, Any]]:
+        spells_media = form in ("placeholders", "string")
+
         def text_of(part: Part) -> str:
             return part if isinstance(part, str) else self._placeholders[part.modality].text
 
         def content_of(message: Message) -> object:
-            if form == "string" or (form == "given" and message.plain):
+            # In a string, media would go without the markers that its branch puts around it.
+            has_branch = not all(
+                isinstance(p, str) or self._lacks(p.modality) for p in message.parts
+            )
+            if (form == "string" and not has_branch) or (form == "given" and message.plain):
                 return ("" if message.plain else "\n").join(map(text_of, message.parts))
             return [
                 {"type": "text", "text": text_of(part)}
-                if isinstance(part, str) or (form == "placeholders" and self._lacks(part.modality))
+                if isinstance(part, str) or (spells_media and self._lacks(part.modality))
                 else {"type": part.modality}
                 for part in message.parts
             ]
