@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import PIL.Image
+
 from inlaid.errors import InputError
 from inlaid.media import Audio, Image, Media, Video
 
@@ -13,6 +15,7 @@ ChatInput = Part | Sequence[Part] | Sequence[Mapping[str, Any]]
 
 ROLES = ("system", "user", "assistant", "tool")
 PASSED_TO_TEMPLATE = ("name", "tool_calls", "tool_call_id", "reasoning_content")
+SOURCE_FIELDS = ("url", "path", "data", "format")  # The last is ignored: the content decides.
 
 # The type of a part: its class, and the options that may stand beside its source.
 _IMAGE = (Image, ("detail", "max_pixels"))
@@ -69,11 +72,16 @@ def _read_message(message: object, where: str) -> Message:
     if "tool_calls" in fields:
         fields["tool_calls"] = _read_tool_calls(fields["tool_calls"], where)
 
+    if isinstance(content, Media):
+        return Message(role, [content], fields=fields)
     if isinstance(content, list | tuple) and content:
         parts = [_read_part(part, f"{where}, part {i}") for i, part in enumerate(content)]
         return Message(role, parts, fields=fields)
-    if isinstance(content, str) or (not content and role == "assistant"):
-        return Message(role, [content or ""], plain=True, fields=fields)
+    if isinstance(content, str):
+        return Message(role, [content], plain=True, fields=fields)
+    # A message of calls has no content, and a tool may have nothing to say.
+    if role in ("assistant", "tool") and isinstance(content, list | tuple | None):
+        return Message(role, [""], plain=True, fields=fields)
     raise InputError(f"{where} needs content: a string or a list of parts")
 
 
@@ -93,6 +101,8 @@ def _read_tool_calls(calls: Any, where: str) -> list[dict[str, Any]]:
 def _read_part(part: object, where: str) -> Part:
     if isinstance(part, str | Media):
         return part
+    if isinstance(part, PIL.Image.Image):
+        raise InputError(f"{where} is a Pillow image; wrap it in inlaid.Image")
     if not isinstance(part, Mapping):
         raise InputError(
             f"{where} is a {type(part).__name__}; pass a string, Image, Audio or Video"
@@ -109,9 +119,15 @@ def _read_part(part: object, where: str) -> Part:
         )
 
     make, option_names = MEDIA_PARTS[kind]
-    body = part.get(kind, part)
-    if not isinstance(body, Mapping):
-        body = {**part, "url": body}
+    body: Any = part.get(kind, part)
+    body = {**part, **body} if isinstance(body, Mapping) else {**part, "url": body}
+    for name, value in body.items():
+        if value is not None and name not in ("type", kind, *SOURCE_FIELDS, *option_names):
+            raise InputError(
+                f"{where} has the unknown field {name!r:.40}; its options are "
+                f"{', '.join(option_names)}"
+            )
+    source: object
     if isinstance(data := body.get("data"), str):
         source = data if data.startswith("data:") else f"data:;base64,{data}"
     elif (source := body.get("url", body.get("path"))) is None:
