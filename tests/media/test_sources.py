@@ -167,6 +167,7 @@ def test_a_wrong_file_gets_one_clear_line(make, data, cause, tmp_path):
         (Image("file://relative/a.png"), "another machine"),
         (Image("data:image/png"), "no comma"),
         (Image("data:image/png;base64,a$b"), r"^image \(data URL of 25 characters\): .* base64"),
+        (Video([np.zeros((4, 4), np.uint8)], fps=1e-30), "longer than the limit"),
     ],
 )
 def test_other_mistakes(item, message):
@@ -185,6 +186,7 @@ def test_other_mistakes(item, message):
         (Audio, TONE, {"sample_rate": 10**9}, "sample rate"),
         (Video, "a", {"fps": float("nan")}, "fps cannot be nan"),
         (Video, "a", {"fps": "2"}, "fps cannot be '2'"),
+        (Video, "a", {"max_frames": 10**400}, "max_frames cannot be 1000"),
         (Video, "a", {"max_frames": 1.5}, "max_frames cannot be 1.5"),
     ],
 )

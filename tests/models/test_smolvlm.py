@@ -128,7 +128,11 @@ def test_smaller_tiles_stretch_the_position_table(smolvlm):
 
 @pytest.mark.parametrize(
     ("options", "cause"),
-    [({"sise": 1}, "no processor option 'sise'"), ({"size": 512}, "longest_edge")],
+    [
+        ({"sise": 1}, "no processor option 'sise'"),
+        ({"size": 512}, "longest_edge"),
+        ({"do_image_splitting": "false"}, "true or false"),
+    ],
 )
 def test_a_bad_processor_option_is_named(smolvlm, options, cause):
     with pytest.raises(InlaidError, match=cause):

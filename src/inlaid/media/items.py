@@ -1,6 +1,5 @@
 """What a caller hands over: a source and its options. Nothing is read until it is used."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, fields
 from numbers import Integral, Real
@@ -38,8 +37,9 @@ class _Item:
     def _check_positive(self, option: str, *, whole: bool = True) -> None:
         value = getattr(self, option)
         is_number = isinstance(value, Integral if whole else Real) and not isinstance(value, bool)
-        if value is not None and not (is_number and 0 < value < math.inf):
-            raise self._bad_option(option, f"pass a positive {'integer' if whole else 'number'}")
+        if value is not None and not (is_number and 0 < value < 2**63):
+            kind = "integer" if whole else "number"
+            raise self._bad_option(option, f"pass a positive {kind} below 2**63")
 
     def _bad_option(self, option: str, remedy: str) -> InputError:
         value = shorten(repr(getattr(self, option)), 40)

@@ -19,6 +19,7 @@ class Slides(Clip):
         if not len(frames):
             raise refusal(name, "is empty", "pass at least one frame")
         limits.check_frames(name, len(frames))
+        limits.check_duration(name, len(frames) / fps)
         super().__init__(np.arange(len(frames)) / fps, len(frames) / fps)
         self._sources = frames
 

@@ -46,7 +46,7 @@ class Sizing:
         tile = _edge(settings, "max_image_size", tower.trunk.image_size)
         if (tile // tower.trunk.patch_size) % tower.merge or tile < tower.trunk.patch_size:
             raise ValueError(f"max_image_size {tile} does not hold a whole number of tokens")
-        edge = _edge(settings, "size", 4 * tile) if settings.get("do_resize", True) else None
+        edge = _edge(settings, "size", 4 * tile) if _switch(settings, "do_resize") else None
         resample = Pillow.Resampling(settings.get("resample", Pillow.Resampling.LANCZOS))
         return cls(edge, tile, resample, Normalization.read(settings))
 
@@ -64,7 +64,7 @@ class TileProcessor(Processor):
         image = processor_settings(checkpoint, "image") | dict(options)
         video = processor_settings(checkpoint, "video") | dict(options)
         self._image, self._video = Sizing.read(image, tower), Sizing.read(video, tower)
-        self._split = image.get("do_image_splitting", True)
+        self._split = _switch(image, "do_image_splitting")
         sampling = video.get("video_sampling", {})
         self._fps = float(video.get("fps") or sampling.get("fps", 1))
         self._max_frames = int(video.get("num_frames") or sampling.get("max_frames", 64))
@@ -164,6 +164,12 @@ def _edge(settings: Mapping[str, Any], name: str, default: int) -> int:
     if not isinstance(edge, int) or edge < 1:
         raise ValueError(f"{name} must be like {{'longest_edge': {default}}}, not {size!r}")
     return edge
+
+
+def _switch(settings: Mapping[str, Any], name: str) -> bool:
+    if isinstance(value := settings.get(name, True), str):  # "false" would count as true.
+        raise ValueError(f"{name} must be true or false, not {value!r}")
+    return bool(value)
 
 
 _SMALL = (  # noqa: SIM905
