@@ -1,12 +1,14 @@
 """`inlaid ask`"""
 
 from dataclasses import replace
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument
 
 from inlaid.cli import flags
 from inlaid.cli.terminal import print_answer, progress_bar
+from inlaid.errors import InputError
 
 DEFAULT_MAX_TOKENS = 512
 
@@ -14,7 +16,9 @@ DEFAULT_MAX_TOKENS = 512
 @flags.with_flag_groups
 def ask(
     question: Annotated[str, Argument(help="What to ask.")],
-    files: Annotated[list[str] | None, Argument(help="Pictures and videos: paths or URLs.")] = None,
+    files: Annotated[
+        list[str] | None, Argument(help="Pictures, sound and video: paths or URLs.")
+    ] = None,
     *,
     model: flags.Model = flags.CHAT_MODEL,
     system: flags.System = None,
@@ -24,6 +28,8 @@ def ask(
     sampling: flags.SamplingFlags,
 ) -> None:
     """Ask one question about any mix of files. The answer is cut at 512 tokens by default."""
+    if _is_media_file(question):
+        raise InputError(f'the question comes first, as in: inlaid ask "What is this?" {question}')
     media = [media_flags.open(path) for path in files or ()]
     if sampling.max_tokens is None:
         sampling = replace(sampling, max_tokens=max(DEFAULT_MAX_TOKENS, sampling.min_tokens or 0))
@@ -34,3 +40,13 @@ def ask(
         engine = engine_flags.open(model)
     with engine:
         print_answer(engine.stream(messages, **keywords), as_json)
+
+
+def _is_media_file(text: str) -> bool:
+    """Asked about a file's name alone, a model would make up what the file shows."""
+    from inlaid.media import from_file
+
+    try:
+        return Path(text).is_file() and bool(from_file(text))
+    except (OSError, InputError):
+        return False

@@ -1,5 +1,8 @@
 """`inlaid chat`"""
 
+import codecs
+import difflib
+import io
 import shlex
 import sys
 from collections.abc import Iterator
@@ -14,6 +17,7 @@ from inlaid.cli.terminal import note, print_answer, progress_bar
 from inlaid.errors import InlaidError, InputError
 
 HELP = "/file PATH... attaches to your next message, /clear starts again, /exit or Ctrl-D leaves."
+COMMANDS = ("/file", "/clear", "/exit", "/quit", "/help")
 
 
 @flags.with_flag_groups
@@ -37,16 +41,19 @@ def chat(
     note(HELP)
     with engine:
         for line in _lines():
-            command, _, rest = line.partition(" ")
+            command = line.split(maxsplit=1)[0]
             try:
                 if command in ("/exit", "/quit"):
                     return
                 if command == "/clear":
                     history, attached = opening, []
                 elif command == "/file":
-                    attached += [media_flags.open(path) for path in _paths(rest)]
+                    paths = _paths(line.removeprefix(command).lstrip())
+                    attached += [media_flags.open(path) for path in paths]
                 elif command == "/help":
                     note(HELP)
+                elif meant := _mistyped(command):
+                    raise InputError(f"there is no command {command}; did you mean {meant}?")
                 else:
                     # A turn that fails takes its files with it, or they could block later turns.
                     content, attached = [*attached, line] if attached else line, []
@@ -60,6 +67,10 @@ def chat(
 
 
 def _lines() -> Iterator[str]:
+    if sys.stdin is None:
+        return
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        _read_leniently(sys.stdin)
     interactive = sys.stdin.isatty() and sys.stdout.isatty()
     if interactive:
         with suppress(ImportError):
@@ -70,15 +81,35 @@ def _lines() -> Iterator[str]:
                 yield line
 
 
+def _read_leniently(stdin: io.TextIOWrapper) -> None:
+    """Takes files as any system saves them. Bytes that do not decode fail their own turn alone."""
+    raw = stdin.buffer
+    start = raw.peek(2) if isinstance(raw, io.BufferedReader) and not raw.isatty() else b""
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        stdin.reconfigure(encoding="utf-16", errors="replace", newline=None)
+    else:
+        stdin.reconfigure(errors="surrogateescape", newline=None)
+
+
+def _mistyped(word: str) -> str | None:
+    """The command that was meant. A message may well begin with a path, such as /etc."""
+    close = word.startswith("/") and difflib.get_close_matches(word.lower(), COMMANDS, cutoff=0.8)
+    return close[0] if close else None
+
+
 def _paths(text: str) -> list[str]:
     """One path as it stands, or several as a shell would split them."""
     with suppress(OSError):
-        if Path(text).is_file():
-            return [text]
+        if Path(whole := _at_home(text)).is_file():
+            return [whole]
     try:
         words = shlex.split(text)
     except ValueError as error:
         raise InputError(f"cannot read those paths: {error}") from None
     if not words:
         raise InputError("/file needs a path or a URL")
-    return [str(Path(word).expanduser()) if word.startswith("~/") else word for word in words]
+    return [_at_home(word) for word in words]
+
+
+def _at_home(path: str) -> str:
+    return str(Path(path).expanduser()) if path.startswith("~/") else path
