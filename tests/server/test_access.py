@@ -23,7 +23,7 @@ def test_a_foreign_page_cannot_drive_the_server(server, headers, status):
 
 
 def test_a_key_and_allowed_names(tmp_path, llama):
-    flags = "--api-key=sesame", "--allow-host=box.example", "--allow-origin=https://app.example/"
+    flags = "--api-key=sesame", "--allow-host=box.example:80", "--allow-origin=https://app.example/"
     key = {"Authorization": "Bearer sesame"}
     with serving(tmp_path, llama.folder, *flags) as server:
         for wrong in ({}, {"Authorization": "Bearer sésame"}, {"Authorization": "Basic sesame"}):

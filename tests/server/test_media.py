@@ -14,7 +14,8 @@ from inlaid import InlaidError
 from inlaid.server.settings import Settings
 from inlaid.server.sources import Sources, is_public
 from tests import tiny
-from tests.media.makers import make_video
+from tests.families import inkling
+from tests.media.makers import make_video, make_wav
 from tests.server.running import CHAT, asking, data_url, encoded, part, serving
 
 PICTURE = tiny.picture(64, 40, 9)
@@ -177,6 +178,27 @@ def test_an_allowed_host_and_folder(tmp_path, smolvlm, origin):
 
         (folder / "a b.png").write_bytes(encoded(tiny.picture(64, 40, 1)))
         assert fingerprint(server, part("image", "a b.png")) != expected
+
+
+@pytest.mark.parametrize("host", ["localhost:9000", "http://localhost", "[::1]:9000"])
+def test_an_allowed_host_that_could_never_match_is_refused(host):
+    with pytest.raises(InlaidError, match="a name or an address alone"):
+        Sources(Settings([], media_hosts=[host]))
+
+
+def test_every_way_of_sending_sound_gives_the_same(tmp_path):
+    inkling.write(tmp_path / "model")
+    tone, other = (make_wav((inkling.sound(8000, s) * 32767).astype("i2"), 16_000) for s in (0, 1))
+    bare = base64.b64encode(tone).decode()
+    forms = [
+        part("audio", bare),
+        {"type": "input_audio", "input_audio": {"data": bare, "format": "mp3"}},
+        {"type": "input_audio", "input_audio": {"data": data_url(tone)}},
+    ]
+    with serving(tmp_path, tmp_path / "model") as server:
+        expected = fingerprint(server, part("audio", data_url(tone)))
+        assert [fingerprint(server, form) for form in forms] == [expected] * len(forms)
+        assert fingerprint(server, part("audio", data_url(other))) != expected
 
 
 def test_a_download_that_never_ends_is_cut_off(origin):

@@ -16,7 +16,7 @@ OPEN_PATHS = ("/", "/health", "/openapi.json")
 class Access:
     def __init__(self, settings: Settings) -> None:
         names = ["localhost", socket.gethostname(), settings.host, *settings.allowed_hosts]
-        self._hosts = {name.lower() for name in names}
+        self._hosts = {_without_port(name.lower()) for name in names}
         self._origins = settings.allowed_origins
         self._key = settings.api_key
 
@@ -42,9 +42,13 @@ class Access:
 
     def _is_ours(self, host: str) -> bool:
         """A stranger can point a name of theirs at this machine, but not an address."""
-        name = re.sub(r":\d*$", "", host).strip("[]")
+        name = _without_port(host)
         try:
             ipaddress.ip_address(name)
         except ValueError:
             return name in self._hosts or "*" in self._hosts
         return True
+
+
+def _without_port(host: str) -> str:
+    return re.sub(r":\d*$", "", host).strip("[]")

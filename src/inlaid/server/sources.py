@@ -32,6 +32,12 @@ def is_public(address: str) -> bool:
 
 class Sources:
     def __init__(self, settings: Settings) -> None:
+        for host in settings.media_hosts:
+            if "/" in host or "]:" in host or host.count(":") == 1:
+                raise InputError(
+                    f"--allow-media-host takes a name or an address alone, not {host!r}; "
+                    "all of its ports are then allowed"
+                )
         self._settings = settings
         self._hosts = {host.lower().strip("[]") for host in settings.media_hosts}
         self._folder = settings.media_folder and settings.media_folder.resolve()
