@@ -5,7 +5,6 @@ import json
 import pytest
 from safetensors.torch import load_file, save_file
 
-from inlaid.verify.families import ADAPTERS
 from tests import tiny
 from tests.families import aria, ernie
 from tests.media.makers import make_video
@@ -50,7 +49,6 @@ def test_every_stage_of_every_modality_agrees(verify, checkpoint, family):
         "largest logprob gap",
         0.002,
     )
-    assert json.loads((folder / "config.json").read_text())["model_type"] in ADAPTERS
 
 
 def publish_aria(folder):

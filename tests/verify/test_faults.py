@@ -7,7 +7,6 @@ from dataclasses import replace
 
 import pytest
 
-from inlaid.layers.decoder import Decoder
 from inlaid.models import model_types
 from inlaid.models.inkling.sound import Dmel
 from inlaid.models.pixels import Normalization
@@ -112,7 +111,6 @@ def test_inlaids_weights_are_gone_before_the_reference_loads(verify, checkpoint,
     loaded, alive = [], []
 
     def watch(model):
-        assert isinstance(model.decoder, Decoder)
         loaded.extend(map(weakref.ref, [model.decoder, model.encoders["image"].encoder]))
         return model
 

@@ -22,7 +22,7 @@ class _PillowBackend(TorchvisionBackend):
         """`image` is `[..., 3, height, width]` bytes."""
         frames = image.reshape(-1, *image.shape[-3:]).permute(0, 2, 3, 1).numpy()
         resized = [Pillow.fromarray(f).resize((size.width, size.height), resample) for f in frames]
-        values = torch.from_numpy(np.stack(resized)).permute(0, 3, 1, 2).contiguous()
+        values = torch.from_numpy(np.array(resized)).permute(0, 3, 1, 2).contiguous()
         return values.view(*image.shape[:-2], size.height, size.width)
 
 
