@@ -69,10 +69,11 @@ class Residual:
 
     def __call__(self, x: Tensor) -> Encoding:
         for first, second in self.pairs:
+            yield
             y = first(x)
             yield
             x = second(y).add_(x)
-            yield
+        yield
         return x
 
 
@@ -105,6 +106,7 @@ class Stage:
         x = self.up(F.leaky_relu(x, self.slope))
         if self.last:  # A centred STFT has one more frame than hops.
             x = F.pad(x, (1, 0), mode="reflect")
+        yield
         x += yield from self.source(self.down(spectrum))
         total = torch.zeros_like(x)
         for branch in self.branches:
@@ -177,9 +179,11 @@ class Hift:
         spectrum = torch.stft(excitation, size, hop, window=self.window, return_complex=True)
         spectrum = torch.cat([spectrum.real, spectrum.imag])
         x = self.entry(mel.T)
+        yield
         for stage in self.stages:
             x = yield from stage(x, spectrum)
         loudness, angle = self.out(F.leaky_relu(x)).chunk(2)
+        yield
         spectrum = torch.polar(loudness.exp().clamp_(max=MAX_MAGNITUDE), angle.sin())
         samples = torch.istft(spectrum, size, hop, window=self.window)
         return samples.clamp_(-self.settings.peak, self.settings.peak)
