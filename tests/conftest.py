@@ -1,4 +1,8 @@
+import io
+import os
 import shutil
+import sys
+import warnings
 from types import SimpleNamespace
 
 import pytest
@@ -25,6 +29,14 @@ def smolvlm(tmp_path_factory):
     return _checkpoint(tmp_path_factory, "smolvlm")
 
 
+@pytest.fixture(scope="session")
+def siglip(tmp_path_factory):
+    from tests.families import siglip
+
+    folder = tmp_path_factory.mktemp("siglip")
+    return SimpleNamespace(folder=folder, reference=siglip.write(folder))
+
+
 @pytest.fixture
 def llama_copy(llama, tmp_path):
     """A folder that the test may damage."""
@@ -37,6 +49,28 @@ def engine(smolvlm):
 
     with Engine(smolvlm.folder, device="cpu") as engine:
         yield engine
+
+
+@pytest.fixture
+def inlaid(smolvlm, tmp_path, monkeypatch, capsysbinary):
+    """Runs a command in a folder with a `photo.jpg`; gives its status, stdout and stderr."""
+    from inlaid.cli import main
+    from tests import tiny
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(warnings, "showwarning", warnings.showwarning)
+    tiny.picture(120, 80).save("photo.jpg")
+
+    def run(command, *arguments, stdin=b"", model=smolvlm.folder):
+        monkeypatch.setattr(sys, "argv", ["inlaid", command, "-m", str(model), *arguments])
+        typed = io.TextIOWrapper(io.BufferedReader(io.BytesIO(stdin)), "utf-8", newline="\n")
+        monkeypatch.setattr(sys, "stdin", typed)
+        capsysbinary.readouterr()
+        with pytest.raises(SystemExit) as exit_info:
+            main()
+        return (exit_info.value.code or 0, *map(os.fsdecode, capsysbinary.readouterr()))
+
+    return run
 
 
 @pytest.fixture(params=["native", "torch"])

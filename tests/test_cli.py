@@ -1,32 +1,13 @@
-import io
 import json
 import subprocess
 import sys
-import warnings
 
 import numpy as np
 import pytest
 
 from inlaid import Image, Video
-from inlaid.cli import main
 from tests import tiny
 from tests.media.makers import make_video, make_wav
-
-
-@pytest.fixture
-def inlaid(smolvlm, tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(warnings, "showwarning", warnings.showwarning)
-    tiny.picture(120, 80).save("photo.jpg")
-
-    def run(command, *arguments, stdin=""):
-        monkeypatch.setattr(sys, "argv", ["inlaid", command, "-m", str(smolvlm.folder), *arguments])
-        monkeypatch.setattr(sys, "stdin", io.StringIO(stdin))
-        with pytest.raises(SystemExit) as exit_info:
-            main()
-        return (exit_info.value.code or 0, *capsys.readouterr())
-
-    return run
 
 
 def test_ask_streams_the_answer_and_says_when_it_is_cut(inlaid, engine):
@@ -54,6 +35,8 @@ def test_flags_reach_the_files_that_they_apply_to(inlaid, engine, tmp_path):
     ("arguments", "cause"),
     [
         (["Q", "absent.jpg"], "absent.jpg: no such file"),
+        (["photo.jpg"], "the question comes first"),
+        (["photo.jpg", "What is this?"], "the question comes first"),
         (["Q", "empty.jpg"], "empty.jpg: is empty"),
         (["Q", "cut.jpg"], "cut.jpg: is truncated"),
         (["Q", "paper.pdf"], "PDF"),
@@ -79,13 +62,29 @@ def test_bad_input_is_one_line_and_status_2(inlaid, tmp_path, arguments, cause):
 
 
 def test_chat_remembers_survives_mistakes_and_clears(inlaid):
-    lines = "/file absent.png\n/file photo.jpg\nWhat?\nAnd?\n/clear\nAnew\n/exit\nUnread\n"
+    lines = b"/file absent.png\n/file photo.jpg\nWhat?\nAnd?\n/clear\nAnew\n/exit\nUnread\n"
     status, out, err = inlaid("chat", "--json", "--max-tokens", "4", stdin=lines)
     first, second, third = map(json.loads, out.splitlines())
     assert status == 0
     assert "absent.png: no such file" in err
     assert third["prompt_tokens"] < second["cached_tokens"] < second["prompt_tokens"]
     assert first["prompt_tokens"] < second["prompt_tokens"]
+
+
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8-sig", "\r"), ("utf-16", "\r\n")])
+def test_chat_reads_a_script_however_it_was_saved(inlaid, engine, encoding, newline):
+    script = newline.join(["/file\tphoto.jpg", "Café?", ""]).encode(encoding)
+    reply = json.loads(inlaid("chat", "--json", "--max-tokens", "1", stdin=script)[1])
+    expected = engine.chat([Image("photo.jpg"), "Café?"], max_tokens=1)
+    assert reply["prompt_tokens"] == expected.prompt_tokens
+
+
+def test_chat_goes_on_after_a_typo_and_bytes_that_are_not_text(inlaid):
+    lines = b"caf\xe9\n/fiel photo.jpg\n/etc is what?\n"
+    status, out, err = inlaid("chat", "--json", "--max-tokens", "1", stdin=lines)
+    assert (status, out.count("\n")) == (0, 1)
+    assert "is it UTF-8?" in err
+    assert "did you mean /file?" in err
 
 
 def test_info_plans_memory(inlaid):

@@ -3,17 +3,20 @@
 import asyncio
 import os
 import weakref
-from collections.abc import AsyncGenerator, Generator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
 from contextlib import aclosing
 from typing import Any, Self
 
-from numpy.typing import ArrayLike
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 from inlaid.media import Media
+from inlaid.models import Role
 from inlaid.prompt import ChatInput, Tool, ToolChoice, read_tools
 from inlaid.results import Delta, Reply
-from inlaid.runtime import delivery
+from inlaid.runtime import calls, delivery
 from inlaid.runtime.blueprint import Blueprint
+from inlaid.runtime.embedding import Embedder, EmbedInput
 from inlaid.runtime.request import Request
 from inlaid.runtime.service import Service
 
@@ -98,6 +101,20 @@ class Engine(_Loaded):
         """
         return delivery.reply(self._worker, self._service.generate(prompt, media, embeds, sampling))
 
+    def embed(
+        self,
+        inputs: Iterable[EmbedInput],
+        *,
+        task: str | None = None,
+        role: Role | None = None,
+        dimensions: int | None = None,
+    ) -> NDArray[np.float32]:
+        """A row of unit length for each input: a string, a media item, or a list of both.
+
+        `role` is `query` or `document`. With `dimensions`, rows are cut before they are scaled.
+        """
+        return Embedder(self._service, task, role, dimensions).all(inputs).values
+
 
 class AsyncEngine(_Loaded):
     """`Engine`'s calls, awaited. Media is decoded off the event loop; cancelling a call ends it."""
@@ -144,6 +161,17 @@ class AsyncEngine(_Loaded):
         job = await asyncio.to_thread(self._service.generate, prompt, media, embeds, sampling)
         (reply,) = await delivery.replies_async(self._worker, [Request(job)])
         return reply
+
+    async def embed(
+        self,
+        inputs: Iterable[EmbedInput],
+        *,
+        task: str | None = None,
+        role: Role | None = None,
+        dimensions: int | None = None,
+    ) -> NDArray[np.float32]:
+        embedder = Embedder(self._service, task, role, dimensions)
+        return (await calls.in_thread(embedder.all, inputs)).values
 
     async def __aenter__(self) -> Self:
         return self

@@ -7,9 +7,9 @@ from contextvars import ContextVar
 Listener = Callable[[str, int, int], None]
 
 
-def _ignore(task: str, done: int, total: int) -> None:
+def ignore(task: str, done: int, total: int) -> None:
     pass
 
 
 # A request keeps the listener of the context that made it, and calls it from the engine's thread.
-listener: ContextVar[Listener] = ContextVar("progress_listener", default=_ignore)
+listener: ContextVar[Listener] = ContextVar("progress_listener", default=ignore)

@@ -16,11 +16,10 @@ def endless(tmp_path_factory, llama):
 
 
 @pytest.fixture(scope="session")
-def server(tmp_path_factory, smolvlm, endless):
-    """With default settings. It serves the tiny SmolVLM, and then the endless model."""
-    with serving(
-        tmp_path_factory.mktemp("server"), smolvlm.folder, endless, "--device=cpu"
-    ) as server:
+def server(tmp_path_factory, smolvlm, endless, siglip):
+    """With default settings. It serves the tiny SmolVLM, the endless model and the tiny SigLIP."""
+    models = smolvlm.folder, endless, siglip.folder
+    with serving(tmp_path_factory.mktemp("server"), *models, "--device=cpu") as server:
         yield server
 
 

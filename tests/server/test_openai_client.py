@@ -72,6 +72,15 @@ def test_logprobs_spell_out_the_answers_bytes(client, model, engine):
     assert [t for chunk in chunks for t in chunk.choices[0].logprobs.content] == tokens
 
 
+@pytest.mark.parametrize(("max_tokens", "text"), [(20, '"😀"'), (3, '"\ufffd')])
+def test_a_character_of_several_tokens_is_streamed_whole(client, model, max_tokens, text):
+    wanted = {"type": "json_schema", "json_schema": {"name": "face", "schema": {"const": "😀"}}}
+    request = asking("hi", model=model, max_tokens=max_tokens, response_format=wanted)
+    chunks = client.chat.completions.create(**request, stream=True)
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == text
+    assert client.chat.completions.create(**request).choices[0].message.content == text
+
+
 def test_stop_and_max_completion_tokens(client, model):
     request = asking("hi", model=model, max_completion_tokens=9, logit_bias={"64": 100})
     assert client.chat.completions.create(**request).choices[0].message.content == "a" * 9
@@ -145,8 +154,9 @@ def test_completions(client, endless, engine, model):
     assert [top["a"] for top in logprobs.top_logprobs] == logprobs.token_logprobs
 
 
-def test_models(client, model, endless):
-    assert [entry.id for entry in client.models.list()] == [model, str(endless)]
+def test_models(client, model, endless, siglip):
+    served = {entry.id: entry.abilities for entry in client.models.list()}
+    assert served == {model: ["chat"], str(endless): ["chat"], str(siglip.folder): ["embed"]}
     assert client.models.retrieve(model).id == model
     with pytest.raises(openai.NotFoundError) as caught:
         client.chat.completions.create(**asking("hi", model="gpt-9"))

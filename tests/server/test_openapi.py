@@ -16,7 +16,7 @@ def document(server):
 
 
 @pytest.mark.parametrize("mode", list(schemathesis.GenerationMode))
-@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/completions"])
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/completions", "/v1/embeddings"])
 def test_no_generated_request_gets_a_5xx(document, server, path, mode):
     statuses = set()
 
@@ -27,8 +27,9 @@ def test_no_generated_request_gets_a_5xx(document, server, path, mode):
         if isinstance(case.body, dict):
             # A random model's name, or any one bad field, would stop it at the door.
             kept = [name for name in case.body if random.random() < 0.3 and name != "model"]
-            needed = ["messages", "prompt"]
-            case.body = {k: v for k, v in case.body.items() if k in kept + needed} | {"n": 1}
+            needed = ["messages", "prompt", "input"]
+            one = {"n": 1} if "completions" in path else {}
+            case.body = {k: v for k, v in case.body.items() if k in kept + needed} | one
         statuses.add(case.call_and_validate(checks=[not_a_server_error]).status_code)
 
     call()

@@ -9,9 +9,12 @@ import typer
 
 from inlaid.cli.ask import ask
 from inlaid.cli.chat import chat
+from inlaid.cli.embed import embed
 from inlaid.cli.info import info
+from inlaid.cli.search import search
 from inlaid.cli.serve import serve
 from inlaid.cli.terminal import note
+from inlaid.cli.verify import verify
 from inlaid.errors import InlaidError
 
 app = typer.Typer(
@@ -21,7 +24,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (ask, chat, serve, info):
+for command in (ask, chat, serve, embed, search, verify, info):
     app.command()(command)
 
 

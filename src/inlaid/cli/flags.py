@@ -3,20 +3,24 @@
 import functools
 import inspect
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, fields, is_dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
+from inlaid.cli.terminal import progress_bar
 from inlaid.errors import InputError
 
 if TYPE_CHECKING:
     from inlaid.engine import Engine
     from inlaid.media import Media
+    from inlaid.runtime.service import Service
 
 CHAT_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
+EMBED_MODEL = "google/siglip-base-patch16-224"
 
 Model = Annotated[str, Option("--model", "-m", help="A folder, or an id on the Hugging Face Hub.")]
 System = Annotated[str | None, Option(help="A system message.")]
@@ -34,6 +38,27 @@ class EngineFlags:
         from inlaid.engine import Engine
 
         return Engine(model, **asdict(self))
+
+    @contextmanager
+    def serving(self, model: str, ability: str) -> Iterator["Service"]:
+        """A model that lacks the ability is refused before its weights are fetched."""
+        from inlaid.runtime.blueprint import Blueprint
+        from inlaid.runtime.service import Service
+
+        with progress_bar():
+            blueprint = Blueprint(model, **asdict(self))
+            blueprint.require(ability)
+            service = Service(blueprint)
+        try:
+            yield service
+        finally:
+            service.worker.close()
+
+
+@dataclass
+class VectorFlags:
+    task: Annotated[str | None, Option(help="The model's task, or an instruction.")] = None
+    dimensions: Annotated[int | None, Option(help="Cut each vector to this length.")] = None
 
 
 @dataclass

@@ -41,6 +41,7 @@ def info(
         plan = blueprint.plan
         facts |= {
             "model": model,
+            "abilities": blueprint.abilities,
             "input": ["text", *blueprint.family.processor.placeholders],
             "precision": blueprint.precisions,
             "memory_plan": asdict(plan) | {"total": plan.total, "fits": plan.fits},

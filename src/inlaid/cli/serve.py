@@ -15,10 +15,12 @@ if TYPE_CHECKING:
 
 Names = list[str] | None
 
+DEFAULTS = {"chat": flags.CHAT_MODEL, "embed": flags.EMBED_MODEL}
+
 
 @flags.with_flag_groups
 def serve(
-    models: Annotated[Names, Argument(help="Folders or Hub ids. With none, the default.")] = None,
+    models: Annotated[Names, Argument(help="Folders or Hub ids. With none, the defaults.")] = None,
     *,
     model: Annotated[Names, Option("--model", "-m", help="The same, as a flag.")] = None,
     host: Annotated[str, Option(help="The address to listen on.")] = Settings.host,
@@ -42,8 +44,9 @@ def serve(
 
     named = [*(models or ()), *(model or ())]
     settings = Settings(
-        models=named or [flags.CHAT_MODEL],
+        models=named or list(DEFAULTS.values()),
         lazy=not named,
+        defaults={} if named else DEFAULTS,
         engine_options=asdict(engine_flags),
         host=host,
         port=port,

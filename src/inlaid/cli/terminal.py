@@ -1,6 +1,7 @@
 """Results go to stdout; progress, thinking and timings to stderr."""
 
 import json
+import os
 import sys
 import threading
 from collections.abc import Generator, Iterator
@@ -17,10 +18,23 @@ from inlaid.results import Delta, Reply
 
 # A model can be led to write escape sequences, which a terminal would obey.
 _CONTROLS = {code: "\ufffd" for code in (*range(32), *range(127, 160)) if chr(code) not in "\t\n"}
+_ESCAPES = {code: repr(chr(code))[1:-1] for code in (*_CONTROLS, *b"\t\n")}
 
 
 def note(text: str) -> None:
     print(" ".join(text.splitlines()).translate(_CONTROLS), file=sys.stderr, flush=True)
+
+
+def note_skipped(error: Exception) -> None:
+    note(f"inlaid: skipped {error}")
+
+
+def print_row(*cells: str) -> None:
+    """One line with tabs between the cells, whatever they hold. A file's name keeps its bytes."""
+    line = "\t".join(cell.translate(_ESCAPES) for cell in cells)
+    sys.stdout.flush()
+    sys.stdout.buffer.write(os.fsencode(line) + b"\n")
+    sys.stdout.buffer.flush()
 
 
 def print_json(value: object) -> None:

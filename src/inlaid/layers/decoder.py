@@ -4,9 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
-from inlaid.ops import Activation, Cache, Heads, Layout, Rotation, unquantized
+from inlaid.ops import Activation, Cache, Heads, Layout, Matrix, Ops, Rotation, unquantized
 from inlaid.weights import Source, Weights
 
 
@@ -45,6 +46,7 @@ class DecoderConfig:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
+    causal: bool = True  # If not, a token sees its whole prompt, which must then run in one step.
 
 
 @dataclass(frozen=True)
@@ -56,9 +58,10 @@ class Batch:
     window_layout: Layout  # Of the pages that are held only while they are near a sequence's end.
     positional: tuple[Tensor, ...]
     caches: Sequence[Any]  # What each layer's `new_cache` made.
-    outputs: Tensor | None = None  # The rows whose logits are wanted; None for all.
+    outputs: Tensor | None = None  # The rows whose results are wanted; None for all.
     modalities: Tensor | None = None  # [tokens]; None if all are text, as in any recorded step.
     deepstack: Sequence[Tensor] = ()  # [tokens, width] to add after each of the first layers.
+    pause: Callable[[], None] | None = None  # Between the layers of a long step.
 
 
 class Mlp(Protocol):
@@ -133,6 +136,7 @@ class Block(Layer):
                 q, k = q.evens_then_odds(size), k.evens_then_odds(size)
             return [q, k, v]
 
+        self.causal = config.causal
         self.norm = weights.rms_norm("input_layernorm", width, eps)
         biases = projections("bias") if attention.qkv_bias else ()
         self.qkv = own.pack(*projections("weight", width), bias=biases)
@@ -150,11 +154,56 @@ class Block(Layer):
         ops.write_cache(
             q, k, v, cache, layout, rotation=rotation, q_norm=self.q_norm, k_norm=self.k_norm
         )
-        mixed = ops.attend(q, cache, layout, scale=self.scale, window=self.attention.window)
+        mixed = ops.attend(
+            q, cache, layout, scale=self.scale, causal=self.causal, window=self.attention.window
+        )
         return self.mlp(ops.linear(mixed, self.out, residual=x), batch)
 
 
-class Decoder:
+class BareDecoder:
+    """What the runtime knows of a decoder. As it stands it has no layers, and gives back the rows
+    that were inlaid: all that a model of encoders alone needs."""
+
+    layers: Sequence[Layer] = ()
+    window = 0
+    head: Matrix | None = None  # Without one, it makes vectors but no tokens.
+
+    def __init__(self, ops: Ops, config: DecoderConfig) -> None:
+        self.ops = ops
+        self.config = config
+
+    @property
+    def choices(self) -> int:
+        """How many tokens it can produce."""
+        return self.head.outputs if self.head else 0
+
+    def working_bytes(self, tokens: int, outputs: int) -> int:
+        widest = max([2 * self.config.width, *(layer.working_floats for layer in self.layers)])
+        return 4 * (tokens * widest + outputs * self.choices)
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        return torch.zeros(len(token_ids), self.config.width, device=token_ids.device)
+
+    def states(self, batch: Batch) -> Tensor:
+        """The rows of `batch.outputs`, after the final norm."""
+        return self._through_layers(batch)
+
+    def __call__(self, batch: Batch) -> Tensor:
+        """The logits of `batch.outputs`."""
+        raise NotImplementedError
+
+    def _through_layers(self, batch: Batch) -> Tensor:
+        x = batch.rows
+        for index, layer in enumerate(self.layers):
+            x = layer(x, batch, batch.caches[index])
+            if index < len(batch.deepstack):
+                x += batch.deepstack[index]
+            if batch.pause:
+                batch.pause()
+        return x if batch.outputs is None else x[batch.outputs]
+
+
+class Decoder(BareDecoder):
     def __init__(
         self,
         weights: Weights,
@@ -162,12 +211,11 @@ class Decoder:
         body: str = "model",
         layer: Callable[[Weights, DecoderConfig, int], Layer] = Block,
         embedding: str = "embed_tokens",
-        head: str = "lm_head",
+        head: str | None = "lm_head",
     ) -> None:
         """`body` is the prefix of every tensor but the head."""
-        self.ops = weights.ops
-        self.config = config
-        own = weights.at(body)
+        super().__init__(weights.ops, config)
+        own = weights.at(body) if body else weights
         self.embeddings = own.table(embedding, config.vocab_size, config.width)
         self.embedding_norm = (
             own.rms_norm("embed_norm", config.width, config.eps) if config.embedding_norm else None
@@ -177,29 +225,25 @@ class Decoder:
         ]
         self.window = max(layer.window for layer in self.layers)
         self.norm = own.rms_norm("norm", config.width, config.eps)
+        if head is None:
+            return
         if config.tied_head:
             weights.tie(f"{head}.weight", f"{body}.{embedding}.weight")
         used = min(config.unpadded_vocab_size or config.vocab_size, config.vocab_size)
         rows = weights.padded(f"{head}.weight", used, config.vocab_size, config.width)
         self.head = weights.pack(rows * config.logit_scale)
 
-    def working_bytes(self, tokens: int, outputs: int) -> int:
-        widest = max(layer.working_floats for layer in self.layers)
-        return 4 * (tokens * widest + outputs * self.head.outputs)
-
     def embed(self, token_ids: Tensor) -> Tensor:
         rows = self.embeddings.index_select(0, token_ids).float() * self.config.embedding_scale
         return self.ops.norm(rows, self.embedding_norm) if self.embedding_norm else rows
 
+    def states(self, batch: Batch) -> Tensor:
+        x = self._through_layers(batch)
+        return self.ops.norm(x, self.norm) if len(x) else x
+
     def __call__(self, batch: Batch) -> Tensor:
-        """The logits of `batch.outputs`."""
-        x = batch.rows
-        for index, layer in enumerate(self.layers):
-            x = layer(x, batch, batch.caches[index])
-            if index < len(batch.deepstack):
-                x += batch.deepstack[index]
-        if batch.outputs is not None:
-            x = x[batch.outputs]
+        assert self.head
+        x = self._through_layers(batch)
         if not len(x):
-            return x.new_empty(0, self.head.outputs)
+            return x.new_empty(0, self.choices)
         return self.ops.linear(x, self.head, norm=self.norm)

@@ -6,10 +6,10 @@ A package adds a family with an entry point in the group `inlaid.families`, name
 from importlib.metadata import EntryPoint, entry_points
 
 from inlaid.errors import CheckpointError
-from inlaid.models.family import Encoder, Family, Model
+from inlaid.models.family import Embedding, Encoder, Family, Model, Pooling, Role
 from inlaid.weights import Checkpoint
 
-__all__ = ["Encoder", "Family", "Model", "family_of", "model_types"]
+__all__ = ["Embedding", "Encoder", "Family", "Model", "Pooling", "Role", "family_of", "model_types"]
 
 GROUP = "inlaid.families"
 BUILT_IN = {
@@ -23,6 +23,7 @@ BUILT_IN = {
     "qwen2": "inlaid.models.llama:Llama",
     "qwen3": "inlaid.models.llama:Llama",
     "qwen3_vl": "inlaid.models.qwen3_vl:Qwen3Vl",
+    "siglip": "inlaid.models.siglip:Siglip",
     "smolvlm": "inlaid.models.smolvlm:SmolVlm",
 }
 

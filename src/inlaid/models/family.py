@@ -2,18 +2,21 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, Literal, Protocol
 
 from torch import Tensor
 
 from inlaid.errors import InputError
-from inlaid.layers.decoder import Decoder
+from inlaid.layers.decoder import BareDecoder
 from inlaid.layers.encoder import Encoding
 from inlaid.ops import Precision
-from inlaid.prompt import Processor
+from inlaid.prompt import Part, Processor, Prompt, PromptBuilder
 from inlaid.weights import Checkpoint, Weights
+
+Pooling = Literal["last", "mean"]
+Role = Literal["query", "document"]
 
 
 class Encoder(Protocol):
@@ -27,12 +30,33 @@ class Encoder(Protocol):
 
 @dataclass(frozen=True)
 class Model:
-    decoder: Decoder
+    decoder: BareDecoder
     encoders: Mapping[str, Encoder] = field(default_factory=dict)  # By modality.
+    # Decoders of the same shape with other weights, by `Prompt.adapter`.
+    adapted: Mapping[str, BareDecoder] = field(default_factory=dict)
 
     def embed_generated(self, rows: Tensor) -> Tensor:
         """What the decoder is fed for tokens that it generated, given their embeddings."""
         return rows
+
+
+class Embedding(ABC):
+    """How a family makes vectors: the prompt for an input, and which rows of it count."""
+
+    pooling: Pooling = "last"
+
+    @abstractmethod
+    def prompt(
+        self, prompts: PromptBuilder, parts: Sequence[Part], task: str | None, role: Role | None
+    ) -> Prompt: ...
+
+    def check_task(self, task: str | None) -> None:
+        if task is not None:
+            raise InputError(f"this model has no tasks to choose from; leave out {task!r:.40}")
+
+    def tokens(self, prompt: Prompt) -> int:
+        """What the prompt counts as, in a report of usage."""
+        return len(prompt.token_ids)
 
 
 class Family(ABC):
@@ -46,6 +70,7 @@ class Family(ABC):
     renamed: ClassVar[Mapping[str, str]] = {}  # Patterns in stored names, and what `build` uses.
     option_names: ClassVar[tuple[str, ...]] = ()
     stop_strings: ClassVar[tuple[str, ...]] = ()  # For turns that end in text, not in a token.
+    embedding: Embedding | None = None
 
     def __init__(self, checkpoint: Checkpoint, processor_options: Mapping[str, Any]) -> None:
         for name in processor_options:

@@ -34,6 +34,7 @@ class PromptBuilder:
     context: int
     vocab_size: int
     width: int
+    answers: bool = True  # Whether a prompt must leave room for a token after it.
 
     def from_chat(
         self, conversation: ChatInput, options: Mapping[str, Any], tools: Tools
@@ -42,17 +43,17 @@ class PromptBuilder:
         parts = [part for message in messages for part in message.parts]
         media = [part for part in parts if not isinstance(part, str)]
         texts = [part for part in parts if isinstance(part, str)]
-        self._check_characters(
+        self.check_characters(
             _characters([texts, [m.fields for m in messages], options, tools.offered])
         )
-        self._check_media(media)
+        self.check_media(media)
         return self._from_text(self.template.render(messages, options, tools), media, framed=False)
 
     def from_raw(self, prompt: str | Sequence[int], media: Sequence[Media]) -> Prompt:
-        self._check_media(media)
+        self.check_media(media)
         if not isinstance(prompt, str):
             return self._from_ids(self._read_ids(prompt), media)
-        self._check_characters(len(prompt))
+        self.check_characters(len(prompt))
         if len(self._split(prompt)) == 2 * len(media) + 1:
             return self._from_text(prompt, media, framed=True)
         return self._from_ids(self.tokenizer.encode(prompt, framed=True), media)
@@ -74,11 +75,11 @@ class PromptBuilder:
         for start in range(0, len(rows), PAGE_TOKENS):
             page = rows[start : start + PAGE_TOKENS]
             spans.append(Span(ROWS, digest_of(page, ROWS), len(page), page, start))
-        return self._finish([0] * len(rows), spans)
+        return self.finish([0] * len(rows), spans)
 
     def _from_text(self, text: str, media: Sequence[Media], framed: bool) -> Prompt:
         """The text is tokenized whole, as the reference does, with one token for each span."""
-        self._check_characters(len(text))
+        self.check_characters(len(text))
         for placeholder in self.processor.placeholders.values():
             if placeholder.wrapper:
                 text = text.replace(placeholder.text.join(placeholder.wrapper), placeholder.text)
@@ -107,7 +108,7 @@ class PromptBuilder:
             token_ids += short[cursor:index]
             placed.append(self._append(token_ids, span))
             cursor = index + 1
-        return self._finish(token_ids + short[cursor:], placed)
+        return self.finish(token_ids + short[cursor:], placed)
 
     def _from_ids(self, given: list[int], media: Sequence[Media]) -> Prompt:
         """Each item's placeholder stands once and is expanded, or stands already expanded."""
@@ -154,7 +155,7 @@ class PromptBuilder:
                     token_ids += self.tokenizer.encode(piece)
         if used != len(slots):
             raise miscount
-        return self._finish(token_ids + given[cursor:], placed)
+        return self.finish(token_ids + given[cursor:], placed)
 
     def _split(self, text: str) -> list[str]:
         """Text, placeholder, text..."""
@@ -170,7 +171,7 @@ class PromptBuilder:
             for piece in self.expansions.expand(item):
                 expansions[-1].append(piece)
                 tokens += piece.length if isinstance(piece, Span) else 0
-                if tokens >= self.context:
+                if tokens + self.answers > self.context:
                     raise self._too_long(f"its media alone take over {tokens - 1:,} tokens")
         return expansions
 
@@ -182,7 +183,7 @@ class PromptBuilder:
     def _token_id(self, span: Span) -> int:
         return self.processor.placeholders[span.modality].token_id
 
-    def _finish(self, token_ids: list[int], spans: list[Span]) -> Prompt:
+    def finish(self, token_ids: list[int], spans: list[Span]) -> Prompt:
         self._check_length(len(token_ids))
         for token_id in (min(token_ids), max(token_ids)):
             if not 0 <= token_id < self.vocab_size:
@@ -198,7 +199,7 @@ class PromptBuilder:
         except TypeError:
             raise InputError("the prompt must be a string or a flat list of token ids") from None
 
-    def _check_media(self, media: Sequence[Media]) -> None:
+    def check_media(self, media: Sequence[Media]) -> None:
         for item in media:
             if not isinstance(item, Media):
                 raise InputError(f"media must be Image, Audio or Video, not {type(item).__name__}")
@@ -206,7 +207,7 @@ class PromptBuilder:
                 takes = ", ".join(["text", *self.processor.placeholders])
                 raise InputError(f"this model takes no {item.modality} input, only: {takes}")
 
-    def _check_characters(self, count: int) -> None:
+    def check_characters(self, count: int) -> None:
         if count > self.context * MAX_CHARACTERS_PER_TOKEN:
             raise self._too_long(
                 f"it has over {self.context * MAX_CHARACTERS_PER_TOKEN:,} characters"
@@ -215,14 +216,14 @@ class PromptBuilder:
     def _check_length(self, count: int) -> None:
         if not count:
             raise InputError("the prompt is empty")
-        if count >= self.context:
+        if count + self.answers > self.context:
             raise self._too_long(f"it has {count:,} tokens")
 
     def _too_long(self, size: str) -> InputError:
         remedy = ", or use fewer frames or less detail" if self.processor.placeholders else ""
+        holds = f"{self.context:,} tokens" + " with the answer" * self.answers
         return InputError(
-            f"the prompt is too long: {size}, and the context holds {self.context:,} tokens "
-            f"with the answer; shorten it{remedy}"
+            f"the prompt is too long: {size}, and the context holds {holds}; shorten it{remedy}"
         )
 
 

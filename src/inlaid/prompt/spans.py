@@ -39,6 +39,7 @@ class Prompt:
     positions: NDArray[np.int64] | None = None
     # [tokens], for decoders that treat some tokens apart. Text, and so the answer, is 0.
     modalities: NDArray[np.int64] | None = None
+    adapter: str = ""  # Which of the model's adapted decoders reads it, if any.
 
     def spans_in(self, start: int, end: int) -> Sequence[Span]:
         first = bisect_right(self.spans, start, key=lambda span: span.end)

@@ -37,7 +37,7 @@ class Blueprint:
         try:
             self.family = family(self.checkpoint, processor_options or {})
             outline, self.manifest = survey(self.family.build, self.ops, self.precisions)
-            self.config, self.choices = outline.decoder.config, outline.decoder.head.outputs
+            self.config, self.choices = outline.decoder.config, outline.decoder.choices
             self.plan = plan_memory(outline, self.manifest.nbytes, memory)
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
             cause = f"{error} is missing" if isinstance(error, KeyError) else one_line(error)
@@ -45,6 +45,18 @@ class Blueprint:
             raise CheckpointError(
                 f"the config of model {self.checkpoint.name!r} cannot be used{given}: {cause}"
             ) from error
+
+    @property
+    def abilities(self) -> list[str]:
+        able = {"chat": self.choices, "embed": self.family.embedding}
+        return [name for name, means in able.items() if means]
+
+    def require(self, ability: str) -> None:
+        if ability not in self.abilities:
+            raise InputError(
+                f"model {self.checkpoint.name!r} cannot {ability}, it can only "
+                f"{' and '.join(self.abilities)}; choose another model"
+            )
 
     def require_fit(self) -> None:
         if not (plan := self.plan).fits:

@@ -10,8 +10,8 @@ from queue import SimpleQueue
 
 from inlaid.errors import InlaidError
 from inlaid.results import Delta, Reply
-from inlaid.runtime.request import Job, Request, Sink
-from inlaid.runtime.worker import Worker
+from inlaid.runtime.request import Job, Request
+from inlaid.runtime.worker import Sink, Worker
 
 Event = tuple[int, Delta | InlaidError]  # With the index of its request.
 

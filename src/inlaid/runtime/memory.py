@@ -58,11 +58,12 @@ def plan_memory(model: Model, weights: int, memory: int | str | None) -> MemoryP
 
 
 def _divide(model: Model, weights: int, budget: int, span: int, fill: bool) -> MemoryPlan:
-    """With room to encode `span` tokens at once."""
+    """With room for `span` tokens at once, wherever they cannot be split."""
     decoder = model.decoder
     encodes = [encoder.working_bytes(span) for encoder in model.encoders.values()]
     # An encode pauses while the decoder steps, so both hold their activations at once.
-    working = decoder.working_bytes(STEP_TOKENS, MAX_RUNNING) + max(encodes, default=0)
+    step = STEP_TOKENS if decoder.config.causal else max(STEP_TOKENS, span)
+    working = decoder.working_bytes(step, MAX_RUNNING) + max(encodes, default=0)
 
     spare = max(0, budget - weights - working)
     media_cache = min(MEDIA_CACHE_BYTES, spare // 8) if model.encoders else 0

@@ -1,13 +1,12 @@
 """One answer in the making: logits in, deltas out."""
 
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from inlaid import progress
-from inlaid.errors import InlaidError
 from inlaid.prompt import ROWS, Dialect, Prompt, Tokenizer, Tools
 from inlaid.results import Delta, FinishReason, Reply
 from inlaid.runtime.answer import AnswerParser
@@ -16,9 +15,6 @@ from inlaid.runtime.sampler import Logits, Sampler, top_logprobs
 from inlaid.runtime.sampling import Sampling
 from inlaid.runtime.sequence import Sequence
 from inlaid.runtime.text import Detokenizer, MarkerScanner
-
-# Called on the engine's thread. The last event is an error, or a delta with the reply.
-Sink = Callable[[Delta | InlaidError], None]
 
 
 @dataclass(frozen=True)
@@ -42,6 +38,7 @@ class Request:
         prompt, sampling, dialect = job.prompt, job.sampling, job.dialect
         self.sequence = Sequence(prompt)
         self.report = progress.listener.get()
+        self.finished = False
         self._job = job
         self._max_tokens = min(
             sampling.max_tokens or job.context, job.context - len(prompt.token_ids)
@@ -112,6 +109,7 @@ class Request:
             logprobs=None if wanted is None else [top_logprobs(logits, wanted, token)],
         )
         self._deltas.append(delta)
+        self.finished = reason is not None
         return replace(delta, reply=self._reply(reason)) if reason else delta
 
     def _choose(self, logits: Logits) -> int:

@@ -1,7 +1,7 @@
 """Turns a plan's chunks into a batch, inlays their media, and runs the decoder."""
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from itertools import accumulate
 
@@ -10,15 +10,18 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from inlaid.layers.decoder import Batch
-from inlaid.models import Model
+from inlaid.layers.decoder import BareDecoder, Batch
+from inlaid.models import Model, Pooling
 from inlaid.prompt import ROWS
 from inlaid.runtime.encoding import EncoderCache
-from inlaid.runtime.scheduler import Chunk
+from inlaid.runtime.scheduler import STEP_TOKENS, Chunk
+from inlaid.runtime.turns import give_way
 from inlaid.runtime.windows import window_table
 
 # Recordings are kept for this many batch sizes. Making one costs about as much as an eager step.
 RECORDINGS = 4
+
+Recording = tuple[Batch, Callable[[], Tensor]]
 
 
 class Runner:
@@ -29,36 +32,44 @@ class Runner:
         self._encoded = encoded
         self._caches = [layer.new_cache(pages, window_pages) for layer in model.decoder.layers]
         self._layout, self._window_layout = ops.new_layout(), ops.new_layout()
-        self._recordings: OrderedDict[int, tuple[Batch, Callable[[], Tensor]]] = OrderedDict()
+        self._recordings: OrderedDict[tuple[BareDecoder, int], Recording] = OrderedDict()
 
-    def run(self, chunks: list[Chunk]) -> NDArray[np.float32]:
-        """A row of logits for each chunk that is its sequence's last, valid until the next run."""
+    def run(self, chunks: list[Chunk]) -> Iterable[NDArray[np.float32]]:
+        """For each chunk that is its sequence's last: logits, valid until the next run, or the
+        pooled row. All chunks are of one `kind`."""
+        adapter, pooling = kind(chunks[0])
+        decoder = self._model.adapted[adapter] if adapter else self._decoder
+        batch = self._batch(decoder, chunks)
+        if all(s.remaining == 1 and start >= len(s.prompt.token_ids) for s, start, _ in chunks):
+            batch = replace(batch, rows=self._model.embed_generated(batch.rows))
+            return self._replay(decoder, batch).cpu().numpy()
+
+        batch = self._inlay(batch, chunks)
+        if pooling == "mean":
+            return _means(chunks, decoder.states(batch).cpu().numpy())
+        ends = accumulate(end - start for _, start, end in chunks)
+        outputs = [end - 1 for end, chunk in zip(ends, chunks, strict=True) if chunk.is_last]
+        batch = replace(batch, outputs=self._tensor(outputs))
+        return (decoder.states(batch) if pooling else decoder(batch)).cpu().numpy()
+
+    def _batch(self, decoder: BareDecoder, chunks: list[Chunk]) -> Batch:
         counts = [end - start for _, start, end in chunks]
         ends = [chunk.end for chunk in chunks]
         self._layout.assign(counts, ends, [chunk.sequence.pages for chunk in chunks])
-        if self._decoder.window:
+        if decoder.window:
             self._window_layout.assign(counts, ends, [window_table(s, end) for s, _, end in chunks])
         token_ids = [token for s, start, end in chunks for token in s.token_ids[start:end]]
         positions = [sequence.positions(start, end) for sequence, start, end in chunks]
         if (axes := max(columns.shape[1] for columns in positions)) > 1:
             positions = [np.broadcast_to(columns, (len(columns), axes)) for columns in positions]
-        batch = Batch(
-            rows=self._decoder.embed(self._tensor(token_ids)),
+        return Batch(
+            rows=decoder.embed(self._tensor(token_ids)),
             layout=self._layout,
             window_layout=self._window_layout,
-            positional=self._decoder.config.positional(self._tensor(np.concatenate(positions))),
+            positional=decoder.config.positional(self._tensor(np.concatenate(positions))),
             caches=self._caches,
+            pause=give_way if len(token_ids) > STEP_TOKENS else None,
         )
-
-        if all(s.remaining == 1 and start >= len(s.prompt.token_ids) for s, start, _ in chunks):
-            logits = self._replay(replace(batch, rows=self._model.embed_generated(batch.rows)))
-        else:
-            last_rows = [end - 1 for end in accumulate(counts)]
-            outputs = [row for row, chunk in zip(last_rows, chunks, strict=True) if chunk.is_last]
-            logits = self._decoder(
-                replace(self._inlay(batch, chunks), outputs=self._tensor(outputs))
-            )
-        return logits.cpu().numpy()
 
     def _inlay(self, batch: Batch, chunks: list[Chunk]) -> Batch:
         rows, width = batch.rows, self._decoder.config.width
@@ -84,15 +95,15 @@ class Runner:
         marked = self._tensor(modalities) if modalities.any() else None
         return replace(batch, deepstack=deepstack, modalities=marked)
 
-    def _replay(self, batch: Batch) -> Tensor:
+    def _replay(self, decoder: BareDecoder, batch: Batch) -> Tensor:
         """A step of nothing but decodes differs from the last one only in its inputs."""
-        size = len(batch.rows)
-        if size not in self._recordings:
-            self._recordings[size] = batch, self._ops.record(lambda: self._decoder(batch))
+        key = decoder, len(batch.rows)
+        if key not in self._recordings:
+            self._recordings[key] = batch, self._ops.record(lambda: decoder(batch))
             if len(self._recordings) > RECORDINGS:
                 self._recordings.popitem(last=False)
-        self._recordings.move_to_end(size)
-        recorded, replay = self._recordings[size]
+        self._recordings.move_to_end(key)
+        recorded, replay = self._recordings[key]
         recorded.rows.copy_(batch.rows)
         for table, values in zip(recorded.positional, batch.positional, strict=True):
             table.copy_(values)
@@ -100,3 +111,19 @@ class Runner:
 
     def _tensor(self, integers: list[int] | NDArray[np.int64]) -> Tensor:
         return torch.from_numpy(np.asarray(integers, np.int64)).to(self._ops.device)
+
+
+def kind(chunk: Chunk) -> tuple[str, Pooling | None]:
+    """What chunks must have in common to run together."""
+    return chunk.sequence.prompt.adapter, chunk.sequence.pooling
+
+
+def _means(chunks: list[Chunk], rows: NDArray[np.float32]) -> list[NDArray[np.float32]]:
+    means = []
+    for chunk in chunks:
+        sequence, start, end = chunk
+        own, rows = np.split(rows, [end - start])
+        sequence.row_sum = own.sum(0, np.float64) + (sequence.row_sum if start else 0)
+        if chunk.is_last:
+            means.append(np.asarray(sequence.row_sum / end, np.float32))
+    return means

@@ -37,7 +37,10 @@ class Scheduler:
         step_tokens: int = STEP_TOKENS,
         max_running: int = MAX_RUNNING,
         window: int = 0,
+        causal: bool = True,
     ) -> None:
+        """Unless `causal`, a prompt is neither split nor begun from another's pages."""
+        self.causal = causal
         self.pool = PagePool(pages)
         self.step_tokens = step_tokens
         self.max_running = min(max_running, step_tokens)
@@ -69,7 +72,7 @@ class Scheduler:
                 blocked[sequence] = missing[0]
             else:
                 ready.append(sequence)
-        chunks = self._divide_step(ready)
+        chunks = self._divide_step(ready) if self.causal else self._fill_step(ready)
         for sequence, _, end in chunks:
             self.windows.cover(sequence, end)
         return Plan(chunks, self._choose_span(blocked))
@@ -78,8 +81,9 @@ class Scheduler:
         """Note that a chunk has been computed."""
         sequence = chunk.sequence
         sequence.computed = chunk.end
-        for index in range(chunk.start // PAGE_TOKENS, chunk.end // PAGE_TOKENS):
-            self.pool.publish(sequence.pages[index], sequence.page_key(index))
+        if self._can_resume(sequence):
+            for index in range(chunk.start // PAGE_TOKENS, chunk.end // PAGE_TOKENS):
+                self.pool.publish(sequence.pages[index], sequence.page_key(index))
         self.windows.advance(sequence, chunk.start)
 
     def preempt(self, sequence: Sequence) -> None:
@@ -90,15 +94,21 @@ class Scheduler:
 
     def rewind(self, sequence: Sequence) -> None:
         """After a step that failed midway, only full pages can be trusted."""
-        sequence.computed -= sequence.computed % PAGE_TOKENS
-        self.windows.forget_from(sequence, sequence.computed // PAGE_TOKENS + 1)
+        trusted = sequence.computed // PAGE_TOKENS if self._can_resume(sequence) else 0
+        sequence.computed = trusted * PAGE_TOKENS
+        self.windows.forget_from(sequence, trusted + 1)
 
     def upcoming(self, sequence: Sequence) -> list[Span]:
         """The spans that must be encoded before the sequence's next chunk can run."""
         if sequence.computed >= len(sequence.prompt.token_ids):
             return []
-        spans = sequence.prompt.spans_in(sequence.computed, sequence.computed + self.step_tokens)
+        reach = self.step_tokens if self.causal else sequence.remaining
+        spans = sequence.prompt.spans_in(sequence.computed, sequence.computed + reach)
         return [span for span in spans if span.modality != ROWS]
+
+    def _can_resume(self, sequence: Sequence) -> bool:
+        """Whether its first pages stand for its first tokens. A mean needs every row anew."""
+        return self.causal and sequence.pooling != "mean"
 
     def _grow_running(self) -> None:
         """Give each sequence room for its newest token, at the cost of the youngest."""
@@ -127,6 +137,8 @@ class Scheduler:
 
     def _cached_pages(self, sequence: Sequence) -> list[int]:
         """The next pages that need not be computed. The last token always is, for its logits."""
+        if not self._can_resume(sequence):
+            return []
         found = []
         first, end = sequence.computed, len(sequence.token_ids) - 1
         for index in range(first // PAGE_TOKENS, end // PAGE_TOKENS):
@@ -170,6 +182,17 @@ class Scheduler:
                 grants[sequence] = granted + more
                 left -= more
         return [Chunk(s, s.computed, s.computed + count) for s, count in grants.items()]
+
+    def _fill_step(self, ready: list[Sequence]) -> list[Chunk]:
+        """Whole prompts: the oldest, however long it is, and the shortest that fit beside it."""
+        chunks: list[Chunk] = []
+        left = self.step_tokens
+        for sequence in ready[:1] + sorted(ready[1:], key=lambda s: s.remaining):
+            if chunks and sequence.remaining > left:
+                break
+            chunks.append(Chunk(sequence, 0, sequence.remaining))
+            left -= sequence.remaining
+        return chunks
 
     def _choose_span(self, blocked: dict[Sequence, Span]) -> Span | None:
         """Finish the encode that was begun. Then take turns between the oldest prompt and the

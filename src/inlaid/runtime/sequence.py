@@ -6,6 +6,7 @@ from array import array
 import numpy as np
 from numpy.typing import NDArray
 
+from inlaid.models import Pooling
 from inlaid.ops import PAGE_TOKENS
 from inlaid.prompt import Prompt
 
@@ -13,8 +14,11 @@ from inlaid.prompt import Prompt
 class Sequence:
     """Prefill, a prefix hit, decode and recovery from preemption all just narrow that gap."""
 
-    def __init__(self, prompt: Prompt) -> None:
+    def __init__(self, prompt: Prompt, pooling: Pooling | None = None) -> None:
+        """With `pooling`, it ends at its prompt's end, in a vector."""
         self.prompt = prompt
+        self.pooling = pooling
+        self.row_sum: NDArray[np.float64] | float = 0.0  # Of the tokens computed, for a mean.
         self.token_ids = list(prompt.token_ids)
         self.computed = 0
         self.pages: list[int] = []
@@ -43,7 +47,7 @@ class Sequence:
         while len(self._keys) <= page:
             start = len(self._keys) * PAGE_TOKENS
             end = start + PAGE_TOKENS
-            key = hashlib.sha256(self._keys[-1] if self._keys else b"")
+            key = hashlib.sha256(self._keys[-1] if self._keys else self.prompt.adapter.encode())
             key.update(array("q", self.token_ids[start:end]))
             for span in self.prompt.spans_in(start, end):
                 key.update(span.digest + array("q", [span.start]).tobytes())

@@ -43,6 +43,7 @@ class Service:
             plan.context,
             config.vocab_size,
             config.width,
+            answers=bool(blueprint.choices),
         )
         self._generation_config = checkpoint.read_json("generation_config.json")
         self._eos_ids = self._find_eos_ids()
@@ -80,6 +81,7 @@ class Service:
         return self._job(built, sampling, started, Dialect(), Tools())
 
     def _sampling(self, keywords: Mapping[str, Any]) -> Sampling:
+        self.blueprint.require("chat")
         sampling = read_sampling(keywords, self._generation_config, self.blueprint.choices)
         endings = () if sampling.ignore_eos else self.blueprint.family.stop_strings
         return replace(sampling, stop=(*sampling.stop, *endings))

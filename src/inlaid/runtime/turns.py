@@ -12,13 +12,27 @@ _moved = threading.Condition()
 @contextmanager
 def turn() -> Iterator[None]:
     """First come, first served: with a plain lock, a busy engine would keep taking it back."""
+    _join_line()
+    try:
+        yield
+    finally:
+        _leave_line()
+
+
+def give_way() -> None:
+    """In the middle of a long turn, let all who are waiting have theirs."""
+    _leave_line()
+    _join_line()
+
+
+def _join_line() -> None:
     ticket = object()
     with _moved:
         _line.append(ticket)
         _moved.wait_for(lambda: _line[0] is ticket)
-    try:
-        yield
-    finally:
-        with _moved:
-            _line.popleft()
-            _moved.notify_all()
+
+
+def _leave_line() -> None:
+    with _moved:
+        _line.popleft()
+        _moved.notify_all()

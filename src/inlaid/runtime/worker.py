@@ -5,33 +5,53 @@ import threading
 from collections.abc import Callable
 from functools import partial
 from queue import SimpleQueue
+from typing import Any, Protocol, TypeVar
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
+from inlaid import progress
 from inlaid.errors import InlaidError, one_line
 from inlaid.models import Model
 from inlaid.prompt import Span
-from inlaid.results import Delta
 from inlaid.runtime.encoding import EncoderCache
 from inlaid.runtime.memory import MemoryPlan
-from inlaid.runtime.request import Request, Sink
-from inlaid.runtime.runner import Runner
+from inlaid.runtime.runner import Runner, kind
 from inlaid.runtime.scheduler import Chunk, Scheduler
 from inlaid.runtime.sequence import Sequence
 from inlaid.runtime.turns import turn
 
 log = logging.getLogger("inlaid")
 
+Event = TypeVar("Event", covariant=True)
+
+
+class Task(Protocol[Event]):
+    """A sequence, and what becomes of the model's outputs for it."""
+
+    sequence: Sequence
+    report: progress.Listener
+    finished: bool
+
+    def step(self, output: NDArray[np.float32], /) -> Event | None:
+        """Take logits and append a token, or take a pooled row. The last step has an event."""
+
+
+# Called on the engine's thread, with each of a task's events, or with the error that ends it.
+Sink = Callable[[Any], None]
+
 
 class Worker:
     def __init__(self, model: Model, plan: MemoryPlan, threads: int) -> None:
+        window, causal = model.decoder.window, model.decoder.config.causal
         self.scheduler = Scheduler(
-            plan.pages, max_running=plan.sequences, window=model.decoder.window
+            plan.pages, max_running=plan.sequences, window=window, causal=causal
         )
         self.encoded = EncoderCache(model.encoders, plan.encoder_cache)
         self._runner = Runner(model, plan.pages, self.scheduler.windows.pool.size, self.encoded)
         self._threads = threads
-        self._active: dict[Sequence, tuple[Request, Sink]] = {}
+        self._active: dict[Sequence, tuple[Task[object], Sink]] = {}
         self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()  # None closes.
         self._suspects: set[Sequence] = set()
         self._closed = False
@@ -39,15 +59,15 @@ class Worker:
         self._thread = threading.Thread(target=self._serve, name="inlaid-engine", daemon=True)
         self._thread.start()
 
-    def submit(self, request: Request, sink: Sink) -> None:
+    def submit(self, task: Task[object], sink: Sink) -> None:
         with self._closing:
             if self._closed:
                 raise InlaidError("the engine is closed")
-            self._inbox.put(partial(self._begin, request, sink))
+            self._inbox.put(partial(self._begin, task, sink))
 
-    def cancel(self, request: Request) -> None:
-        """Takes effect within a step. Does nothing if the request has ended."""
-        self._inbox.put(partial(self._end, request.sequence))
+    def cancel(self, task: Task[object]) -> None:
+        """Takes effect within a step. Does nothing if the task has ended."""
+        self._inbox.put(partial(self._end, task.sequence))
 
     def close(self) -> None:
         """Requests still under way end in an error."""
@@ -79,9 +99,11 @@ class Worker:
     def _step(self) -> None:
         plan = self.scheduler.schedule(self.encoded)
         suspects, self._suspects = self._suspects, set()
-        batches = [[chunk] for chunk in plan.chunks if chunk.sequence in suspects]
-        batches.append([chunk for chunk in plan.chunks if chunk.sequence not in suspects])
-        for chunks in filter(None, batches):
+        batches: dict[object, list[Chunk]] = {}
+        for chunk in plan.chunks:
+            alone = chunk.sequence in suspects
+            batches.setdefault(chunk.sequence if alone else kind(chunk), []).append(chunk)
+        for chunks in batches.values():
             self._decode(chunks)
         self._encode(plan.encode)
 
@@ -99,13 +121,13 @@ class Worker:
         for chunk in chunks:
             self.scheduler.advance(chunk)
             sequence = chunk.sequence
-            request, _ = self._active[sequence]
+            task, _ = self._active[sequence]
             try:
-                logits = next(rows) if chunk.is_last else None
+                output = next(rows) if chunk.is_last else None
                 if chunk.start < (total := len(sequence.prompt.token_ids)):
-                    request.report("Reading", min(chunk.end, total), total)
-                if logits is not None:
-                    self._send(sequence, request.step(logits))
+                    task.report("Reading", min(chunk.end, total), total)
+                if output is not None and (event := task.step(output)) is not None:
+                    self._send(sequence, event)
             except Exception as error:
                 self._fail([sequence], error)
 
@@ -129,17 +151,17 @@ class Worker:
             if span and own.digest == span.digest
         }
 
-    def _begin(self, request: Request, sink: Sink) -> None:
-        self._active[request.sequence] = request, sink
-        self.scheduler.add(request.sequence)
+    def _begin(self, task: Task[object], sink: Sink) -> None:
+        self._active[task.sequence] = task, sink
+        self.scheduler.add(task.sequence)
 
     def _end(self, sequence: Sequence) -> None:
         if self._active.pop(sequence, None):
             self.scheduler.remove(sequence)
 
-    def _send(self, sequence: Sequence, event: Delta | InlaidError) -> None:
-        _, sink = self._active[sequence]
-        if isinstance(event, InlaidError) or event.reply:
+    def _send(self, sequence: Sequence, event: object) -> None:
+        task, sink = self._active[sequence]
+        if isinstance(event, InlaidError) or task.finished:
             self._end(sequence)
         try:
             sink(event)
@@ -148,11 +170,12 @@ class Worker:
 
     def _fail(self, sequences: list[Sequence], error: Exception) -> None:
         if isinstance(error, InlaidError):
-            kind, message = type(error), str(error)
+            error_type, message = type(error), str(error)
         else:
             log.debug("a request failed inside the engine", exc_info=error)
-            kind, message = InlaidError, f"the model failed on this request: {one_line(error)}"
+            error_type = InlaidError
+            message = f"the model failed on this request: {one_line(error)}"
         for sequence in sequences:
-            failure = kind(message)  # Each caller raises its own.
+            failure = error_type(message)  # Each caller raises its own.
             failure.__cause__ = error
             self._send(sequence, failure)

@@ -15,6 +15,7 @@ from starlette.responses import HTMLResponse, PlainTextResponse, Response
 from inlaid.runtime.service import Service
 from inlaid.server.answering import Answer
 from inlaid.server.catalog import Catalog
+from inlaid.server.embeddings import EmbeddingRequest, answer_embeddings
 from inlaid.server.errors import as_api_error, json_response
 from inlaid.server.gate import Gate
 from inlaid.server.jobs import Preparer
@@ -62,28 +63,41 @@ def create_app(settings: Settings) -> FastAPI:
     async def refuse(_: Request, error: Exception) -> Response:
         return as_api_error(error).response()
 
-    async def choose(request: Request, model: str | None) -> tuple[str, Service]:
-        name = request.scope["record"].model = catalog.resolve(model)
-        return name, await catalog.get(name)
+    async def choose(request: Request, model: str | None, ability: str) -> tuple[str, Service]:
+        name = request.scope["record"].model = catalog.resolve(model, ability)
+        service = await catalog.get(name)
+        service.blueprint.require(ability)
+        return name, service
 
     def describe(name: str) -> dict[str, Any]:
-        return {"id": name, "object": "model", "created": catalog.created, "owned_by": "inlaid"}
+        return {
+            "id": name,
+            "object": "model",
+            "created": catalog.created,
+            "owned_by": "inlaid",
+            "abilities": catalog.abilities(name),
+        }
 
     @app.post("/v1/chat/completions", responses=STREAMS)
     async def chat_completions(body: ChatRequest, request: Request) -> Response:
-        name, service = await choose(request, body.model)
+        name, service = await choose(request, body.model, "chat")
         jobs = await preparer.chat(service, body)
         shape = ChatShape(name, service.vocabulary, jobs[0].sampling.top_logprobs)
         return Answer(service.worker, jobs, body, shape)
 
     @app.post("/v1/completions", responses=STREAMS)
     async def completions(body: CompletionRequest, request: Request) -> Response:
-        name, service = await choose(request, body.model)
+        name, service = await choose(request, body.model, "chat")
         jobs = await preparer.completion(service, body)
         texts = [service.tokenizer.decode(job.prompt.token_ids) for job in jobs if body.echo]
         echoes = [text for text in texts for _ in range(body.n)]
         shape = CompletionShape(name, service.vocabulary, body.logprobs, echoes)
         return Answer(service.worker, jobs, body, shape)
+
+    @app.post("/v1/embeddings")
+    async def embeddings(body: EmbeddingRequest, request: Request) -> Response:
+        _, service = await choose(request, body.model, "embed")
+        return await answer_embeddings(body, service, preparer, request.scope["record"])
 
     @app.get("/v1/models")
     async def models() -> Response:

@@ -14,17 +14,25 @@ class Catalog:
         self.names = list(dict.fromkeys(settings.models))
         self.created = int(time.time())
         self.loaded: dict[str, Service] = {}
+        self._defaults = settings.defaults
         self._options = settings.engine_options
         self._loading: dict[str, asyncio.Task[None]] = {}
         if not settings.lazy:
             for name in self.names:
                 self._load(name)
 
-    def resolve(self, name: str | None) -> str:
+    def resolve(self, name: str | None, ability: str = "chat") -> str:
+        """Without a name, the first model that has the ability."""
         if name and name not in self.names:
             message = f"the model {name[:200]!r} is not served here; these are: {self.names}"
             raise ApiError(404, message, param="model", code="model_not_found")
-        return name or self.names[0]
+        able = (served for served in self.names if ability in self.abilities(served))
+        return name or next(able, self.names[0])
+
+    def abilities(self, name: str) -> list[str]:
+        if service := self.loaded.get(name):
+            return service.blueprint.abilities
+        return [ability for ability, default in self._defaults.items() if default == name]
 
     async def get(self, name: str) -> Service:
         """A load is shared by all who wait for it, and outlives them. A failed one is retried."""

@@ -137,10 +137,13 @@ class Gate:
         method = scope["method"] if scope["method"] in METHODS else "-"
         self._metrics.requests.labels(route, record.status).inc()
         line = f"{method} {route} {record.status} {seconds:.3f}s"
-        if replies := record.replies:
+        replies = record.replies
+        if record.prompt_tokens:
             self._metrics.observe(record.model, replies, record.prompt_tokens, record.cached_tokens)
+            line += f" model={record.model} prompt={record.prompt_tokens}"
+        if replies:
             line += (
-                f" model={record.model} prompt={record.prompt_tokens} cached={record.cached_tokens}"
+                f" cached={record.cached_tokens}"
                 f" generated={sum(len(reply.token_ids) for reply in replies)}"
                 f" first_token={replies[0].timings['first_token']:.3f}s"
             )

@@ -50,7 +50,7 @@ class Preparer:
             single=not body.parallel_tool_calls,
         )
         messages = [message.plain() for message in body.messages]
-        has_media = await self._resolve_media(messages)
+        has_media = await self.resolve_media(messages)
 
         def prepare() -> list[Job]:
             if body.logprobs:
@@ -80,7 +80,7 @@ class Preparer:
         for pool in (self._downloads, self._media, self._text):
             pool.shutdown(wait=False, cancel_futures=True)
 
-    async def _resolve_media(self, messages: list[dict[str, Any]]) -> bool:
+    async def resolve_media(self, messages: list[dict[str, Any]]) -> bool:
         """Puts a vetted source in the place of each URL. They share one set of limits."""
         contents = [m["content"] for m in messages if isinstance(m.get("content"), list)]
         parts = [part for content in contents for part in content if part["type"] != "text"]

@@ -10,6 +10,7 @@ from typing import Any
 class Settings:
     models: Sequence[str]
     lazy: bool = False  # Load each model at its first use, not at the start.
+    defaults: Mapping[str, str] = field(default_factory=dict)  # By ability, for a lazy server.
     engine_options: Mapping[str, Any] = field(default_factory=dict)
     host: str = "127.0.0.1"
     port: int = 8000

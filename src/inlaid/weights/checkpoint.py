@@ -1,5 +1,6 @@
 """The files of a model, in a folder or on the Hugging Face Hub."""
 
+import hashlib
 import json
 import os
 from pathlib import Path
@@ -10,6 +11,7 @@ from inlaid.weights.hub import HubRepository
 
 SINGLE_FILE = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
+MODEL_SUFFIXES = (".axmodel", ".bin", ".jinja", ".json", ".model", ".onnx", ".safetensors")
 
 
 class Checkpoint:
@@ -20,6 +22,15 @@ class Checkpoint:
         self._hub = None if is_folder else HubRepository(self.name)
         self.require("config.json")
         self.config = self.read_json("config.json")
+
+    def revision(self) -> str:
+        """Changes whenever the model's files may have."""
+        if self._hub:
+            return f"{self.name}@{self._hub.commit}"
+        folder = self._folder.resolve()
+        files = sorted(p for p in folder.rglob("*") if p.suffix in MODEL_SUFFIXES and p.is_file())
+        stamps = [(path, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
+        return hashlib.sha256(repr(stamps).encode()).hexdigest()
 
     def find(self, name: str) -> Path | None:
         if self._hub:

@@ -38,19 +38,21 @@ class HubRepository:
                 # Still None if the Hub is out of reach: then the cache is all there is.
                 self._listing = self._cached_listing()
 
+    @property
+    def commit(self) -> str:
+        return self._snapshot.name
+
     def fetch(self, file: str) -> Path | None:
         if (path := self._snapshot / file).is_file():
             return path
         if file not in (self._listing or ()):
             return None
         with self._explaining(file):
-            return Path(hub.hf_hub_download(self._name, file, revision=self._snapshot.name))
+            return Path(hub.hf_hub_download(self._name, file, revision=self.commit))
 
     def _cached_listing(self) -> set[str] | None:
         try:
-            return {
-                f.path for f in hub.get_cached_repo_tree(self._name, revision=self._snapshot.name)
-            }
+            return {f.path for f in hub.get_cached_repo_tree(self._name, revision=self.commit)}
         except errors.CachedRepoTreeNotFoundError:
             return None
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from inlaid.layers.encoder import SLICE_ROWS, EncoderConfig, Encoding
 from inlaid.models.pixels import Pixels
-from inlaid.models.siglip import Trunk, TrunkConfig
+from inlaid.models.siglip.trunk import Trunk, TrunkConfig
 from inlaid.ops import Heads, pages_for
 from inlaid.weights import Weights
 

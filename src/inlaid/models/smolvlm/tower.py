@@ -6,7 +6,7 @@ from typing import Any
 
 from inlaid.layers.encoder import Encoding
 from inlaid.models.pixels import Pixels
-from inlaid.models.siglip import Trunk, TrunkConfig
+from inlaid.models.siglip.trunk import Trunk, TrunkConfig
 from inlaid.weights import Weights
 
 

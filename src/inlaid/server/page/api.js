@@ -11,7 +11,7 @@ class Api {
 
   async models() {
     const { data } = await (await this.#call("v1/models")).json();
-    return data.map((model) => model.id);
+    return data.filter((model) => model.abilities.includes("chat")).map((model) => model.id);
   }
 
   /** Yields a chunk for each token, and then one with the usage. `onSend` is called at each try. */

@@ -1,0 +1,88 @@
+"""`inlaid embed`"""
+
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from inlaid.cli import flags
+from inlaid.cli.output import replacing, require_writable
+from inlaid.cli.terminal import note, note_skipped, print_json, print_row, progress_bar
+from inlaid.errors import InlaidError, InputError
+
+ROWS_VERSION = 1
+
+Row = tuple[str, str]  # "path" or "text", and which.
+
+
+@flags.with_flag_groups
+def embed(
+    files: Annotated[list[str] | None, Argument(help="Files, folders or URLs.")] = None,
+    *,
+    text: Annotated[list[str] | None, Option(help="Text to embed; repeatable.")] = None,
+    out: Annotated[
+        Path | None, Option(help="Where to save the array. Without --json, vectors.npy.")
+    ] = None,
+    model: flags.Model = flags.EMBED_MODEL,
+    role: Annotated[str | None, Option(help="query or document.")] = None,
+    as_json: flags.AsJson = False,
+    vector_flags: flags.VectorFlags,
+    engine_flags: flags.EngineFlags,
+    media_flags: flags.MediaFlags,
+) -> None:
+    """Save a vector for each file and each text, and list what each row stands for."""
+    import numpy as np
+
+    from inlaid.runtime.embedding import Embedder
+    from inlaid.search import vectors_of
+
+    rows = [*_file_rows(files or []), *(("text", given) for given in text or ())]
+    if not rows:
+        raise InputError("there is nothing to embed; name files or folders with files, or --text")
+    out = out or (None if as_json else Path("vectors.npy"))
+    if out:
+        require_writable(out)
+    sources = [
+        (f"{given!r:.40}", partial(str, given))
+        if kind == "text"
+        else (given, partial(media_flags.open, given))
+        for kind, given in rows
+    ]
+    skip = note_skipped if len(rows) > 1 else _refuse
+    with engine_flags.serving(model, "embed") as service, progress_bar():
+        embedder = Embedder(service, role=role, **asdict(vector_flags))
+        done = [(rows[index], vector) for index, vector in vectors_of(sources, embedder, skip)]
+    if not done:
+        raise InputError("none of the inputs could be embedded")
+
+    if out:
+        listed = {"version": ROWS_VERSION, "model": model, "rows": [dict([r]) for r, _ in done]}
+        listing = out.with_name(f"{out.name.removesuffix('.npy')}.rows.json")
+        with replacing(out) as array_file, replacing(listing) as rows_file:
+            np.save(array_file, np.stack([vector for _, vector in done]))
+            rows_file.write(json.dumps(listed, indent=1).encode())
+    for number, ((kind, source), vector) in enumerate(done):
+        if as_json:
+            print_json({"row": number, kind: source, "embedding": vector.tolist()})
+        else:
+            print_row(str(number), source)
+    if out:
+        note(f"[{len(done)} x {embedder.dimensions} in {out}, {len(rows) - len(done)} skipped]")
+
+
+def _file_rows(files: list[str]) -> Iterator[Row]:
+    from inlaid.search import files_under
+
+    for given in files:
+        is_folder = os.path.isdir(given)  # noqa: PTH112 (never raises)
+        for path in files_under(given, note_skipped) if is_folder else [given]:
+            yield "path", path
+
+
+def _refuse(error: InlaidError) -> None:
+    raise error

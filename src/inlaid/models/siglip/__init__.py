@@ -1,0 +1,47 @@
+"""SigLIP: a tower for pictures and one for text, which meet in one space. It has no decoder."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from inlaid.layers.decoder import BareDecoder, DecoderConfig
+from inlaid.models.family import Family, Model
+from inlaid.models.siglip.config import TextConfig, trunk_config
+from inlaid.models.siglip.processor import OPTION_NAMES, FrameProcessor, PartsEmbedding
+from inlaid.models.siglip.towers import PictureTower, TextTower
+from inlaid.ops import Precision
+from inlaid.weights import Checkpoint, Weights
+
+MAX_PARTS = 256  # Of one joint vector.
+
+
+class Siglip(Family):
+    precisions: ClassVar[Mapping[str, Precision]] = {"encoder": "int8", "text": "int8"}
+    option_names = OPTION_NAMES
+
+    def __init__(self, checkpoint: Checkpoint, processor_options: Mapping[str, Any]) -> None:
+        super().__init__(checkpoint, processor_options)
+        self.text = TextConfig.read(checkpoint.config.get("text_config") or {})
+        self.vision = trunk_config(checkpoint.config.get("vision_config") or {})
+        if self.text.outputs != self.vision.encoder.width:
+            raise ValueError("its towers' vectors differ in width")
+        self.processor = FrameProcessor(checkpoint, self.vision, processor_options)
+        self.embedding = PartsEmbedding(checkpoint, self.text, self.vision)
+
+    def build(self, weights: Weights) -> Model:
+        pictures = PictureTower(weights.part("encoder").at("vision_model"), self.vision)
+        text = TextTower(weights.part("text").at("text_model"), self.text)
+        parts = DecoderConfig(
+            vocab_size=1,
+            context=MAX_PARTS,
+            width=self.text.outputs,
+            mlp_width=0,
+            attention=(),
+            positional=lambda positions: (),
+            eps=0,
+        )
+        decoder = BareDecoder(weights.ops, parts)
+        return Model(decoder, {"image": pictures, "video": pictures, "text": text})
+
+    def rename(self, name: str) -> str | None:
+        """The scale and bias that turn a cosine into a probability are of no use to a vector."""
+        return None if name in ("logit_scale", "logit_bias") else name
