@@ -11,6 +11,7 @@ from inlaid.cli.ask import ask
 from inlaid.cli.chat import chat
 from inlaid.cli.embed import embed
 from inlaid.cli.info import info
+from inlaid.cli.npu_embed import npu_embed
 from inlaid.cli.search import search
 from inlaid.cli.serve import serve
 from inlaid.cli.terminal import note
@@ -24,7 +25,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (ask, chat, serve, embed, search, verify, info):
+for command in (ask, chat, serve, embed, search, npu_embed, verify, info):
     app.command()(command)
 
 
