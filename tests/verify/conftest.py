@@ -1,3 +1,4 @@
+import gc
 import json
 import shutil
 import sys
@@ -22,6 +23,14 @@ WRITERS = {
     "qwen3_vl": qwen3_vl.write,
     "smolvlm": tiny.smolvlm,
 }
+
+
+@pytest.fixture(scope="package", autouse=True)
+def _small_heap():
+    """Each run collects garbage, which would walk all that other tests have imported."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture(scope="package")
