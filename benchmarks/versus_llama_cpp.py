@@ -10,10 +10,12 @@ import argparse
 import json
 import os
 import random
+import resource
 import statistics
 import subprocess
 
 from inlaid import Engine
+from inlaid.runtime.blueprint import Blueprint
 
 PROMPT_TOKENS, NEW_TOKENS = 1000, 128
 
@@ -35,6 +37,10 @@ def llama_rates(args):
     return tuple(entry["avg_ts"] for entry in json.loads(result.stdout))
 
 
+def peak_megabytes():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model")
@@ -44,7 +50,13 @@ def main():
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
 
+    weights, runtime = Blueprint(args.model, device="cpu").plan.weights / 1e6, peak_megabytes()
     with Engine(args.model, device="cpu", threads=args.threads) as engine:
+        loading = peak_megabytes() - runtime
+        print(
+            f"Loading peaks at {loading:.0f} MB above the runtime's {runtime:.0f} MB: "
+            f"{loading / weights:.2f} times the weights' {weights:.0f} MB"
+        )
         inlaid_rates(engine)  # llama-bench warms up too.
         rounds = [(inlaid_rates(engine), llama_rates(args)) for _ in range(args.rounds)]
 

@@ -109,3 +109,12 @@ def test_ask_with_a_schema(inlaid, tmp_path, encoding):
     if encoding:
         (tmp_path / "schema.json").write_text(schema, encoding)
     assert inlaid("ask", "Q", "--schema", "schema.json" if encoding else schema)[1] == '"süß"\n'
+
+
+def test_an_animation_is_a_video_if_frames_are_asked_for(inlaid, engine):
+    first, *rest = (tiny.picture(48, 48, seed) for seed in range(3))
+    first.save("moving.gif", save_all=True, append_images=rest, duration=1000)
+    for flags, item in ([], Image("moving.gif")), (["--fps=1"], Video("moving.gif", fps=1)):
+        _, out, _ = inlaid("ask", "What?", "moving.gif", "--json", "--max-tokens=1", *flags)
+        expected = engine.chat([item, "What?"], max_tokens=1)
+        assert json.loads(out)["prompt_tokens"] == expected.prompt_tokens

@@ -5,6 +5,7 @@ import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 from inlaid import AsyncEngine, Engine, Image, InlaidError
@@ -134,3 +135,15 @@ def test_without_the_kernels_torch_runs_with_a_warning(llama, monkeypatch):
         Engine(llama.folder, device="cpu") as engine,
     ):
         assert engine.chat("hi", max_tokens=8).token_ids == expected
+
+
+def test_numpy_numbers_are_numbers(engine):
+    plain = engine.chat("hi", seed=3, temperature=1, max_tokens=5)
+    typed = engine.chat("hi", seed=np.int64(3), temperature=np.float32(1), max_tokens=np.int8(5))
+    assert typed.token_ids == plain.token_ids
+
+
+@pytest.mark.parametrize("schema", [{"total": "number"}, {"name": "a", "schema": {"type": "null"}}])
+def test_a_schema_that_allows_anything_is_a_mistake(engine, schema):
+    with pytest.raises(InlaidError, match="constrains nothing"):
+        engine.chat("hi", schema=schema)

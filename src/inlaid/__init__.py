@@ -4,13 +4,24 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from inlaid.errors import InlaidError
-from inlaid.results import Delta, Reply
+from inlaid.results import Delta, Reply, Segment, Transcript
 
 if TYPE_CHECKING:
     from inlaid.engine import AsyncEngine, Engine
     from inlaid.media import Audio, Image, Video
 
-__all__ = ["AsyncEngine", "Audio", "Delta", "Engine", "Image", "InlaidError", "Reply", "Video"]
+__all__ = [
+    "AsyncEngine",
+    "Audio",
+    "Delta",
+    "Engine",
+    "Image",
+    "InlaidError",
+    "Reply",
+    "Segment",
+    "Transcript",
+    "Video",
+]
 
 # Imported at first use, so that the command line starts without torch.
 _LAZY = {

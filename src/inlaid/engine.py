@@ -10,15 +10,18 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from inlaid.media import Media
+from inlaid.media import Audio, Media, Video
+from inlaid.media.source import Source
 from inlaid.models import Role
+from inlaid.models.family import Listening
 from inlaid.prompt import ChatInput, Tool, ToolChoice, read_tools
-from inlaid.results import Delta, Reply
+from inlaid.results import Delta, Reply, Transcript
 from inlaid.runtime import calls, delivery
 from inlaid.runtime.blueprint import Blueprint
 from inlaid.runtime.embedding import Embedder, EmbedInput
 from inlaid.runtime.request import Request
 from inlaid.runtime.service import Service
+from inlaid.runtime.transcription import transcribe
 
 
 class _Loaded:
@@ -115,6 +118,20 @@ class Engine(_Loaded):
         """
         return Embedder(self._service, task, role, dimensions).all(inputs).values
 
+    def transcribe(
+        self,
+        audio: Audio | Video | Source,
+        *,
+        language: str | None = None,
+        translate: bool = False,
+        prompt: str = "",
+    ) -> Transcript:
+        """Write down a recording of any length, or with `translate` its meaning in English.
+
+        `language` is detected unless given. `prompt` names words and spellings to expect.
+        """
+        return transcribe(self._service, audio, Listening(language, translate, prompt))
+
 
 class AsyncEngine(_Loaded):
     """`Engine`'s calls, awaited. Media is decoded off the event loop; cancelling a call ends it."""
@@ -172,6 +189,17 @@ class AsyncEngine(_Loaded):
     ) -> NDArray[np.float32]:
         embedder = Embedder(self._service, task, role, dimensions)
         return (await calls.in_thread(embedder.all, inputs)).values
+
+    async def transcribe(
+        self,
+        audio: Audio | Video | Source,
+        *,
+        language: str | None = None,
+        translate: bool = False,
+        prompt: str = "",
+    ) -> Transcript:
+        asked = Listening(language, translate, prompt)
+        return await calls.in_thread(transcribe, self._service, audio, asked)
 
     async def __aenter__(self) -> Self:
         return self

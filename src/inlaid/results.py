@@ -1,12 +1,13 @@
 """What the engine gives back."""
 
+import zlib
 from dataclasses import dataclass, field
+from html import escape
 from typing import Any, Literal
 
 FinishReason = Literal["stop", "length", "tool_calls"]
-ToolCall = dict[
-    str, Any
-]  # As in OpenAI's API, so that it can go back into a conversation as it is.
+# As in OpenAI's API, so that it can go back into a conversation as it is.
+ToolCall = dict[str, Any]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,3 +40,55 @@ class Delta:
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[dict[int, float]] | None = None
     reply: Reply | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Segment:
+    """A phrase, from `start` to `end` in seconds.
+
+    The rest is of the window that it was heard in: the mean `logprob` of a token, the chance of
+    `no_speech`, and a `temperature` that is raised where decoding looped.
+    """
+
+    start: float
+    end: float
+    text: str
+    token_ids: list[int]
+    logprob: float
+    no_speech: float
+    temperature: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Transcript:
+    """`language` is the code of the one spoken; None if it was not given and nobody spoke."""
+
+    text: str
+    language: str | None
+    segments: list[Segment]
+    duration: float
+
+    def to_srt(self) -> str:
+        return "".join(
+            f"{number}\n{_timing(segment, ',')}\n{' '.join(segment.text.split())}\n\n"
+            for number, segment in enumerate(self.segments, 1)
+        )
+
+    def to_vtt(self) -> str:
+        return "WEBVTT\n\n" + "".join(
+            f"{_timing(segment, '.')}\n{escape(' '.join(segment.text.split()), quote=False)}\n\n"
+            for segment in self.segments
+        )
+
+
+def compression_ratio(text: str) -> float:
+    return len(data := text.encode()) / len(zlib.compress(data))
+
+
+def _timing(segment: Segment, decimal_mark: str) -> str:
+    def clock(seconds: float) -> str:
+        whole, milliseconds = divmod(round(1000 * seconds), 1000)
+        hours, minutes = divmod(whole // 60, 60)
+        return f"{hours:02}:{minutes:02}:{whole % 60:02}{decimal_mark}{milliseconds:03}"
+
+    return f"{clock(segment.start)} --> {clock(segment.end)}"

@@ -96,7 +96,7 @@ def test_bad_input_is_named(engine, inputs, options, cause):
 
 
 def test_a_model_says_what_it_cannot_do(engine, llama):
-    with pytest.raises(InlaidError, match="cannot chat, it can only embed"):
+    with pytest.raises(InlaidError, match="cannot chat, it can only: embed"):
         engine.chat("hi")
     with Engine(llama.folder) as other, pytest.raises(InlaidError, match="cannot embed"):
         other.embed(["hi"])

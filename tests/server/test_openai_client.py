@@ -68,7 +68,7 @@ def test_logprobs_spell_out_the_answers_bytes(client, model, engine):
     for token, token_id, step in zip(tokens, expected.token_ids, expected.logprobs, strict=True):
         assert token.logprob == step[token_id]
         assert [top.logprob for top in token.top_logprobs] == sorted(step.values())[:-3:-1]
-    chunks = client.chat.completions.create(**request, stream=True)
+    _, *chunks = client.chat.completions.create(**request, stream=True)
     assert [t for chunk in chunks for t in chunk.choices[0].logprobs.content] == tokens
 
 
@@ -154,9 +154,24 @@ def test_completions(client, endless, engine, model):
     assert [top["a"] for top in logprobs.top_logprobs] == logprobs.token_logprobs
 
 
+def test_the_stream_helper_counts_each_token_once(client, model):
+    options = {"n": 2, "logprobs": True, "max_tokens": 3, "extra_body": {"ignore_eos": True}}
+    messages = [{"role": "user", "content": "hi"}]
+    with client.chat.completions.stream(model=model, messages=messages, **options) as stream:
+        choices = stream.until_done().current_completion_snapshot.choices
+    assert [len(choice.logprobs.content) for choice in choices] == [3, 3]
+
+
+def test_an_echo_keeps_control_tokens(client, model):
+    for prompt in ("a<|im_end|>", [64, tiny.END]):
+        answer = client.completions.create(model=model, prompt=prompt, echo=True, max_tokens=1)
+        assert answer.choices[0].text.startswith("a<|im_end|>")
+
+
 def test_models(client, model, endless, siglip):
     served = {entry.id: entry.abilities for entry in client.models.list()}
-    assert served == {model: ["chat"], str(endless): ["chat"], str(siglip.folder): ["embed"]}
+    talks = ["chat", "generate"]
+    assert served == {model: talks, str(endless): talks, str(siglip.folder): ["embed"]}
     assert client.models.retrieve(model).id == model
     with pytest.raises(openai.NotFoundError) as caught:
         client.chat.completions.create(**asking("hi", model="gpt-9"))

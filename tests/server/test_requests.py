@@ -133,7 +133,7 @@ def test_limits_and_draining(tmp_path, endless):
             CHAT, asking("hi", max_tokens=3000, ignore_eos=True, stream=True)
         ).getresponse()
         server.process.send_signal(signal.SIGTERM)
-        *chunks, done = last.read().decode().strip().split("\n\n")
+        _, *chunks, done = last.read().decode().strip().split("\n\n")
         assert (len(chunks), done) == (3000, "data: [DONE]")
         assert json.loads(chunks[-1][6:])["choices"][0]["finish_reason"] == "length"
         assert server.process.wait(60) == 0

@@ -3,7 +3,8 @@
 import os
 import sys
 import warnings
-from typing import NoReturn
+from importlib.metadata import version
+from typing import Annotated, NoReturn
 
 import typer
 
@@ -15,6 +16,7 @@ from inlaid.cli.npu_embed import npu_embed
 from inlaid.cli.search import search
 from inlaid.cli.serve import serve
 from inlaid.cli.terminal import note
+from inlaid.cli.transcribe import transcribe
 from inlaid.cli.verify import verify
 from inlaid.errors import InlaidError
 
@@ -25,8 +27,23 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (ask, chat, serve, embed, search, npu_embed, verify, info):
+for command in (ask, chat, serve, embed, search, transcribe, npu_embed, verify, info):
     app.command()(command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"inlaid {version('inlaid')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> NoReturn:

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 CHAT_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 EMBED_MODEL = "google/siglip-base-patch16-224"
+TRANSCRIBE_MODEL = "openai/whisper-base"
 
 Model = Annotated[str, Option("--model", "-m", help="A folder, or an id on the Hugging Face Hub.")]
 System = Annotated[str | None, Option(help="A system message.")]
@@ -111,7 +112,7 @@ class MediaFlags:
         """The file's kind is told by its content. It takes those flags that apply to it."""
         from inlaid.media import from_file
 
-        item = from_file(path)
+        item = from_file(path, animations=bool(self.fps or self.max_frames))
         return replace(item, **{k: v for k, v in asdict(self).items() if hasattr(item, k)})
 
 

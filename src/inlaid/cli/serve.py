@@ -15,7 +15,12 @@ if TYPE_CHECKING:
 
 Names = list[str] | None
 
-DEFAULTS = {"chat": flags.CHAT_MODEL, "embed": flags.EMBED_MODEL}
+DEFAULTS = {
+    "chat": flags.CHAT_MODEL,
+    "generate": flags.CHAT_MODEL,
+    "embed": flags.EMBED_MODEL,
+    "transcribe": flags.TRANSCRIBE_MODEL,
+}
 
 
 @flags.with_flag_groups

@@ -37,6 +37,10 @@ def print_row(*cells: str) -> None:
     sys.stdout.buffer.flush()
 
 
+def print_text(text: str) -> None:
+    _write(text, sys.stdout)
+
+
 def print_json(value: object) -> None:
     print(json.dumps(value), flush=True)
 

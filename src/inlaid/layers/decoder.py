@@ -7,7 +7,19 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from inlaid.ops import Activation, Cache, Heads, Layout, Matrix, Ops, Rotation, unquantized
+from inlaid.ops import (
+    PAGE_TOKENS,
+    Activation,
+    Cache,
+    Heads,
+    Layout,
+    Matrix,
+    Norm,
+    Ops,
+    Rotation,
+    pages_for,
+    unquantized,
+)
 from inlaid.weights import Source, Weights
 
 
@@ -47,6 +59,13 @@ class DecoderConfig:
     residual_scale: float = 1.0
     logit_scale: float = 1.0
     causal: bool = True  # If not, a token sees its whole prompt, which must then run in one step.
+    # Every prompt begins with this many encoder rows, which layers attend across to.
+    cross_tokens: int = 0
+
+    @property
+    def cross_slots(self) -> int:
+        """They fill whole pages of the cache, and the text's positions begin after those."""
+        return pages_for(self.cross_tokens) * PAGE_TOKENS
 
 
 @dataclass(frozen=True)
@@ -56,6 +75,7 @@ class Batch:
     rows: Tensor  # [tokens, width], with media already inlaid.
     layout: Layout
     window_layout: Layout  # Of the pages that are held only while they are near a sequence's end.
+    cross_layout: Layout
     positional: tuple[Tensor, ...]
     caches: Sequence[Any]  # What each layer's `new_cache` made.
     outputs: Tensor | None = None  # The rows whose results are wanted; None for all.
@@ -107,6 +127,10 @@ class Layer:
 
     def layout_of(self, batch: Batch) -> Layout:
         return batch.window_layout if self.attention.window else batch.layout
+
+    def remember(self, rows: Tensor, layout: Layout, cache: Any) -> None:
+        """Store the keys and values of rows that it attends across to."""
+        raise NotImplementedError
 
     def __call__(self, x: Tensor, batch: Batch, cache: Any) -> Tensor:
         raise NotImplementedError
@@ -184,6 +208,10 @@ class BareDecoder:
     def embed(self, token_ids: Tensor) -> Tensor:
         return torch.zeros(len(token_ids), self.config.width, device=token_ids.device)
 
+    def placed(self, rows: Tensor, positions: Tensor) -> Tensor:
+        """For a decoder that adds its positions to the embeddings."""
+        return rows
+
     def states(self, batch: Batch) -> Tensor:
         """The rows of `batch.outputs`, after the final norm."""
         return self._through_layers(batch)
@@ -224,7 +252,7 @@ class Decoder(BareDecoder):
             layer(own.at(f"layers.{i}"), config, i) for i in range(len(config.attention))
         ]
         self.window = max(layer.window for layer in self.layers)
-        self.norm = own.rms_norm("norm", config.width, config.eps)
+        self.norm = self.final_norm(own)
         if head is None:
             return
         if config.tied_head:
@@ -232,6 +260,9 @@ class Decoder(BareDecoder):
         used = min(config.unpadded_vocab_size or config.vocab_size, config.vocab_size)
         rows = weights.padded(f"{head}.weight", used, config.vocab_size, config.width)
         self.head = weights.pack(rows * config.logit_scale)
+
+    def final_norm(self, weights: Weights) -> Norm:
+        return weights.rms_norm("norm", self.config.width, self.config.eps)
 
     def embed(self, token_ids: Tensor) -> Tensor:
         rows = self.embeddings.index_select(0, token_ids).float() * self.config.embedding_scale

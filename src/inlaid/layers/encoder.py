@@ -9,8 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from inlaid.ops import Activation, Heads, Layout, Ops, Rotation, pages_for, unquantized
+from inlaid.ops import Activation, Heads, Layout, Matrix, Ops, Rotation, pages_for, unquantized
 from inlaid.weights import Weights
+from inlaid.weights.source import zeros
 
 # Yields wherever other requests may run, and returns the rows.
 Encoding = Generator[None, None, Tensor]
@@ -28,20 +29,31 @@ class EncoderConfig:
     eps: float
     activation: Activation
     fused_qkv: bool = False  # Stored as one `self_attn.qkv`, in thirds.
+    key_bias: bool = True
 
     def __post_init__(self) -> None:
         if self.width % self.heads:
             raise ValueError(f"a width of {self.width} does not divide into {self.heads} heads")
 
 
+def projections(weights: Weights, names: str, width: int, key_bias: bool) -> Matrix:
+    """Those of `q_proj`, `k_proj` and `v_proj` that `names` spells, fused."""
+    biases = [
+        weights.source(f"{name}_proj.bias", width) if key_bias or name != "k" else zeros(width)
+        for name in names
+    ]
+    matrices = (weights.source(f"{name}_proj.weight", width, width) for name in names)
+    return weights.pack(*matrices, bias=biases)
+
+
 class EncoderBlock:
     def __init__(self, weights: Weights, config: EncoderConfig) -> None:
         width, hidden = config.width, config.mlp_width
-        projections = {f"self_attn.{name}_proj": width for name in "qkv"}
-        if config.fused_qkv:
-            projections = {"self_attn.qkv": 3 * width}
         self.attention_norm = weights.layer_norm("layer_norm1", width, config.eps)
-        self.qkv = weights.linear(projections, width, bias=True)
+        if config.fused_qkv:
+            self.qkv = weights.linear({"self_attn.qkv": 3 * width}, width, bias=True)
+        else:
+            self.qkv = projections(weights.at("self_attn"), "qkv", width, config.key_bias)
         self.out = weights.linear({"self_attn.out_proj": width}, width, bias=True)
         self.mlp_norm = weights.layer_norm("layer_norm2", width, config.eps)
         self.up = weights.linear({"mlp.fc1": hidden}, width, bias=True)

@@ -38,6 +38,11 @@ class Animation(Clip):
                     yield frame
 
 
+def is_animated(content: Content) -> bool:
+    with open_image(Reader(content)) as image:
+        return image.format in _ANIMATED_FORMATS and getattr(image, "is_animated", False)
+
+
 def _durations_ms(image: PIL.Image.Image, reader: Reader) -> Iterator[float]:
     name = reader.content.name
     limits.check_pixels(name, *image.size, limits.FRAME_PIXELS)

@@ -1,17 +1,20 @@
 """An Audio to its samples."""
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import closing
 
 import numpy as np
 from numpy.typing import NDArray
 
+from inlaid import progress
 from inlaid.media import limits
 from inlaid.media.arrays import samples_from_array
 from inlaid.media.content import Reader
 from inlaid.media.items import Audio
 from inlaid.media.refusal import refusal
 from inlaid.media.source import is_encoded, name_of, opened
+
+Piece = tuple[NDArray[np.float32], int, int]  # With how much of the source is read, of how much.
 
 
 def load_audio(item: Audio, sample_rate: int) -> NDArray[np.float32]:
@@ -22,20 +25,23 @@ def load_audio(item: Audio, sample_rate: int) -> NDArray[np.float32]:
     return np.frombuffer(whole, np.float32)
 
 
-def stream_audio(item: Audio, sample_rate: int) -> Iterator[NDArray[np.float32]]:
+def stream_audio(
+    item: Audio, sample_rate: int, report: progress.Listener = progress.ignore
+) -> Generator[NDArray[np.float32]]:
     """The samples of `load_audio` in pieces of about a second, in bounded memory."""
     name = name_of(item.source, item.modality)
     limits.check_sample_rate(name, sample_rate)
     pieces = _from_file if is_encoded(item.source) else _from_array
     is_empty = True
-    for piece in pieces(item, sample_rate, name):
+    for piece, done, total in pieces(item, sample_rate, name):
+        report("Listening", min(done, total), total)
         is_empty = False
         yield piece
     if is_empty:
         raise refusal(name, "is too short to resample", "pass a longer recording")
 
 
-def _from_file(item: Audio, sample_rate: int, name: str) -> Iterator[NDArray[np.float32]]:
+def _from_file(item: Audio, sample_rate: int, name: str) -> Iterator[Piece]:
     from inlaid.media.resample import to_mono
     from inlaid.media.soundtrack import decode_sound
 
@@ -44,10 +50,10 @@ def _from_file(item: Audio, sample_rate: int, name: str) -> Iterator[NDArray[np.
         with closing(decode_sound(reader)) as blocks, reader.decoding():
             for piece in to_mono(blocks, sample_rate, name):
                 with reader.paused():
-                    yield piece
+                    yield piece, reader.tell(), content.size
 
 
-def _from_array(item: Audio, sample_rate: int, name: str) -> Iterator[NDArray[np.float32]]:
+def _from_array(item: Audio, sample_rate: int, name: str) -> Iterator[Piece]:
     from inlaid.media.resample import to_mono
 
     assert item.sample_rate is not None  # Audio demands one with an array
@@ -56,4 +62,5 @@ def _from_array(item: Audio, sample_rate: int, name: str) -> Iterator[NDArray[np
     length = samples.shape[1]
     limits.check_duration(name, length / rate)
     blocks = ((rate, samples[:, start : start + rate]) for start in range(0, length, rate))
-    return to_mono(blocks, sample_rate, name)
+    for number, piece in enumerate(to_mono(blocks, sample_rate, name), 1):
+        yield piece, number * rate, length

@@ -2,25 +2,29 @@
 
 import os
 
+from inlaid.media.animation import is_animated
 from inlaid.media.content import Content, Reader
 from inlaid.media.image_file import is_image
 from inlaid.media.items import Audio, Image, Media, Video
 from inlaid.media.source import fetch
 
 
-def from_file(path: str | os.PathLike[str]) -> Media:
-    """The item for a path or a URL. What a pipe or a URL gave is kept, so each is read once."""
+def from_file(path: str | os.PathLike[str], animations: bool = False) -> Media:
+    """The item for a path or a URL. What a pipe or a URL gave is kept, so each is read once.
+
+    An animated image is a picture, or with `animations` a video.
+    """
     content = fetch(path, "file")
-    kind = _kind_of(content)
+    kind = _kind_of(content, animations)
     if os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on a long URL)
         content.close()  # a folder's worth of items must not hold a descriptor each
         return kind(path)
     return kind(content)
 
 
-def _kind_of(content: Content) -> type[Media]:
+def _kind_of(content: Content, animations: bool) -> type[Media]:
     if is_image(content):
-        return Image
+        return Video if animations and is_animated(content) else Image
     from inlaid.media.container import open_container, picture_track
 
     with open_container(Reader(content), "an image, audio or video") as container:

@@ -19,12 +19,16 @@ BUILT_IN = {
     "granitemoe": "inlaid.models.granite:GraniteMoe",
     "idefics3": "inlaid.models.smolvlm:SmolVlm",
     "inkling_mm_model": "inlaid.models.inkling:Inkling",
+    "jina_embeddings_v5_omni": "inlaid.models.jina:JinaOmni",
+    "llava_eurobert_audio": "inlaid.models.jina:JinaOmni",
     "llama": "inlaid.models.llama:Llama",
     "qwen2": "inlaid.models.llama:Llama",
     "qwen3": "inlaid.models.llama:Llama",
     "qwen3_vl": "inlaid.models.qwen3_vl:Qwen3Vl",
+    "qwen3_vl_audio": "inlaid.models.jina:JinaOmni",
     "siglip": "inlaid.models.siglip:Siglip",
     "smolvlm": "inlaid.models.smolvlm:SmolVlm",
+    "whisper": "inlaid.models.whisper:Whisper",
 }
 
 

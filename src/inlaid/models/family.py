@@ -2,17 +2,21 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal, Protocol
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from inlaid.errors import InputError
 from inlaid.layers.decoder import BareDecoder
 from inlaid.layers.encoder import Encoding
+from inlaid.media import Audio
 from inlaid.ops import Precision
-from inlaid.prompt import Part, Processor, Prompt, PromptBuilder
+from inlaid.prompt import Part, Processor, Prompt, PromptBuilder, Tokenizer
+from inlaid.results import Transcript
 from inlaid.weights import Checkpoint, Weights
 
 Pooling = Literal["last", "mean"]
@@ -59,6 +63,31 @@ class Embedding(ABC):
         return len(prompt.token_ids)
 
 
+class Listening(NamedTuple):
+    """What is asked of a transcript."""
+
+    language: str | None = None
+    translate: bool = False
+    prompt: str = ""
+    temperature: float = 0.0
+
+
+class Steering(Protocol):
+    """A prompt whose continuation the family chooses by its own rules, on the engine's thread."""
+
+    prompt: Prompt
+
+    def choose(self, logits: NDArray[np.float32], /) -> list[int]:
+        """The tokens that follow; none to end."""
+
+
+class Transcriber(Protocol):
+    def __call__(
+        self, audio: Audio, asked: Listening, tokenizer: Tokenizer, run: Callable[[Steering], None]
+    ) -> Transcript:
+        """On the caller's thread. `run` returns once its argument has ended."""
+
+
 class Family(ABC):
     """Reads a checkpoint's configs, without its weights.
 
@@ -70,7 +99,10 @@ class Family(ABC):
     renamed: ClassVar[Mapping[str, str]] = {}  # Patterns in stored names, and what `build` uses.
     option_names: ClassVar[tuple[str, ...]] = ()
     stop_strings: ClassVar[tuple[str, ...]] = ()  # For turns that end in text, not in a token.
+    # By the names of `Engine`'s calls. These need a head; `embed` comes with an `embedding`.
+    abilities: ClassVar[tuple[str, ...]] = ("chat", "generate")
     embedding: Embedding | None = None
+    transcriber: Transcriber | None = None
 
     def __init__(self, checkpoint: Checkpoint, processor_options: Mapping[str, Any]) -> None:
         for name in processor_options:

@@ -25,6 +25,8 @@ class Normalization:
         mean, std = settings.get("image_mean", 0.5), settings.get("image_std", 0.5)
         if not settings.get("do_normalize", True):
             mean, std = 0, 1
+        if not np.all(std):
+            raise ValueError("image_std cannot be 0")
         return cls(*(tuple((np.broadcast_to(v, 3) / unit).tolist()) for v in (mean, std)))
 
 

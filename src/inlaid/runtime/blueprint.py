@@ -48,14 +48,14 @@ class Blueprint:
 
     @property
     def abilities(self) -> list[str]:
-        able = {"chat": self.choices, "embed": self.family.embedding}
-        return [name for name, means in able.items() if means]
+        with_tokens = self.family.abilities if self.choices else ()
+        return [*with_tokens, *(["embed"] if self.family.embedding else [])]
 
     def require(self, ability: str) -> None:
         if ability not in self.abilities:
             raise InputError(
-                f"model {self.checkpoint.name!r} cannot {ability}, it can only "
-                f"{' and '.join(self.abilities)}; choose another model"
+                f"model {self.checkpoint.name!r} cannot {ability}, it can only: "
+                f"{', '.join(self.abilities)}; choose another model"
             )
 
     def require_fit(self) -> None:

@@ -1,6 +1,7 @@
 """Holds an answer to a JSON schema or to a tool call, through llguidance."""
 
 import json
+import re
 import threading
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
@@ -49,6 +50,7 @@ class Grammar:
     def _check(self) -> None:
         if self._matcher.is_error():
             cause = self._matcher.get_error().strip().split("\n")[0][:300]
+            cause = re.sub(r"^at \d+\(\d+\): ", "", cause)  # A place in our grammar, not in theirs.
             raise InputError(f"the schema or the tools' parameters cannot be enforced: {cause}")
 
 

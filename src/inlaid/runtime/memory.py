@@ -82,7 +82,8 @@ def _divide(model: Model, weights: int, budget: int, span: int, fill: bool) -> M
     context = decoder.config.context
     pages = (spare - media_cache - sizes[sequences]) // max(1, kv_page + encoder_page)
     most = MAX_RUNNING * context if fill else max(context, DEFAULT_CACHE_TOKENS)
-    pages = max(min(pages, pages_for(most)), pages_for(min(context, MIN_CACHE_TOKENS)))
+    least = min(context, decoder.config.cross_slots + MIN_CACHE_TOKENS)
+    pages = max(min(pages, pages_for(most)), pages_for(least))
     return MemoryPlan(
         budget=budget,
         weights=weights,

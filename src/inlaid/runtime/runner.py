@@ -12,6 +12,7 @@ from torch import Tensor
 
 from inlaid.layers.decoder import BareDecoder, Batch
 from inlaid.models import Model, Pooling
+from inlaid.ops import PAGE_TOKENS
 from inlaid.prompt import ROWS
 from inlaid.runtime.encoding import EncoderCache
 from inlaid.runtime.scheduler import STEP_TOKENS, Chunk
@@ -31,7 +32,7 @@ class Runner:
         self._ops = ops = model.decoder.ops
         self._encoded = encoded
         self._caches = [layer.new_cache(pages, window_pages) for layer in model.decoder.layers]
-        self._layout, self._window_layout = ops.new_layout(), ops.new_layout()
+        self._layout, self._window_layout, self._cross_layout = (ops.new_layout() for _ in range(3))
         self._recordings: OrderedDict[tuple[BareDecoder, int], Recording] = OrderedDict()
 
     def run(self, chunks: list[Chunk]) -> Iterable[NDArray[np.float32]]:
@@ -39,6 +40,8 @@ class Runner:
         pooled row. All chunks are of one `kind`."""
         adapter, pooling = kind(chunks[0])
         decoder = self._model.adapted[adapter] if adapter else self._decoder
+        if decoder.config.cross_tokens and not (chunks := self._remember(decoder, chunks)):
+            return ()
         batch = self._batch(decoder, chunks)
         if all(s.remaining == 1 and start >= len(s.prompt.token_ids) for s, start, _ in chunks):
             batch = replace(batch, rows=self._model.embed_generated(batch.rows))
@@ -52,21 +55,37 @@ class Runner:
         batch = replace(batch, outputs=self._tensor(outputs))
         return (decoder.states(batch) if pooling else decoder(batch)).cpu().numpy()
 
+    def _remember(self, decoder: BareDecoder, chunks: list[Chunk]) -> list[Chunk]:
+        """Rows to attend across to only leave their keys in the cache. Returns the other rows."""
+        slots = decoder.config.cross_slots
+        for sequence, start, end in chunks:
+            if (count := min(end, slots) - start) > 0:
+                rows = self._encoded.rows(sequence.prompt.spans[0])[start : start + count]
+                self._layout.assign([count], [start + count], [sequence.pages])
+                for layer, cache in zip(decoder.layers, self._caches, strict=True):
+                    layer.remember(rows, self._layout, cache)
+        return [Chunk(s, max(start, slots), end) for s, start, end in chunks if end > slots]
+
     def _batch(self, decoder: BareDecoder, chunks: list[Chunk]) -> Batch:
         counts = [end - start for _, start, end in chunks]
-        ends = [chunk.end for chunk in chunks]
-        self._layout.assign(counts, ends, [chunk.sequence.pages for chunk in chunks])
+        crossed, slots = decoder.config.cross_tokens, decoder.config.cross_slots
+        ends, pages = [chunk.end - slots for chunk in chunks], [s.pages for s, _, _ in chunks]
+        self._layout.assign(counts, ends, [own[slots // PAGE_TOKENS :] for own in pages])
+        if crossed:
+            self._cross_layout.assign(counts, [crossed] * len(chunks), pages)
         if decoder.window:
             self._window_layout.assign(counts, ends, [window_table(s, end) for s, _, end in chunks])
         token_ids = [token for s, start, end in chunks for token in s.token_ids[start:end]]
         positions = [sequence.positions(start, end) for sequence, start, end in chunks]
         if (axes := max(columns.shape[1] for columns in positions)) > 1:
             positions = [np.broadcast_to(columns, (len(columns), axes)) for columns in positions]
+        places = self._tensor(np.concatenate(positions) - slots)
         return Batch(
-            rows=decoder.embed(self._tensor(token_ids)),
+            rows=decoder.placed(decoder.embed(self._tensor(token_ids)), places),
             layout=self._layout,
             window_layout=self._window_layout,
-            positional=decoder.config.positional(self._tensor(np.concatenate(positions))),
+            cross_layout=self._cross_layout,
+            positional=decoder.config.positional(places),
             caches=self._caches,
             pause=give_way if len(token_ids) > STEP_TOKENS else None,
         )

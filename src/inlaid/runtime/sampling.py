@@ -10,6 +10,12 @@ from inlaid.errors import InputError
 
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1000
+# A JSON schema without any of these allows everything, which its writer cannot have meant.
+SCHEMA_KEYWORDS = {
+    *("type", "enum", "const", "$ref", "allOf", "anyOf", "oneOf", "not", "if"),
+    *("properties", "required", "additionalProperties", "patternProperties", "items"),
+    *("prefixItems", "pattern", "format", "minimum", "maximum", "minLength", "maxLength"),
+}
 
 # name: (kind of number, test, what the test asks for)
 _NUMBERS: dict[str, tuple[type, Callable[[Any], bool], str]] = {
@@ -73,6 +79,7 @@ def read_sampling(
         value, (kind, test, expected) = values[name], _NUMBERS[name]
         if isinstance(value, bool) or not isinstance(value, kind) or not test(value):
             raise InputError(f"{name} must be {expected}, not {value!r:.40}")
+        values[name] = (int if kind is Integral else float)(values[name])  # NumPy's can overflow.
     if values.get("min_tokens", 0) > values.get("max_tokens", math.inf):
         raise InputError("min_tokens is more than max_tokens")
     values["stop"] = _read_stop(values.get("stop", ()))
@@ -101,6 +108,11 @@ def _read_schema(schema: Any) -> Mapping[str, Any]:
         return schema.model_json_schema()
     if not isinstance(schema, Mapping):
         raise InputError("schema must be a JSON schema as a dictionary, or a pydantic model")
+    if schema and not SCHEMA_KEYWORDS & schema.keys():
+        raise InputError(
+            "schema constrains nothing: it has no keyword such as 'type' or 'properties'; "
+            "give a JSON schema, without a wrapper around it"
+        )
     return schema
 
 

@@ -1,7 +1,7 @@
 """A loaded model: prepares jobs on the caller's thread, for its worker to run."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from dataclasses import replace
 from typing import Any
 
@@ -57,6 +57,7 @@ class Service:
         template_options: Mapping[str, Any] | None,
         keywords: Mapping[str, Any],
     ) -> Job:
+        self.blueprint.require("chat")
         started, sampling = time.perf_counter(), self._sampling(keywords)
         if not isinstance(template_options, Mapping | None):
             raise InputError("template_options must be a dictionary")
@@ -70,18 +71,18 @@ class Service:
         embeds: ArrayLike | None,
         keywords: Mapping[str, Any],
     ) -> Job:
+        self.blueprint.require("generate")
         started, sampling = time.perf_counter(), self._sampling(keywords)
         items: list[Any] = list(media) if isinstance(media, list | tuple) else [media]
         if embeds is None:
             built = self.prompts.from_raw("" if prompt is None else prompt, items)
-        elif items or (prompt is not None and len(prompt)):
+        elif items or (prompt is not None and (not isinstance(prompt, Sized) or len(prompt))):
             raise InputError("embeds is the whole prompt; give no text, ids or media beside it")
         else:
             built = self.prompts.from_rows(embeds)
         return self._job(built, sampling, started, Dialect(), Tools())
 
     def _sampling(self, keywords: Mapping[str, Any]) -> Sampling:
-        self.blueprint.require("chat")
         sampling = read_sampling(keywords, self._generation_config, self.blueprint.choices)
         endings = () if sampling.ignore_eos else self.blueprint.family.stop_strings
         return replace(sampling, stop=(*sampling.stop, *endings))

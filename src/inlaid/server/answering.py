@@ -52,12 +52,14 @@ class Answer(Response):
 
     async def _stream(self, record: Record, send: Send) -> None:
         begun = False
+        opening = [json.dumps(chunk) for chunk in self._shape.opening(len(self._requests))]
         replies: dict[int, Reply] = {}
 
         async def write(events: list[str], more: bool) -> None:
             nonlocal begun
             if not begun:
                 begun = True
+                events = [*opening, *events]
                 await send(
                     {"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS}
                 )

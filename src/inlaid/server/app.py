@@ -3,9 +3,9 @@
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from importlib.metadata import version
-from typing import Any
+from typing import Annotated, Any
 
-from fastapi import FastAPI, Request
+from fastapi import FastAPI, Form, Request
 from fastapi.exceptions import RequestValidationError
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
@@ -24,13 +24,16 @@ from inlaid.server.page import page_response
 from inlaid.server.schemas import ChatRequest, CompletionRequest
 from inlaid.server.settings import Settings
 from inlaid.server.shapes import ChatShape, CompletionShape
+from inlaid.server.transcriptions import TranscriptionForm, answer_transcription
 
 Responses = dict[int | str, dict[str, Any]]
+Upload = Annotated[TranscriptionForm, Form(media_type="multipart/form-data")]
 
 ERRORS: Responses = {
     "default": {"description": "OpenAI's error object.", "content": {"application/json": {}}}
 }
 STREAMS: Responses = ERRORS | {200: {"content": {"text/event-stream": {}}}}
+TRANSCRIPTS: Responses = ERRORS | {200: {"content": {"text/plain": {}, "text/vtt": {}}}}
 
 
 def create_app(settings: Settings) -> FastAPI:
@@ -87,9 +90,13 @@ def create_app(settings: Settings) -> FastAPI:
 
     @app.post("/v1/completions", responses=STREAMS)
     async def completions(body: CompletionRequest, request: Request) -> Response:
-        name, service = await choose(request, body.model, "chat")
+        name, service = await choose(request, body.model, "generate")
         jobs = await preparer.completion(service, body)
-        texts = [service.tokenizer.decode(job.prompt.token_ids) for job in jobs if body.echo]
+        texts = [
+            given if isinstance(given, str) else service.tokenizer.decode(given, keep_controls=True)
+            for given in body.prompts
+            if body.echo
+        ]
         echoes = [text for text in texts for _ in range(body.n)]
         shape = CompletionShape(name, service.vocabulary, body.logprobs, echoes)
         return Answer(service.worker, jobs, body, shape)
@@ -98,6 +105,16 @@ def create_app(settings: Settings) -> FastAPI:
     async def embeddings(body: EmbeddingRequest, request: Request) -> Response:
         _, service = await choose(request, body.model, "embed")
         return await answer_embeddings(body, service, preparer, request.scope["record"])
+
+    @app.post("/v1/audio/transcriptions", responses=TRANSCRIPTS)
+    async def transcriptions(form: Upload, request: Request) -> Response:
+        _, service = await choose(request, form.model, "transcribe")
+        return await answer_transcription(form, service, translate=False)
+
+    @app.post("/v1/audio/translations", responses=TRANSCRIPTS)
+    async def translations(form: Upload, request: Request) -> Response:
+        _, service = await choose(request, form.model, "transcribe")
+        return await answer_transcription(form, service, translate=True)
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -108,6 +125,7 @@ def create_app(settings: Settings) -> FastAPI:
         return json_response(describe(catalog.resolve(name)))
 
     @app.get("/health")
+    @app.head("/health", include_in_schema=False)
     async def health() -> Response:
         return json_response({"status": "ok"})
 

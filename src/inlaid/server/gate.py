@@ -111,8 +111,10 @@ class Gate:
     async def _read_body(self, scope: Scope, receive: Receive) -> bytes | None:
         limit = self._settings.max_body
         too_large = ApiError(413, f"the body is over the limit of {limit:,} bytes (--max-body)")
-        if int(Headers(scope=scope).get("content-length", 0)) > limit:
+        headers = Headers(scope=scope)
+        if int(headers.get("content-length", 0)) > limit:
             raise too_large
+        is_upload = headers.get("content-type", "").lower().startswith("multipart/form-data")
         chunks, size, values = [], 0, 0
         try:
             async with asyncio.timeout(self._settings.client_seconds):
@@ -122,7 +124,7 @@ class Gate:
                     values += chunk.count(b",") + chunk.count(b"[") + chunk.count(b"{")
                     if size > limit:
                         raise too_large
-                    if values > MAX_JSON_VALUES:
+                    if values > MAX_JSON_VALUES and not is_upload:
                         raise ApiError(
                             413, f"the body holds over {MAX_JSON_VALUES:,} commas and brackets"
                         )
@@ -138,9 +140,10 @@ class Gate:
         self._metrics.requests.labels(route, record.status).inc()
         line = f"{method} {route} {record.status} {seconds:.3f}s"
         replies = record.replies
+        line += f" model={record.model}" if record.model else ""
         if record.prompt_tokens:
             self._metrics.observe(record.model, replies, record.prompt_tokens, record.cached_tokens)
-            line += f" model={record.model} prompt={record.prompt_tokens}"
+            line += f" prompt={record.prompt_tokens}"
         if replies:
             line += (
                 f" cached={record.cached_tokens}"

@@ -60,9 +60,7 @@ class Preparer:
         return await _run(self._media if has_media else self._text, prepare)
 
     async def completion(self, service: Service, body: CompletionRequest) -> list[Job]:
-        given: Any = body.prompt
-        is_one = isinstance(given, str) or not given or isinstance(given[0], int)
-        prompts = [given] if is_one else given
+        prompts = body.prompts
         if len(prompts) * body.n > MAX_CHOICES:
             raise ApiError(400, f"n times the number of prompts may be {MAX_CHOICES}", param="n")
         if body.echo and body.logprobs is not None:

@@ -18,7 +18,9 @@ def _json_type(value: object) -> str:
 # A string or something else, told apart first so that an error speaks of the right one.
 Text = Annotated[str, Tag("<str>")]
 ByJsonType = Discriminator(
-    _json_type, custom_error_type="wrong_type", custom_error_message="Input has the wrong type"
+    _json_type,
+    custom_error_type="wrong_type",
+    custom_error_message="Input has the wrong type; see /openapi.json",
 )
 
 
@@ -91,7 +93,12 @@ Part = Annotated[
     | Annotated[VideoPart, Tag("<video_url>")]
     | Annotated[InputAudioPart, Tag("<input_audio>")]
     | Annotated[InputVideoPart, Tag("<input_video>")],
-    Discriminator(lambda part: f"<{part.get('type')}>" if isinstance(part, dict) else None),
+    Discriminator(
+        lambda part: f"<{part.get('type')}>" if isinstance(part, dict) else None,
+        custom_error_type="wrong_part",
+        custom_error_message="A part's type must be text, image_url, input_audio, audio_url, "
+        "input_video or video_url",
+    ),
 ]
 
 
@@ -207,9 +214,28 @@ class ChatRequest(Generation):
 TokenIds = Annotated[list[int], Field(fail_fast=True)]
 
 
+def _prompt_form(prompt: object) -> str:
+    if not isinstance(prompt, list):
+        return "<str>"
+    first = prompt[0] if prompt else None
+    return (
+        "<texts>" if isinstance(first, str) else "<lists>" if isinstance(first, list) else "<ids>"
+    )
+
+
 class CompletionRequest(Generation):
-    prompt: str | Many[str] | TokenIds | Many[TokenIds]
+    prompt: Annotated[
+        Text
+        | Annotated[TokenIds, Tag("<ids>")]
+        | Annotated[Many[str], Tag("<texts>")]
+        | Annotated[Many[TokenIds], Tag("<lists>")],
+        Discriminator(_prompt_form),
+    ]
     max_tokens: int | None = 16
     logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
     echo: bool = False
     best_of: Literal[1] = 1
+
+    @property
+    def prompts(self) -> list[Any]:
+        return [self.prompt] if _prompt_form(self.prompt) in ("<str>", "<ids>") else [*self.prompt]

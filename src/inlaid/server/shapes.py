@@ -36,6 +36,10 @@ class Shape(ABC):
         ]
         return self._head | {"object": self.whole_object, "choices": choices, "usage": usage}
 
+    def opening(self, choices: int) -> list[Json]:
+        """The chunks before any token."""
+        return []
+
     def chunk(self, index: int, delta: Delta) -> Json:
         reason = delta.reply.finish_reason if delta.reply else None
         choice = {"index": index, **self._choice(index, delta), "finish_reason": reason}
@@ -60,6 +64,10 @@ class ChatShape(Shape):
     def __init__(self, model: str, vocabulary: Vocabulary, alternatives: int | None) -> None:
         super().__init__(model, vocabulary, alternatives)
         self._calls_sent: dict[int, int] = {}  # By choice, from its first chunk on.
+
+    def opening(self, choices: int) -> list[Json]:
+        """The official client needs choices in order, and counts a first chunk's logprobs twice."""
+        return [self.chunk(index, Delta()) for index in range(choices)]
 
     def _choice(self, index: int, said: Reply | Delta) -> Json:
         first, whole = index not in self._calls_sent, isinstance(said, Reply)

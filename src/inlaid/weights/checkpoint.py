@@ -16,6 +16,8 @@ MODEL_SUFFIXES = (".axmodel", ".bin", ".jinja", ".json", ".model", ".onnx", ".sa
 
 class Checkpoint:
     def __init__(self, model: str | os.PathLike[str]) -> None:
+        if not isinstance(model, str | os.PathLike):
+            raise CheckpointError(f"the model must be a folder or a Hub id, not {model!r:.40}")
         self.name = os.fspath(model)
         self._folder = Path(self.name).expanduser()
         is_folder = self.name and os.path.isdir(self._folder)  # noqa: PTH112 (never raises)

@@ -47,3 +47,8 @@ class Source:
         if factor == 1:
             return self
         return Source(self.shape, lambda a, b: (x.float() * factor for x in self.read(a, b)))
+
+
+def zeros(*shape: int) -> Source:
+    """In place of a tensor that a checkpoint does without."""
+    return Source(shape, lambda first, end: iter([torch.zeros(end - first, *shape[1:])]))

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import yaml  # type: ignore[import-untyped]
+import yaml
 
 from inlaid.errors import CheckpointError, one_line
 from inlaid.weights import Checkpoint
@@ -81,7 +81,7 @@ def read_settings(checkpoint: Checkpoint) -> Settings:
     )
 
 
-class _DataLoader(yaml.SafeLoader):  # type: ignore[misc]
+class _DataLoader(yaml.SafeLoader):
     def untagged(self, _tag: str, node: yaml.Node) -> object:
         if isinstance(node, yaml.MappingNode):
             return self.construct_mapping(node)

@@ -1,0 +1,80 @@
+"""Whisper's decoder: LayerNorms, learned positions, and attention across to the sound."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from inlaid.layers.activations import activation_named
+from inlaid.layers.decoder import AttentionConfig, Batch, Decoder, DecoderConfig, Layer
+from inlaid.layers.encoder import projections
+from inlaid.ops import PAGE_TOKENS, Cache, Layout, Norm, pages_for
+from inlaid.weights import Weights
+
+
+def decoder_config(config: Mapping[str, Any]) -> DecoderConfig:
+    width, heads = config["d_model"], config["decoder_attention_heads"]
+    rows = config.get("max_source_positions", 1500)
+    return DecoderConfig(
+        vocab_size=config["vocab_size"],
+        context=pages_for(rows) * PAGE_TOKENS + config.get("max_target_positions", 448),
+        width=width,
+        mlp_width=config["decoder_ffn_dim"],
+        attention=[AttentionConfig(heads, heads, width // heads)] * config["decoder_layers"],
+        positional=lambda positions: (),
+        eps=1e-5,
+        activation=activation_named(config.get("activation_function", "gelu")),
+        tied_head=True,
+        cross_tokens=rows,
+    )
+
+
+class CrossBlock(Layer):
+    def __init__(self, weights: Weights, config: DecoderConfig, index: int) -> None:
+        super().__init__(weights, config, index)
+        width, hidden, eps = config.width, config.mlp_width, config.eps
+        own, across = weights.at("self_attn"), weights.at("encoder_attn")
+        self.norm = weights.layer_norm("self_attn_layer_norm", width, eps)
+        self.qkv = projections(own, "qkv", width, key_bias=False)
+        self.out = own.linear({"out_proj": width}, width, bias=True)
+        self.cross_norm = weights.layer_norm("encoder_attn_layer_norm", width, eps)
+        self.cross_q = projections(across, "q", width, key_bias=False)
+        self.cross_kv = projections(across, "kv", width, key_bias=False)
+        self.cross_out = across.linear({"out_proj": width}, width, bias=True)
+        self.mlp_norm = weights.layer_norm("final_layer_norm", width, eps)
+        self.up = weights.linear({"fc1": hidden}, width, bias=True)
+        self.down = weights.linear({"fc2": width}, hidden, bias=True)
+        self.activation = config.activation
+        self.working_floats += hidden
+
+    def remember(self, rows: Tensor, layout: Layout, cache: Cache) -> None:
+        k, v = self.ops.linear(rows, self.cross_kv).chunk(2, dim=1)
+        self.ops.write_cache(None, k, v, cache, layout)
+
+    def __call__(self, x: Tensor, batch: Batch, cache: Cache) -> Tensor:
+        ops, scale = self.ops, self.scale
+        q, k, v = ops.linear(x, self.qkv, norm=self.norm).chunk(3, dim=1)
+        ops.write_cache(None, k, v, cache, batch.layout)
+        x = ops.linear(ops.attend(q, cache, batch.layout, scale=scale), self.out, residual=x)
+        q = ops.linear(x, self.cross_q, norm=self.cross_norm)
+        heard = ops.attend(q, cache, batch.cross_layout, scale=scale, causal=False)
+        x = ops.linear(heard, self.cross_out, residual=x)
+        return ops.mlp(
+            x, self.up, self.down, norm=self.mlp_norm, activation=self.activation, residual=x
+        )
+
+
+class SpeechDecoder(Decoder):
+    def __init__(self, weights: Weights, config: DecoderConfig) -> None:
+        super().__init__(weights, config, "model.decoder", CrossBlock, head="proj_out")
+        self.positions = weights.tensor(
+            "model.decoder.embed_positions.weight",
+            config.context - config.cross_slots,
+            config.width,
+        )
+
+    def final_norm(self, weights: Weights) -> Norm:
+        return weights.layer_norm("layer_norm", self.config.width, self.config.eps)
+
+    def placed(self, rows: Tensor, positions: Tensor) -> Tensor:
+        return rows + self.positions[positions[:, 0]]

@@ -1,0 +1,50 @@
+"""From a reading's tokens to timed text, and whether it can be believed."""
+
+import re
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+from inlaid.models.whisper.trunk import ROW_SAMPLES, SAMPLE_RATE
+from inlaid.prompt import Tokenizer
+from inlaid.results import compression_ratio
+
+# Whisper's authors take text that compresses better than this for a loop. People do repeat
+# themselves, so we also ask that it come faster than they speak, or as equal segments in a row.
+LOOP_RATIO, LOOP_TOKENS_PER_SECOND, LOOP_SEGMENTS = 2.4, 6, 4
+REPEATS = re.compile(r"(.{1,100}?)\1{3,}", re.DOTALL)
+
+
+class Phrase(NamedTuple):
+    start: int  # In samples from the window's start.
+    end: int | None  # None if the window ended first.
+    token_ids: list[int]
+    text: str
+
+
+def phrases_of(tokens: Sequence[int], first_time: int, tokenizer: Tokenizer) -> Iterator[Phrase]:
+    stamps = [index for index, token in enumerate(tokens) if token >= first_time]
+    for opening, closing in zip(stamps[::2], [*stamps[1::2], None], strict=False):
+        said = list(tokens[opening + 1 : closing])
+        end = None if closing is None else (tokens[closing] - first_time) * ROW_SAMPLES
+        yield Phrase(
+            (tokens[opening] - first_time) * ROW_SAMPLES, end, said, tokenizer.decode(said)
+        )
+
+
+def loops(phrases: Sequence[Phrase], length: int) -> bool:
+    runs = (len(list(run)) for _, run in groupby(phrase.text for phrase in phrases))
+    return max(runs, default=0) >= LOOP_SEGMENTS or any(
+        compression_ratio(text) > LOOP_RATIO
+        and len(token_ids) * SAMPLE_RATE > LOOP_TOKENS_PER_SECOND * ((end or length) - start)
+        for start, end, token_ids, text in phrases
+    )
+
+
+def without_repeats(phrases: Sequence[Phrase], tokenizer: Tokenizer) -> list[Phrase]:
+    kept = []
+    for _, (first, *others) in groupby(phrases, key=lambda phrase: phrase.text):
+        text, end = REPEATS.sub(r"\1", first.text), (others or [first])[-1].end
+        token_ids = first.token_ids if text == first.text else tokenizer.encode(text)
+        kept.append(Phrase(first.start, end, token_ids, text))
+    return kept
