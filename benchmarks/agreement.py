@@ -1,6 +1,6 @@
 """How far Inlaid's answers about pictures are from those of transformers in fp32.
 
-    python benchmarks/agreement.py photo.jpg receipt.jpg
+    python -m benchmarks.agreement photo.jpg receipt.jpg
 
 Inlaid answers greedily, and transformers scores the same tokens from its own preprocessing.
 KL is the mean over the answer's tokens, each over the whole vocabulary.

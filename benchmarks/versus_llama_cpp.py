@@ -1,6 +1,6 @@
 """Prefill and decode speed of a text model, beside llama.cpp on a GGUF of the same model.
 
-    python benchmarks/versus_llama_cpp.py MODEL model-q8_0.gguf --llama-bench build/bin/llama-bench
+    python -m benchmarks.versus_llama_cpp MODEL model-q8_0.gguf --llama-bench build/bin/llama-bench
 
 They take turns. llama.cpp is timed by its own llama-bench, which leaves out sampling; Inlaid is
 timed through its public interface. Both get random tokens, so that no cache can answer.
@@ -11,9 +11,9 @@ import json
 import os
 import random
 import resource
-import statistics
 import subprocess
 
+from benchmarks.taking_turns import print_ratios
 from inlaid import Engine
 from inlaid.runtime.blueprint import Blueprint
 
@@ -60,14 +60,9 @@ def main():
         inlaid_rates(engine)  # llama-bench warms up too.
         rounds = [(inlaid_rates(engine), llama_rates(args)) for _ in range(args.rounds)]
 
-    print(f"{'tokens/s':10}{'Inlaid':>10}{'llama.cpp':>12}{'ratio':>8}   ratio by round")
-    for index, name in enumerate(("prefill", "decode")):
-        ours, theirs = ([rates[index] for rates in side] for side in zip(*rounds, strict=True))
-        ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
-        print(
-            f"{name:10}{statistics.median(ours):10.1f}{statistics.median(theirs):12.1f}"
-            f"{statistics.median(ratios):7.2f}x   {min(ratios):.2f} to {max(ratios):.2f}"
-        )
+    names = "prefill, tokens/s", "decode, tokens/s"
+    sides = zip(*rounds, strict=True)
+    print_ratios("llama.cpp", *([dict(zip(names, r, strict=True)) for r in side] for side in sides))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
-"""First token about a picture, decode speed and peak memory, beside transformers in bf16.
+"""First token about a picture, decode speed and peak memory, beside transformers.
 
-    python benchmarks/versus_transformers.py photo.jpg
+    python -m benchmarks.versus_transformers photo.jpg
 
 Each contestant lives in a process of its own, and they take turns. Every round tints the picture,
 so that no cache can answer. The time includes decoding and preprocessing it.
@@ -8,21 +8,32 @@ so that no cache can answer. The time includes decoding and preprocessing it.
 
 import argparse
 import io
-import multiprocessing
+import os
 import resource
-import statistics
 import sys
 import time
-from concurrent.futures import ProcessPoolExecutor
-from functools import cache
 
-from PIL import Image, ImageOps
+from PIL import Image
+
+from benchmarks.taking_turns import alternate, print_ratios, tinted
 
 QUESTION = "Describe this in detail."
 NEW_TOKENS = 64
 
 
-class Inlaid:
+class Contestant:
+    def measure(self, jpeg):
+        start = time.perf_counter()
+        times = self.token_times(jpeg)
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        return {
+            "first token, s": times[0] - start,
+            "decode, tokens/s": (len(times) - 1) / (times[-1] - times[0]),
+            "peak memory, GB": peak / (1e9 if sys.platform == "darwin" else 1e9 / 1024),
+        }
+
+
+class Inlaid(Contestant):
     def __init__(self, model, threads):
         from inlaid import Engine
 
@@ -35,8 +46,8 @@ class Inlaid:
         return [time.perf_counter() for _ in deltas]
 
 
-class Transformers:
-    def __init__(self, model, threads):
+class Transformers(Contestant):
+    def __init__(self, model, threads, dtype):
         import torch
         import transformers
 
@@ -44,9 +55,7 @@ class Transformers:
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         self.processor = transformers.AutoProcessor.from_pretrained(model)
-        self.model = transformers.AutoModelForImageTextToText.from_pretrained(
-            model, dtype="bfloat16"
-        )
+        self.model = transformers.AutoModelForImageTextToText.from_pretrained(model, dtype=dtype)
 
     def token_times(self, jpeg):
         content = [{"type": "image"}, {"type": "text", "text": QUESTION}]
@@ -74,58 +83,20 @@ class Transformers:
         pass
 
 
-@cache
-def loaded(contestant, model, threads):
-    return contestant(model, threads)
-
-
-def measure(contestant, model, threads, jpeg):
-    runner = loaded(contestant, model, threads)
-    start = time.perf_counter()
-    times = runner.token_times(jpeg)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return {
-        "first token, s": times[0] - start,
-        "decode, tokens/s": (len(times) - 1) / (times[-1] - times[0]),
-        "peak memory, GB": peak / (1e9 if sys.platform == "darwin" else 1e9 / 1024),
-    }
-
-
-def tinted(picture, number):
-    tint = Image.new("RGB", picture.size, (number * 47 % 256, number * 91 % 256, 128))
-    file = io.BytesIO()
-    Image.blend(picture, tint, 0.06).save(file, "JPEG", quality=92)
-    return file.getvalue()
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("picture")
     parser.add_argument("--model", default="HuggingFaceTB/SmolVLM2-256M-Video-Instruct")
-    parser.add_argument("--threads", type=int, default=multiprocessing.cpu_count())
+    parser.add_argument("--threads", type=int, default=os.cpu_count())
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--dtypes", nargs="+", default=["bfloat16", "float32"])
     args = parser.parse_args()
 
-    picture = ImageOps.exif_transpose(Image.open(args.picture)).convert("RGB")
-    spawn = multiprocessing.get_context("spawn")
-    results = {Inlaid: [], Transformers: []}
-    with ProcessPoolExecutor(1, spawn) as ours, ProcessPoolExecutor(1, spawn) as theirs:
-        for number in range(args.rounds + 1):  # The first round only warms up.
-            for (contestant, rounds), process in zip(results.items(), (ours, theirs), strict=True):
-                job = process.submit(
-                    measure, contestant, args.model, args.threads, tinted(picture, number)
-                )
-                rounds.append(job.result())
-
-    print(f"{'':18}{'Inlaid':>10}{'transformers':>14}{'ratio':>8}   ratio by round")
-    for name in results[Inlaid][0]:
-        a, b = ([entry[name] for entry in rounds[1:]] for rounds in results.values())
-        summary = max if "memory" in name else statistics.median
-        ratios = [x / y if "decode" in name else y / x for x, y in zip(a, b, strict=True)]
-        print(
-            f"{name:18}{summary(a):10.2f}{summary(b):14.2f}{statistics.median(ratios):7.1f}x"
-            f"   {min(ratios):.1f} to {max(ratios):.1f}"
-        )
+    peers = [(Transformers, args.model, args.threads, dtype) for dtype in args.dtypes]
+    jpegs = [tinted(args.picture, number) for number in range(args.rounds + 1)]
+    ours, *others = alternate([(Inlaid, args.model, args.threads), *peers], jpegs)
+    for dtype, theirs in zip(args.dtypes, others, strict=True):
+        print_ratios(dtype, ours, theirs)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@ import os
 import shutil
 import sys
 import warnings
+from importlib import import_module
 from types import SimpleNamespace
 
 import pytest
@@ -12,29 +13,30 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
-def _checkpoint(factory, maker):
-    from tests import tiny  # Here, so that the tests of the ops run without transformers.
-
-    folder = factory.mktemp(maker)
-    return SimpleNamespace(folder=folder, reference=getattr(tiny, maker)(folder))
+def _checkpoint(factory, module, maker):
+    # Imported here, so that the tests of the ops run without transformers.
+    write, folder = getattr(import_module(f"tests.{module}"), maker), factory.mktemp(maker)
+    return SimpleNamespace(folder=folder, reference=write(folder))
 
 
 @pytest.fixture(scope="session")
 def llama(tmp_path_factory):
-    return _checkpoint(tmp_path_factory, "text_model")
+    return _checkpoint(tmp_path_factory, "tiny", "text_model")
 
 
 @pytest.fixture(scope="session")
 def smolvlm(tmp_path_factory):
-    return _checkpoint(tmp_path_factory, "smolvlm")
+    return _checkpoint(tmp_path_factory, "tiny", "smolvlm")
 
 
 @pytest.fixture(scope="session")
 def siglip(tmp_path_factory):
-    from tests.families import siglip
+    return _checkpoint(tmp_path_factory, "families.siglip", "write")
 
-    folder = tmp_path_factory.mktemp("siglip")
-    return SimpleNamespace(folder=folder, reference=siglip.write(folder))
+
+@pytest.fixture(scope="session")
+def whisper(tmp_path_factory):
+    return _checkpoint(tmp_path_factory, "families.whisper", "write")
 
 
 @pytest.fixture

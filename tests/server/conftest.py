@@ -16,9 +16,9 @@ def endless(tmp_path_factory, llama):
 
 
 @pytest.fixture(scope="session")
-def server(tmp_path_factory, smolvlm, endless, siglip):
-    """With default settings. It serves the tiny SmolVLM, the endless model and the tiny SigLIP."""
-    models = smolvlm.folder, endless, siglip.folder
+def server(tmp_path_factory, smolvlm, endless, siglip, whisper):
+    """With default settings. The tiny SmolVLM comes first."""
+    models = smolvlm.folder, endless, siglip.folder, whisper.folder
     with serving(tmp_path_factory.mktemp("server"), *models, "--device=cpu") as server:
         yield server
 

@@ -168,10 +168,15 @@ def test_an_echo_keeps_control_tokens(client, model):
         assert answer.choices[0].text.startswith("a<|im_end|>")
 
 
-def test_models(client, model, endless, siglip):
+def test_models(client, model, endless, siglip, whisper):
     served = {entry.id: entry.abilities for entry in client.models.list()}
     talks = ["chat", "generate"]
-    assert served == {model: talks, str(endless): talks, str(siglip.folder): ["embed"]}
+    assert served == {
+        model: talks,
+        str(endless): talks,
+        str(siglip.folder): ["embed"],
+        str(whisper.folder): ["transcribe"],
+    }
     assert client.models.retrieve(model).id == model
     with pytest.raises(openai.NotFoundError) as caught:
         client.chat.completions.create(**asking("hi", model="gpt-9"))

@@ -108,10 +108,11 @@ class _Session:
     def hear(self, window: Samples, position: int) -> tuple[list[Segment], int]:
         """What is said in the window, and how many of its samples that accounts for."""
         heard, length = sounding(window), len(window)
+        silence = int(heard.argmax()) * ROW_SAMPLES if heard.any() else length
+        if silence > LONG_SILENCE:
+            return [], silence - MARGIN
         if not heard.any():
             return [], length
-        if (silence := int(heard.argmax()) * ROW_SAMPLES) > LONG_SILENCE:
-            return [], silence - MARGIN
         reading, phrases = self._best_reading(window)
         if _is_silent(reading):
             return [], length

@@ -1,0 +1,81 @@
+import numpy as np
+import openai
+import pytest
+
+from inlaid import Engine
+from tests.families.whisper import babble
+from tests.media.makers import make_wav
+
+SOUND = make_wav(babble(4), 16_000)
+
+
+@pytest.fixture(scope="module")
+def engine(whisper):
+    with Engine(whisper.folder, device="cpu") as engine:
+        yield engine
+
+
+@pytest.fixture
+def upload(whisper):
+    return {"model": str(whisper.folder), "file": ("misnamed.txt", SOUND)}
+
+
+def test_every_format(client, upload, engine):
+    def create(form, **options):
+        return client.audio.transcriptions.create(
+            **upload, response_format=form, language="de", prompt="the", **options
+        )
+
+    expected = engine.transcribe(SOUND, language="de", prompt="the")
+    assert create("json").text == expected.text
+    assert create("text") == expected.text + "\n"
+    assert (create("srt"), create("vtt")) == (expected.to_srt(), expected.to_vtt())
+    verbose = create("verbose_json", timestamp_granularities=["segment"])
+    openai.types.audio.TranscriptionVerbose.model_validate(verbose.model_dump())
+    assert (verbose.language, verbose.duration) == ("german", 4)
+    assert [(s.start, s.end, s.tokens) for s in verbose.segments] == [
+        (s.start, s.end, s.token_ids) for s in expected.segments
+    ]
+
+
+def test_translation(client, upload, engine):
+    translated = client.audio.translations.create(**upload).text
+    assert translated == engine.transcribe(SOUND, translate=True).text
+    assert translated != engine.transcribe(SOUND).text
+
+
+def test_sound_is_not_held_to_the_limit_on_json(client, upload):
+    commas = make_wav(np.full(300_000, 0x2C2C, np.int16), 16_000)
+    assert client.audio.transcriptions.create(**upload | {"file": commas}).text == ""
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"file": b""}, "empty"),
+        ({"file": b"/etc/hostname"}, "audio"),
+        ({"language": "xx"}, "not one of Whisper's"),
+        ({"timestamp_granularities": ["word"]}, "timestamp_granularities"),
+        ({"stream": True}, "stream"),
+        ({"include": ["logprobs"]}, "not supported"),
+        ({"response_format": "doc"}, "response_format"),
+    ],
+)
+def test_bad_requests(client, upload, changes, cause):
+    with pytest.raises(openai.BadRequestError, match=cause):
+        client.audio.transcriptions.create(**upload | changes)
+
+
+@pytest.mark.parametrize(
+    ("body", "kind"),
+    [
+        (b'{"file": "a.wav"}', "application/json"),
+        (b"file=a.wav", "application/x-www-form-urlencoded"),
+        (b"junk", "multipart/form-data"),
+        (b"--x\r\njunk", "multipart/form-data; boundary=x"),
+    ],
+)
+def test_a_body_without_a_file(server, body, kind):
+    response = server.call("/v1/audio/transcriptions", body, {"Content-Type": kind})
+    assert response.status == 400
+    assert response.json["error"]["message"]
