@@ -7,6 +7,7 @@ from inlaid.layers.activations import activation_named
 from inlaid.layers.decoder import AttentionConfig, Decoder, DecoderConfig
 from inlaid.layers.rotary import rotary_from_config
 from inlaid.models.family import Family, Model
+from inlaid.models.qwen_embedding import TextEmbedding, in_body, only_embeds
 from inlaid.weights import Checkpoint, Weights
 
 # Published configs leave out values that equal their architecture's defaults.
@@ -81,6 +82,14 @@ class Llama(Family):
     def __init__(self, checkpoint: Checkpoint, processor_options: Mapping[str, Any]) -> None:
         super().__init__(checkpoint, processor_options)
         self.config = decoder_config(checkpoint.config)
+        self.headless = False
+        if checkpoint.config.get("model_type") == "qwen3":
+            self.embedding, self.headless = TextEmbedding(checkpoint), only_embeds(checkpoint)
 
     def build(self, weights: Weights) -> Model:
-        return Model(Decoder(weights.part("decoder"), self.config))
+        head = None if self.headless else "lm_head"
+        return Model(Decoder(weights.part("decoder"), self.config, head=head))
+
+    def rename(self, name: str) -> str | None:
+        stored = in_body(name, self.headless) if self.embedding else name
+        return stored and super().rename(stored)

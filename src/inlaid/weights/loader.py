@@ -18,6 +18,7 @@ from inlaid import progress
 from inlaid.errors import CheckpointError
 from inlaid.ops import BYTES, Matrix, Norm, Ops, Precision, float_type, unquantized
 from inlaid.weights.checkpoint import Checkpoint
+from inlaid.weights.lora import Lora
 from inlaid.weights.source import Shape, Source
 from inlaid.weights.tensors import FLOAT_TYPES, StateDict, Stored, TensorFiles
 
@@ -31,7 +32,16 @@ class Manifest:
     shapes: dict[str, Shape] = field(default_factory=dict)
     fallbacks: dict[str, str] = field(default_factory=dict)  # Tied tensors, stored only once.
     unpadded: dict[str, Shape] = field(default_factory=dict)  # Shapes that will do as well.
+    adapted: dict[Lora, dict[str, Shape]] = field(default_factory=dict)  # Read anew for each.
+    tables: dict[str, Tensor] = field(default_factory=dict)  # Kept once, however often asked for.
     nbytes: int = 0
+
+    @property
+    def values(self) -> int:
+        """How many are read."""
+        adapted = [entry for shapes in self.adapted.values() for entry in shapes.items()]
+        others = self.shapes.items() - adapted
+        return sum(prod(shape) for _, shape in [*adapted, *others])
 
 
 @dataclass(frozen=True)
@@ -45,12 +55,17 @@ class Weights:
     stored: Mapping[str, Shape] = field(default_factory=dict)  # Empty with only a config at hand.
     prefix: str = ""
     precision: Precision = "fp32"
+    lora: Lora | None = None
 
     def at(self, path: str) -> "Weights":
         return replace(self, prefix=f"{self.prefix}{path}.")
 
     def part(self, name: str) -> "Weights":
         return replace(self, precision=self.precisions[name])
+
+    def adapted(self, lora: Lora) -> "Weights":
+        """With the adapter merged in. All of it must be for matrices asked for through these."""
+        return replace(self, lora=lora)
 
     def exact(self) -> "Weights":
         return replace(self, precision="fp32")
@@ -87,7 +102,11 @@ class Weights:
         if not all(type(size) is int and size > 0 for size in shape):
             raise ValueError(f"{name} would have the shape {list(shape)}")
         self.manifest.shapes[name] = shape
-        return Source(shape, lambda first, end: read(name, first, end) if read else iter(()))
+        source = Source(shape, lambda first, end: read(name, first, end) if read else iter(()))
+        if not self.lora:
+            return source
+        self.manifest.adapted.setdefault(self.lora, {})[name] = shape
+        return self.lora.merged(name, source)
 
     def padded(self, name: str, used: int, *shape: int) -> Source:
         """The first `used` rows of a tensor that may be stored without the rest."""
@@ -125,7 +144,13 @@ class Weights:
         return float(value) if self.read else 1.0
 
     def table(self, name: str, rows: int, width: int) -> Tensor:
-        return self.tensor(f"{name}.weight", rows, width, dtype=float_type(self.precision))
+        """Adapted decoders share it, so no adapter may change it."""
+        tables, dtype = self.manifest.tables, float_type(self.precision)
+        if (key := self.prefix + name) not in tables:
+            tables[key] = replace(self, lora=None).tensor(
+                f"{name}.weight", rows, width, dtype=dtype
+            )
+        return tables[key]
 
     def rms_norm(self, name: str, width: int, eps: float) -> Norm:
         return Norm(self.tensor(f"{name}.weight", width), None, eps, centered=False)
@@ -170,8 +195,10 @@ def load(
     shapes = {name: tensor.shape for name, tensor in renamed}
     build(Weights(ops, precisions, manifest, stored=shapes))
     stored = _match(checkpoint, manifest, renamed)
+    for lora, wanted in manifest.adapted.items():
+        _refuse(f"adapter {lora.name!r} do not fit the model", lora.match(wanted, rename))
     report = progress.listener.get()
-    done, total = 0, sum(map(prod, manifest.shapes.values()))
+    done, total = 0, manifest.values
 
     def read(name: str, first: int, end: int) -> Iterator[Tensor]:
         nonlocal done
@@ -207,12 +234,13 @@ def _match(
             if tensor.dtype not in FLOAT_TYPES.values()
         ],
     }
-    if summaries := [f"{kind}: {_first_few(names)}" for kind, names in faults.items() if names]:
-        raise CheckpointError(
-            f"the tensors of model {checkpoint.name!r} do not fit its config; "
-            + "; ".join(summaries)
-        )
+    _refuse(f"model {checkpoint.name!r} do not fit its config", faults)
     return stored
+
+
+def _refuse(misfit: str, faults: Mapping[str, list[str]]) -> None:
+    if summaries := [f"{kind}: {_first_few(names)}" for kind, names in faults.items() if names]:
+        raise CheckpointError(f"the tensors of {misfit}; {'; '.join(summaries)}")
 
 
 def _first_few(names: list[str], few: int = 3) -> str:

@@ -10,8 +10,10 @@ from inlaid.layers.decoder import Decoder, DecoderConfig
 from inlaid.layers.rotary import rotary_from_config
 from inlaid.models.family import Family, Model
 from inlaid.models.llama import decoder_config
+from inlaid.models.qwen3_vl.embedding import MAX_TOKENS, EmbeddingProcessor, TurnEmbedding
 from inlaid.models.qwen3_vl.processor import OPTION_NAMES, CanvasProcessor
 from inlaid.models.qwen3_vl.tower import Merger, Tower, TowerConfig, rename_block
+from inlaid.models.qwen_embedding import in_body, only_embeds
 from inlaid.ops import Precision
 from inlaid.weights import Checkpoint, Weights
 
@@ -31,7 +33,11 @@ class Qwen3Vl(Family):
         self.text = text_config(config)
         self.vision = TowerConfig.read(vision)
         self.deepstack_blocks = list(vision.get("deepstack_visual_indexes", (8, 16, 24)))
-        self.processor = CanvasProcessor(checkpoint, self.vision, processor_options)
+        self.embedding, self.headless = TurnEmbedding(), only_embeds(checkpoint)
+        processor = EmbeddingProcessor if self.headless else CanvasProcessor
+        self.processor = processor(checkpoint, self.vision, processor_options)
+        if self.headless:
+            self.text = replace(self.text, context=min(self.text.context, MAX_TOKENS))
         if (width := vision.get("out_hidden_size", self.text.width)) != self.text.width:
             raise ValueError(f"out_hidden_size is {width}, but the text is {self.text.width} wide")
 
@@ -43,11 +49,13 @@ class Qwen3Vl(Family):
         }
         merger = Merger(visual.at("merger"), self.vision, width)
         tower = Tower(visual, self.vision, self.processor.longest_span, merger, deepstack)
-        decoder = Decoder(weights.part("decoder"), self.text, body="model.language_model")
+        head = None if self.headless else "lm_head"
+        decoder = Decoder(weights.part("decoder"), self.text, "model.language_model", head=head)
         return Model(decoder, {"image": tower, "video": tower})
 
     def rename(self, name: str) -> str | None:
-        return super().rename(rename_block(name))
+        stored = in_body(name, self.headless)
+        return stored and super().rename(rename_block(stored))
 
 
 def text_config(config: Mapping[str, Any]) -> DecoderConfig:

@@ -60,11 +60,11 @@ class Sizing:
                     f"size must be areas, like {{'shortest_edge': {least:.0f}, "
                     f"'longest_edge': {most:.0f}}}, not {size!r}"
                 )
-            least = _positive(size, "shortest_edge", least)
-            most = _positive(size, "longest_edge", most)
+            least = positive(size, "shortest_edge", least)
+            most = positive(size, "longest_edge", most)
             if kind == "image":
-                least = _positive(given, "min_pixels", least)
-                most = _positive(given, "max_pixels", most)
+                least = positive(given, "min_pixels", least)
+                most = positive(given, "max_pixels", most)
         settings = {**stored, **options}
         resample = Pillow.Resampling(settings.get("resample", Pillow.Resampling.BICUBIC))
         return cls(unit, min(least, most), most, resample, Normalization.read(settings))
@@ -87,9 +87,18 @@ class Sizing:
 
 class CanvasProcessor(Processor):
     def __init__(
-        self, checkpoint: Checkpoint, tower: TowerConfig, options: Mapping[str, Any]
+        self,
+        checkpoint: Checkpoint,
+        tower: TowerConfig,
+        options: Mapping[str, Any],
+        overrides: Mapping[str, Mapping[str, Any]] | None = None,
     ) -> None:
+        """`overrides` replace stored settings, by modality; `options` replace both."""
         config = checkpoint.config
+        stored = {
+            kind: {**processor_settings(checkpoint, kind), **(overrides or {}).get(kind, {})}
+            for kind in ("image", "video")
+        }
         self.placeholders = {
             "image": Placeholder("<|image_pad|>", config.get("image_token_id", 151_655)),
             "video": Placeholder(
@@ -99,19 +108,18 @@ class CanvasProcessor(Processor):
         self._tower = tower
         unit = tower.patch_size * tower.merge
         self._image, self._video = (
-            Sizing.read(kind, processor_settings(checkpoint, kind), options, unit)
-            for kind in ("image", "video")
+            Sizing.read(kind, stored[kind], options, unit) for kind in ("image", "video")
         )
         self.longest_span = math.ceil(
             max(self._image.largest_area, self._video.largest_area / tower.patch_frames)
         )
 
-        video = processor_settings(checkpoint, "video") | dict(options)
-        self._fps = _positive(video, "fps", 2)
-        self._num_frames = int(_positive(video, "num_frames", 0))
-        self._min_frames = int(_positive(video, "min_frames", 4))
-        self._max_frames = int(_positive(video, "max_frames", 768))
-        frame_area = _positive(video, "max_video_tokens", 768) * unit**2
+        video = stored["video"] | dict(options)
+        self._fps = positive(video, "fps", 2)
+        self._num_frames = int(positive(video, "num_frames", 0))
+        self._min_frames = int(positive(video, "min_frames", 4))
+        self._max_frames = int(positive(video, "max_frames", 768))
+        frame_area = positive(video, "max_video_tokens", 768) * unit**2
         self._frame_area = frame_area if video.get("cap_pixels_per_frame") else None
 
     def expand(self, item: Media) -> Iterator[str | Span]:
@@ -133,12 +141,18 @@ class CanvasProcessor(Processor):
         """Each group of frames is a picture of its own. Only the text before it tells its time."""
         with open_video(item) as clip:
             indices = self._sample(clip, item)
-            frames, size = clip.frames(indices), None
+            frames, size, first = clip.frames(indices), None, 0
             while group := list(islice(frames, self._tower.patch_frames)):
                 size = size or self._frame_size(group[0].image.size, len(indices), item)
-                yield f"<{(group[0].time + group[-1].time) / 2:.1f} seconds>{START}"
+                before, after = self._around(first, [frame.time for frame in group])
+                yield before
                 yield self._span("video", [self._video.pixels(f.image, size) for f in group])
-                yield END
+                yield after
+                first += len(group)
+
+    def _around(self, first: int, times: Sequence[float]) -> tuple[str, str]:
+        """The texts around a group of frames, which begins with the `first` of those taken."""
+        return f"<{(times[0] + times[-1]) / 2:.1f} seconds>{START}", END
 
     def _sample(self, clip: Clip, item: Video) -> list[int]:
         total, count = len(clip.times), self._num_frames
@@ -147,8 +161,11 @@ class CanvasProcessor(Processor):
             wanted = clip.duration * (item.fps or self._fps) + 1e-6
             count = int(min(max(wanted, self._min_frames), item.max_frames or self._max_frames))
             count = min(count, total)
-        count = max(1, min(count, item.max_frames or count))
+        count = self._count(max(1, min(count, item.max_frames or count)))
         return nearest_frames(clip, np.linspace(0, total - 1, count).round())
+
+    def _count(self, wanted: int) -> int:
+        return wanted
 
     def _frame_size(self, size: Size, count: int, item: Video) -> Size:
         sizing, depth = self._video, self._tower.patch_frames
@@ -164,7 +181,7 @@ class CanvasProcessor(Processor):
         return Canvas(frames, self._tower.patch_size, self._tower.merge).span(modality)
 
 
-def _positive(settings: Mapping[str, Any], name: str, default: float) -> float:
+def positive(settings: Mapping[str, Any], name: str, default: float) -> float:
     if (value := settings.get(name)) is None:
         return default
     if not (isinstance(value, int | float) and 0 < value < math.inf):

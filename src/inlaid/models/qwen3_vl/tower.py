@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass
 from typing import Any
 
@@ -106,6 +107,12 @@ class Tower:
         self.stack = EncoderStack(weights.at("blocks"), config.encoder)
         self.merger = merger
         self.deepstack = {i: deepstack[i] for i in range(config.encoder.layers) if i in deepstack}
+
+    def with_merger(self, merger: Merger) -> "Tower":
+        """It shares all other weights with this one."""
+        tower = copy(self)
+        tower.merger = merger
+        return tower
 
     def working_bytes(self, tokens: int) -> int:
         tokens = min(tokens, self.longest_span)

@@ -1,0 +1,39 @@
+"""What tells nano from small, and a checkpoint of several tasks from a merged one."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from inlaid.layers.decoder import DecoderConfig
+from inlaid.models.llama import decoder_config
+
+TASKS = ("retrieval", "text-matching", "clustering", "classification")
+MAX_TOKENS = 32_768
+
+
+def is_nano(config: Mapping[str, Any]) -> bool:
+    """Both sizes share the `model_type` of their checkpoints of several tasks."""
+    text_type = (config.get("text_config") or {}).get("model_type")
+    return text_type in ("eurobert", "llama") or config.get("image_token_index") is not None
+
+
+def text_config(config: Mapping[str, Any]) -> DecoderConfig:
+    text, nano = dict(config["text_config"]), is_nano(config)
+    if not nano:  # Its config may be Qwen3-VL's, but positions have one axis and no scaling.
+        base = (text.get("rope_parameters") or text).get("rope_theta", 3_500_000.0)
+        text |= {"rope_scaling": None, "rope_parameters": {"rope_theta": base}}
+    plain = decoder_config(text, "llama" if nano else "qwen3")
+    causal = not nano and text.get("is_causal", True)
+    return replace(plain, causal=causal, context=min(plain.context, MAX_TOKENS))
+
+
+def task_folders(config: Mapping[str, Any]) -> dict[str, str]:
+    """By the task's name among the tensors, the default first. Empty if one task was merged."""
+    if config["model_type"] != "jina_embeddings_v5_omni":
+        return {}
+    names = sorted(config.get("task_names") or TASKS, key=lambda name: name != TASKS[0])
+    return {task_key(name): f"adapters/{name.replace('_', '-')}" for name in names}
+
+
+def task_key(name: str) -> str:
+    return name.replace("-", "_")

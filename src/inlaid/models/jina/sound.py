@@ -1,0 +1,115 @@
+"""Qwen2.5-Omni's sound tower: Whisper's trunk on two seconds at a time, its rows then paired."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from inlaid.layers.encoder import Encoding
+from inlaid.models.whisper.trunk import HOP, SAMPLE_RATE, Trunk, TrunkConfig, log_mel
+from inlaid.ops import Matrix
+from inlaid.prompt import Span, digest_of
+from inlaid.weights import Source, Weights
+
+MAX_SAMPLES = 30 * SAMPLE_RATE
+DEFAULTS = {
+    "d_model": 1280,
+    "encoder_ffn_dim": 5120,
+    "encoder_layers": 32,
+    "encoder_attention_heads": 20,
+    "num_mel_bins": 128,
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Sound:
+    samples: NDArray[np.float32]
+
+    @property
+    def nbytes(self) -> int:
+        return self.samples.nbytes
+
+    @property
+    def frames(self) -> int:
+        return math.ceil(len(self.samples) / HOP)
+
+    def span(self) -> Span:
+        return Span("audio", digest_of(self.samples), math.ceil(self.frames / 2) // 2, self)
+
+    def mel(self, bins: int) -> Tensor:
+        """`[frames, bins]`. As in the reference, the last ones are followed by silence."""
+        padded = np.pad(self.samples, (0, max(0, MAX_SAMPLES - len(self.samples))))
+        return log_mel(padded, bins)[: self.frames]
+
+
+@dataclass(frozen=True)
+class SoundConfig:
+    trunk: TrunkConfig
+    window: int  # The rows that attend to each other, each of two frames.
+
+    @classmethod
+    def read(cls, audio: Mapping[str, Any]) -> "SoundConfig":
+        return cls(TrunkConfig.read({**DEFAULTS, **audio}), audio.get("n_window", 100))
+
+
+class SoundTower:
+    """Up to the projector, which is the task's."""
+
+    def __init__(self, weights: Weights, config: SoundConfig) -> None:
+        self.ops = weights.ops
+        self.config = config
+        width = config.trunk.encoder.width
+        self.trunk = Trunk(weights, config.trunk)
+        self.norm = weights.layer_norm("ln_post", width, config.trunk.encoder.eps)
+        rates = torch.exp(-math.log(10_000) / (width // 2 - 1) * torch.arange(width // 2))
+        angles = torch.arange(config.window)[:, None] * rates
+        self.positions = torch.cat([angles.sin(), angles.cos()], dim=1).to(self.ops.device)
+
+    def __call__(self, sound: Sound) -> Encoding:
+        mel = sound.mel(self.config.trunk.bins)
+        x = yield from self.trunk(mel.split(2 * self.config.window), self.positions)
+        return x[: len(x) // 2 * 2].unflatten(0, (-1, 2)).mean(1)
+
+
+class SoundEncoder:
+    def __init__(self, tower: SoundTower, weights: Weights, projector: str, width: int) -> None:
+        self.tower = tower
+        inputs = tower.config.trunk.encoder.width
+        self.projector = _projector(weights.unquantized(), projector, width, inputs)
+
+    def working_bytes(self, tokens: int) -> int:
+        rows = min(2 * tokens + 1, MAX_SAMPLES // HOP // 2)
+        spectrum = 8 * 4 * MAX_SAMPLES
+        return spectrum + self.tower.trunk.stack.working_bytes(rows) + 4 * rows * self.width
+
+    @property
+    def width(self) -> int:
+        return self.projector.outputs
+
+    def __call__(self, sound: Sound) -> Encoding:
+        x = yield from self.tower(sound)
+        return self.tower.ops.linear(x, self.projector, norm=self.tower.norm)
+
+
+def _projector(weights: Weights, name: str, width: int, inputs: int) -> Matrix:
+    """Some revisions keep the tower's own last layer. It is folded in, as it is in the others."""
+    if not weights.has("audio_tower.proj.weight"):
+        return weights.linear({name: width}, inputs, bias=True)
+    between = weights.size("audio_tower.proj.weight", 0)
+    first = weights.source("audio_tower.proj.weight", between, inputs)
+    first_bias = weights.source("audio_tower.proj.bias", between)
+    second = weights.source(f"{name}.weight", width, between)
+    matrix = second.changed(lambda x: x.float() @ _whole(first), width, inputs)
+    bias = weights.source(f"{name}.bias", width).changed(
+        lambda x: x.float() + _whole(second) @ _whole(first_bias)
+    )
+    return weights.pack(matrix, bias=[bias])
+
+
+def _whole(source: Source) -> Tensor:
+    return torch.cat(list(source.blocks())).float()

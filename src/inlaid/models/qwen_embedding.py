@@ -1,0 +1,79 @@
+"""Qwen3-Embedding, and how its checkpoints and Qwen3-VL-Embedding's are told from chat models."""
+
+import json
+from collections.abc import Sequence
+
+from inlaid.errors import InputError, one_line
+from inlaid.models.family import Embedding, Role
+from inlaid.prompt import Part, Prompt, PromptBuilder
+from inlaid.weights import Checkpoint
+
+WEB_SEARCH = "Given a web search query, retrieve relevant passages that answer the query"
+# Of sentence-transformers.
+MODULES, SETTINGS, POOLING = "modules.json", "config_sentence_transformers.json", "1_Pooling"
+
+
+def only_embeds(checkpoint: Checkpoint) -> bool:
+    """Whether it has the files of sentence-transformers, or was saved without a head."""
+    try:
+        listed = json.loads(checkpoint.read_text(MODULES) or "[]")
+        modules = {module["type"].rpartition(".")[2]: module.get("path") for module in listed}
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise checkpoint.unreadable(MODULES, one_line(error)) from None
+    if modules and "Pooling" not in modules:  # A reranker, which needs its head.
+        return False
+    if others := modules.keys() - {"Transformer", "Pooling", "Normalize"}:
+        raise ValueError(f"{MODULES} lists {', '.join(sorted(others))}, which is not supported")
+    pooling = checkpoint.read_json(f"{modules.get('Pooling') or POOLING}/config.json")
+    modes = [
+        key.removeprefix("pooling_mode_") if value is True else value
+        for key, value in pooling.items()
+        if key.startswith("pooling_mode") and value
+    ]
+    if modes not in ([], ["lasttoken"]):
+        raise ValueError(f"it pools by {modes}, and only lasttoken is supported")
+    classes = checkpoint.config.get("architectures") or ()
+    bare = any(name.endswith(("Model", "ForEmbedding")) for name in classes)
+    return bool(modules or pooling or bare or checkpoint.find(SETTINGS))
+
+
+def in_body(name: str, headless: bool) -> str | None:
+    """A tensor's name as it is in a checkpoint with a head, or None for a head that is not used."""
+    if name.startswith("lm_head."):
+        return None if headless else name
+    return name if name.startswith("model.") else f"model.{name}"
+
+
+class Instructed(Embedding):
+    """A task is any sentence that says what the vector is for. Documents go without it."""
+
+    def check_task(self, task: str | None) -> None:
+        if not isinstance(task, str | None):
+            raise InputError(f"task must be an instruction in words, not {task!r:.40}")
+
+    @staticmethod
+    def instruction(prompts: PromptBuilder, task: str | None, role: Role | None) -> str:
+        prompts.check_characters(len(task or ""))
+        return task.strip() if task and role != "document" else ""
+
+
+class TextEmbedding(Instructed):
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        stored = checkpoint.read_json(SETTINGS).get("prompts") or {}
+        self._prefixes: dict[str | None, str] = {
+            "query": stored.get("query") or _asking(WEB_SEARCH),
+            "document": stored.get("document") or "",
+            None: "",
+        }
+
+    def prompt(
+        self, prompts: PromptBuilder, parts: Sequence[Part], task: str | None, role: Role | None
+    ) -> Prompt:
+        """The tokenizer appends the token that is pooled."""
+        instruction = self.instruction(prompts, task, role)
+        prefix = _asking(instruction) if instruction else self._prefixes[role]
+        return prompts.from_raw(prompts.tokenizer.escape(prefix + "".join(map(str, parts))), [])
+
+
+def _asking(instruction: str) -> str:
+    return f"Instruct: {instruction}\nQuery:"
