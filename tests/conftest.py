@@ -39,6 +39,15 @@ def whisper(tmp_path_factory):
     return _checkpoint(tmp_path_factory, "families.whisper", "write")
 
 
+@pytest.fixture(scope="session")
+def ming(tmp_path_factory):
+    """Its voices folder is also that of any server started after it."""
+    ming = _checkpoint(tmp_path_factory, "families.ming", "write")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("INLAID_VOICES", str(ming.folder / "voices"))
+        yield ming
+
+
 @pytest.fixture
 def llama_copy(llama, tmp_path):
     """A folder that the test may damage."""

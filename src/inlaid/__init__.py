@@ -9,6 +9,7 @@ from inlaid.results import Delta, Reply, Segment, Transcript
 if TYPE_CHECKING:
     from inlaid.engine import AsyncEngine, Engine
     from inlaid.media import Audio, Image, Video
+    from inlaid.media.speech import Speech
 
 __all__ = [
     "AsyncEngine",
@@ -19,6 +20,7 @@ __all__ = [
     "InlaidError",
     "Reply",
     "Segment",
+    "Speech",
     "Transcript",
     "Video",
 ]
@@ -29,6 +31,7 @@ _LAZY = {
     "Engine": "engine",
     "Audio": "media",
     "Image": "media",
+    "Speech": "media.speech",
     "Video": "media",
 }
 

@@ -12,13 +12,15 @@ from numpy.typing import ArrayLike, NDArray
 
 from inlaid.media import Audio, Media, Video
 from inlaid.media.source import Source
+from inlaid.media.speech import Speech
 from inlaid.models import Role
-from inlaid.models.family import Listening
+from inlaid.models.family import Listening, Speaking
 from inlaid.prompt import ChatInput, Tool, ToolChoice, read_tools
 from inlaid.results import Delta, Reply, Transcript
 from inlaid.runtime import calls, delivery
 from inlaid.runtime.blueprint import Blueprint
 from inlaid.runtime.embedding import Embedder, EmbedInput
+from inlaid.runtime.narration import Narration
 from inlaid.runtime.request import Request
 from inlaid.runtime.service import Service
 from inlaid.runtime.transcription import transcribe
@@ -132,6 +134,31 @@ class Engine(_Loaded):
         """
         return transcribe(self._service, audio, Listening(language, translate, prompt))
 
+    def speak(
+        self,
+        text: str,
+        *,
+        voice: str | os.PathLike[str] | None = None,
+        seed: int | None = None,
+        thinker_states: ArrayLike | None = None,
+    ) -> Speech:
+        """Say a text. `voice` is a voice file, or a name in the voices folder.
+
+        `thinker_states` are rows from the model that wrote the text, if there was one.
+        """
+        return Narration(self._service, Speaking(text, voice, seed, thinker_states)).whole()
+
+    def speak_stream(
+        self,
+        text: str,
+        *,
+        voice: str | os.PathLike[str] | None = None,
+        seed: int | None = None,
+        thinker_states: ArrayLike | None = None,
+    ) -> Generator[Speech]:
+        """As `speak`, a sentence at a time. Closing the generator cancels the rest."""
+        yield from Narration(self._service, Speaking(text, voice, seed, thinker_states)).pieces()
+
 
 class AsyncEngine(_Loaded):
     """`Engine`'s calls, awaited. Media is decoded off the event loop; cancelling a call ends it."""
@@ -200,6 +227,32 @@ class AsyncEngine(_Loaded):
     ) -> Transcript:
         asked = Listening(language, translate, prompt)
         return await calls.in_thread(transcribe, self._service, audio, asked)
+
+    async def speak(
+        self,
+        text: str,
+        *,
+        voice: str | os.PathLike[str] | None = None,
+        seed: int | None = None,
+        thinker_states: ArrayLike | None = None,
+    ) -> Speech:
+        asked = Speaking(text, voice, seed, thinker_states)
+        narration = await asyncio.to_thread(Narration, self._service, asked)
+        return await calls.in_thread(narration.whole)
+
+    async def speak_stream(
+        self,
+        text: str,
+        *,
+        voice: str | os.PathLike[str] | None = None,
+        seed: int | None = None,
+        thinker_states: ArrayLike | None = None,
+    ) -> AsyncGenerator[Speech]:
+        asked = Speaking(text, voice, seed, thinker_states)
+        narration = await asyncio.to_thread(Narration, self._service, asked)
+        async with aclosing(calls.each_in_thread(narration.pieces())) as pieces:
+            async for piece in pieces:
+                yield piece
 
     async def __aenter__(self) -> Self:
         return self

@@ -16,9 +16,9 @@ def endless(tmp_path_factory, llama):
 
 
 @pytest.fixture(scope="session")
-def server(tmp_path_factory, smolvlm, endless, siglip, whisper):
+def server(tmp_path_factory, smolvlm, endless, siglip, whisper, ming):
     """With default settings. The tiny SmolVLM comes first."""
-    models = smolvlm.folder, endless, siglip.folder, whisper.folder
+    models = smolvlm.folder, endless, siglip.folder, whisper.folder, ming.folder
     with serving(tmp_path_factory.mktemp("server"), *models, "--device=cpu") as server:
         yield server
 

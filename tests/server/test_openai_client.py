@@ -168,7 +168,7 @@ def test_an_echo_keeps_control_tokens(client, model):
         assert answer.choices[0].text.startswith("a<|im_end|>")
 
 
-def test_models(client, model, endless, siglip, whisper):
+def test_models(client, model, endless, siglip, whisper, ming):
     served = {entry.id: entry.abilities for entry in client.models.list()}
     talks = ["chat", "generate"]
     assert served == {
@@ -176,6 +176,7 @@ def test_models(client, model, endless, siglip, whisper):
         str(endless): talks,
         str(siglip.folder): ["embed"],
         str(whisper.folder): ["transcribe"],
+        str(ming.folder): ["generate", "speak"],
     }
     assert client.models.retrieve(model).id == model
     with pytest.raises(openai.NotFoundError) as caught:

@@ -9,6 +9,13 @@ from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 from schemathesis.checks import not_a_server_error
 
+EXAMPLES = {
+    "/v1/chat/completions": 120,
+    "/v1/completions": 120,
+    "/v1/embeddings": 120,
+    "/v1/audio/speech": 30,
+}
+
 
 @pytest.fixture(scope="module")
 def document(server):
@@ -16,11 +23,11 @@ def document(server):
 
 
 @pytest.mark.parametrize("mode", list(schemathesis.GenerationMode))
-@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/completions", "/v1/embeddings"])
+@pytest.mark.parametrize("path", EXAMPLES)
 def test_no_generated_request_gets_a_5xx(document, server, path, mode):
     statuses = set()
 
-    @settings(max_examples=120, suppress_health_check=list(HealthCheck))
+    @settings(max_examples=EXAMPLES[path], suppress_health_check=list(HealthCheck))
     @given(document[path]["POST"].as_strategy(generation_mode=mode), st.randoms())
     def call(case, random):
         assume(not re.search("https?:", json.dumps(case.body, default=str), re.IGNORECASE))

@@ -9,6 +9,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests import tiny
+from tests.families.whisper import babble
 from tests.media.makers import make_wav, tone, video_bytes
 from tests.server.running import CHAT, data_url, encoded, serving, until
 
@@ -101,7 +102,7 @@ def visit(browser):
 @pytest.fixture
 def chat(visit, server):
     chat = visit(server)
-    expect(chat.page.get_by_role("option")).to_have_count(2)
+    expect(chat.page.get_by_role("option")).to_have_count(4)
     return chat
 
 
@@ -158,6 +159,28 @@ def test_an_answer_streams_until_it_is_stopped(chat, server, endless):
     expect(chat.timings).to_contain_text("stopped")
     assert chat.answer.text_content().startswith(so_far)
     until(lambda: server.metric("inlaid_running") == 0)
+
+
+def test_a_recording_is_transcribed(chat, client, whisper):
+    chat.page.get_by_label("Model").select_option(str(whisper.folder))
+    chat.ask("the")
+    expect(chat.error).to_contain_text("attach a recording")
+    chat.drop("talk.wav", "audio/wav", sound := make_wav(babble(2), 16_000))
+    chat.press("Send")
+    expect(chat.timings).to_contain_text("took")
+    heard = client.audio.transcriptions.create(model=str(whisper.folder), file=sound, prompt="the")
+    assert chat.answer.text_content() == heard.text != ""
+
+
+def test_a_text_is_spoken_and_played(chat, ming):
+    chat.page.get_by_label("Model").select_option(str(ming.folder))
+    expect(chat.page.get_by_role("button", name="Attach")).to_be_hidden()
+    chat.ask("...")
+    expect(chat.error).to_contain_text("no letter or digit")
+    chat.ask("Two pieces,\n\nso a stream.")
+    player = chat.answer.locator("audio")
+    expect(player).to_have_js_property("ended", True)
+    assert 0.4 <= player.evaluate("player => player.currentTime") < 60
 
 
 def test_markup_stays_text(chat):

@@ -15,6 +15,7 @@ from inlaid.cli.info import info
 from inlaid.cli.npu_embed import npu_embed
 from inlaid.cli.search import search
 from inlaid.cli.serve import serve
+from inlaid.cli.speak import speak
 from inlaid.cli.terminal import note
 from inlaid.cli.transcribe import transcribe
 from inlaid.cli.verify import verify
@@ -27,7 +28,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (ask, chat, serve, embed, search, transcribe, npu_embed, verify, info):
+for command in (ask, chat, serve, embed, search, transcribe, speak, npu_embed, verify, info):
     app.command()(command)
 
 

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 CHAT_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 EMBED_MODEL = "google/siglip-base-patch16-224"
 TRANSCRIBE_MODEL = "openai/whisper-base"
+SPEAK_MODEL = "inclusionAI/Ming-Lite-Omni-1.5"
 
 Model = Annotated[str, Option("--model", "-m", help="A folder, or an id on the Hugging Face Hub.")]
 System = Annotated[str | None, Option(help="A system message.")]

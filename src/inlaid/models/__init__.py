@@ -22,6 +22,7 @@ BUILT_IN = {
     "jina_embeddings_v5_omni": "inlaid.models.jina:JinaOmni",
     "llava_eurobert_audio": "inlaid.models.jina:JinaOmni",
     "llama": "inlaid.models.llama:Llama",
+    "ming_talker": "inlaid.models.ming:MingTalker",
     "qwen2": "inlaid.models.llama:Llama",
     "qwen3": "inlaid.models.llama:Llama",
     "qwen3_vl": "inlaid.models.qwen3_vl:Qwen3Vl",
@@ -30,6 +31,7 @@ BUILT_IN = {
     "smolvlm": "inlaid.models.smolvlm:SmolVlm",
     "whisper": "inlaid.models.whisper:Whisper",
 }
+TALKERS = ("MingTalkerForCausalLM", "BailingTalkerForConditionalGeneration", "BailingTalker2")
 
 
 def model_types() -> list[str]:
@@ -37,7 +39,7 @@ def model_types() -> list[str]:
 
 
 def family_of(checkpoint: Checkpoint) -> type[Family]:
-    model_type = str(checkpoint.config.get("model_type"))
+    model_type = _type_of(checkpoint)
     family: type[Family]
     if model_type in BUILT_IN:
         family = EntryPoint(model_type, BUILT_IN[model_type], GROUP).load()
@@ -55,3 +57,14 @@ def family_of(checkpoint: Checkpoint) -> type[Family]:
             "use the original checkpoint"
         )
     return family
+
+
+def _type_of(checkpoint: Checkpoint) -> str:
+    """Ming's talkers have no type of their own: their configs pass for Qwen2's, or name none."""
+    config = checkpoint.config
+    stated, names = str(config.get("model_type")), config.get("architectures")
+    is_named = isinstance(names, list) and any(name in TALKERS for name in names)
+    is_disguised = stated == "qwen2" and (
+        "text_pad_id" in config or checkpoint.has("s3_bpe/char_mapping.txt")
+    )
+    return "ming_talker" if is_named or is_disguised else stated

@@ -1,19 +1,21 @@
 """What a family of models supplies. All else is shared."""
 
+import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from inlaid.errors import InputError
 from inlaid.layers.decoder import BareDecoder
 from inlaid.layers.encoder import Encoding
 from inlaid.media import Audio
+from inlaid.media.speech import Speech
 from inlaid.ops import Precision
 from inlaid.prompt import Part, Processor, Prompt, PromptBuilder, Tokenizer
 from inlaid.results import Transcript
@@ -32,12 +34,48 @@ class Encoder(Protocol):
         output of one more decoder layer."""
 
 
+class Speaking(NamedTuple):
+    """What is asked of speech."""
+
+    text: str
+    voice: str | os.PathLike[str] | None = None
+    seed: int | None = None
+    thinker_states: ArrayLike | None = None
+    opens_paths: bool = True  # If not, a voice can only be a name.
+
+
+class Utterance(Protocol):
+    """One piece of a text: a prompt, and what becomes of the tokens that continue it."""
+
+    prompt: Prompt
+    allowed: NDArray[np.bool_]  # The tokens that may be drawn.
+    end: int
+    sampling: Mapping[str, Any]  # Keywords.
+
+    def add(self, token_id: int, /) -> bool:
+        """Whether there is room for another."""
+
+    def sound(self, seed: int, /) -> Generator[None, None, Speech]:
+        """On the engine's thread. It pauses as an encoder does."""
+
+
+class Speaker(Protocol):
+    def working_bytes(self) -> int:
+        """For the sound of one utterance."""
+
+    def __call__(
+        self, asked: Speaking, prompts: PromptBuilder, /
+    ) -> Sequence[Callable[[], Utterance]]:
+        """On the caller's thread. Each piece's prompt is composed when its turn comes."""
+
+
 @dataclass(frozen=True)
 class Model:
     decoder: BareDecoder
     encoders: Mapping[str, Encoder] = field(default_factory=dict)  # By modality.
     # Decoders of the same shape with other weights, by `Prompt.adapter`.
     adapted: Mapping[str, BareDecoder] = field(default_factory=dict)
+    speaker: Speaker | None = None
 
     def embed_generated(self, rows: Tensor) -> Tensor:
         """What the decoder is fed for tokens that it generated, given their embeddings."""
@@ -103,6 +141,7 @@ class Family(ABC):
     abilities: ClassVar[tuple[str, ...]] = ("chat", "generate")
     embedding: Embedding | None = None
     transcriber: Transcriber | None = None
+    missing: Sequence[str] = ()  # What the checkpoint lacks, if its model has no `speaker`.
 
     def __init__(self, checkpoint: Checkpoint, processor_options: Mapping[str, Any]) -> None:
         for name in processor_options:

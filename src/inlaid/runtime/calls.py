@@ -6,8 +6,9 @@ Such a call is written once, as blocking code. An event loop runs it through `in
 import asyncio
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import aclosing
 from contextvars import ContextVar, copy_context
 from typing import Any, TypeVar
 
@@ -79,14 +80,28 @@ def result(worker: Worker, task: Task[T]) -> T:
 
 async def in_thread(function: Callable[..., T], *arguments: Any) -> T:
     """On a thread of its own, since it mostly waits. Cancelling this cancels its tasks."""
-    caller, context = _Caller(), copy_context()
+
+    def once() -> Generator[T]:
+        yield function(*arguments)
+
+    async with aclosing(each_in_thread(once())) as results:
+        return await anext(results)
+
+
+async def each_in_thread(items: Generator[T]) -> AsyncGenerator[T]:
+    """Likewise, for a call that streams. It is advanced only when an item is awaited."""
+    caller, context, end = _Caller(), copy_context(), object()
     context.run(_caller.set, caller)
     thread = ThreadPoolExecutor(1, "inlaid-call")
+
+    def advance() -> Any:
+        return context.run(next, items, end)
+
     try:
-        return await asyncio.wrap_future(thread.submit(context.run, function, *arguments))
-    except asyncio.CancelledError:
+        while (item := await asyncio.wrap_future(thread.submit(advance))) is not end:
+            yield item
+    finally:
         caller.has_left = True
         caller.news.set()
-        raise
-    finally:
+        thread.submit(items.close)
         thread.shutdown(wait=False)

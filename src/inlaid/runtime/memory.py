@@ -64,6 +64,7 @@ def _divide(model: Model, weights: int, budget: int, span: int, fill: bool) -> M
     # An encode pauses while the decoder steps, so both hold their activations at once.
     step = STEP_TOKENS if decoder.config.causal else max(STEP_TOKENS, span)
     working = decoder.working_bytes(step, MAX_RUNNING) + max(encodes, default=0)
+    working += model.speaker.working_bytes() if model.speaker else 0
 
     spare = max(0, budget - weights - working)
     media_cache = min(MEDIA_CACHE_BYTES, spare // 8) if model.encoders else 0

@@ -2,7 +2,8 @@
 
 import logging
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Generator
 from functools import partial
 from queue import SimpleQueue
 from typing import Any, Protocol, TypeVar
@@ -15,7 +16,7 @@ from inlaid import progress
 from inlaid.errors import InlaidError, one_line
 from inlaid.models import Model
 from inlaid.prompt import Span
-from inlaid.runtime.encoding import EncoderCache
+from inlaid.runtime.encoding import SLICE_SECONDS, EncoderCache
 from inlaid.runtime.memory import MemoryPlan
 from inlaid.runtime.runner import Runner, kind
 from inlaid.runtime.scheduler import Chunk, Scheduler
@@ -34,8 +35,9 @@ class Task(Protocol[Event]):
     report: progress.Listener
     finished: bool
 
-    def step(self, output: NDArray[np.float32], /) -> Event | None:
-        """Take logits and append a token, or take a pooled row. The last step has an event."""
+    def step(self, output: NDArray[np.float32], /) -> Event | Generator[None, None, Event] | None:
+        """Take logits and append a token, or take a pooled row. The last step has an event, or an
+        epilogue: long work that pauses often, and returns the event."""
 
 
 # Called on the engine's thread, with each of a task's events, or with the error that ends it.
@@ -50,8 +52,11 @@ class Worker:
         )
         self.encoded = EncoderCache(model.encoders, plan.encoder_cache)
         self._runner = Runner(model, plan.pages, self.scheduler.windows.pool.size, self.encoded)
+        self.speaker = model.speaker  # For callers' threads to compose with.
         self._threads = threads
         self._active: dict[Sequence, tuple[Task[object], Sink]] = {}
+        # Of active tasks that have left the scheduler. Oldest first.
+        self._epilogues: dict[Sequence, Generator[None, None, object]] = {}
         self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()  # None closes.
         self._suspects: set[Sequence] = set()
         self._closed = False
@@ -61,9 +66,12 @@ class Worker:
 
     def submit(self, task: Task[object], sink: Sink) -> None:
         with self._closing:
-            if self._closed:
-                raise InlaidError("the engine is closed")
+            self.require_open()
             self._inbox.put(partial(self._begin, task, sink))
+
+    def require_open(self) -> None:
+        if self._closed:
+            raise InlaidError("the engine is closed")
 
     def cancel(self, task: Task[object]) -> None:
         """Takes effect within a step. Does nothing if the task has ended."""
@@ -87,6 +95,7 @@ class Worker:
                 self._fail(list(self._active), error)
         self._fail(list(self._active), InlaidError("the engine was closed before the answer ended"))
         del self._runner, self.encoded
+        self.speaker = None
 
     def _read_inbox(self) -> bool:
         while not self._active or not self._inbox.empty():
@@ -106,6 +115,8 @@ class Worker:
         for chunks in batches.values():
             self._decode(chunks)
         self._encode(plan.encode)
+        if self._epilogues:
+            self._conclude(next(iter(self._epilogues)))
 
     def _decode(self, chunks: list[Chunk]) -> None:
         try:
@@ -126,7 +137,11 @@ class Worker:
                 output = next(rows) if chunk.is_last else None
                 if chunk.start < (total := len(sequence.prompt.token_ids)):
                     task.report("Reading", min(chunk.end, total), total)
-                if output is not None and (event := task.step(output)) is not None:
+                event = None if output is None else task.step(output)
+                if isinstance(event, Generator):
+                    self.scheduler.remove(sequence)
+                    self._epilogues[sequence] = event
+                elif event is not None:
                     self._send(sequence, event)
             except Exception as error:
                 self._fail([sequence], error)
@@ -143,6 +158,17 @@ class Worker:
         for sequence, own in self._waiting_for(span).items():
             self._active[sequence][0].report("Reading", own.end - 1, len(sequence.prompt.token_ids))
 
+    def _conclude(self, sequence: Sequence) -> None:
+        """One epilogue is under way at a time, so that only one holds working memory."""
+        deadline = time.perf_counter() + SLICE_SECONDS
+        try:
+            while time.perf_counter() < deadline:
+                next(self._epilogues[sequence])
+        except StopIteration as finished:
+            self._send(sequence, finished.value)
+        except Exception as error:
+            self._fail([sequence], error)
+
     def _waiting_for(self, span: Span | None) -> dict[Sequence, Span]:
         return {
             sequence: own
@@ -156,7 +182,7 @@ class Worker:
         self.scheduler.add(task.sequence)
 
     def _end(self, sequence: Sequence) -> None:
-        if self._active.pop(sequence, None):
+        if self._active.pop(sequence, None) and not self._epilogues.pop(sequence, None):
             self.scheduler.remove(sequence)
 
     def _send(self, sequence: Sequence, event: object) -> None:

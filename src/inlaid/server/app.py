@@ -12,11 +12,12 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import HTMLResponse, PlainTextResponse, Response
 
+from inlaid.media.speech import FORMATS
 from inlaid.runtime.service import Service
 from inlaid.server.answering import Answer
 from inlaid.server.catalog import Catalog
 from inlaid.server.embeddings import EmbeddingRequest, answer_embeddings
-from inlaid.server.errors import as_api_error, json_response
+from inlaid.server.errors import ApiError, as_api_error, json_response
 from inlaid.server.gate import Gate
 from inlaid.server.jobs import Preparer
 from inlaid.server.metrics import Metrics
@@ -24,6 +25,7 @@ from inlaid.server.page import page_response
 from inlaid.server.schemas import ChatRequest, CompletionRequest
 from inlaid.server.settings import Settings
 from inlaid.server.shapes import ChatShape, CompletionShape
+from inlaid.server.speech import SpeechRequest, answer_speech
 from inlaid.server.transcriptions import TranscriptionForm, answer_transcription
 
 Responses = dict[int | str, dict[str, Any]]
@@ -34,6 +36,7 @@ ERRORS: Responses = {
 }
 STREAMS: Responses = ERRORS | {200: {"content": {"text/event-stream": {}}}}
 TRANSCRIPTS: Responses = ERRORS | {200: {"content": {"text/plain": {}, "text/vtt": {}}}}
+SOUNDS: Responses = ERRORS | {200: {"content": {f.media_type: {} for f in FORMATS.values()}}}
 
 
 def create_app(settings: Settings) -> FastAPI:
@@ -115,6 +118,14 @@ def create_app(settings: Settings) -> FastAPI:
     async def translations(form: Upload, request: Request) -> Response:
         _, service = await choose(request, form.model, "transcribe")
         return await answer_transcription(form, service, translate=True)
+
+    @app.post("/v1/audio/speech", responses=SOUNDS, response_class=Response)
+    async def speech(body: SpeechRequest, request: Request) -> Response:
+        if "speak" not in catalog.abilities(name := catalog.resolve(body.model, "speak")):
+            message = f"model {name!r} cannot speak; serve and choose a talker"
+            raise ApiError(400, message, param="model")  # Before a default is loaded in vain.
+        _, service = await choose(request, name, "speak")
+        return await answer_speech(body, service)
 
     @app.get("/v1/models")
     async def models() -> Response:

@@ -10,6 +10,7 @@ from inlaid.prompt import read_tools
 from inlaid.runtime.request import Job
 from inlaid.runtime.service import Service
 from inlaid.server.errors import ApiError
+from inlaid.server.prompt_embeds import read_prompt_embeds
 from inlaid.server.schemas import MAX_CHOICES, ChatRequest, CompletionRequest, Generation, Sampled
 from inlaid.server.settings import Settings
 from inlaid.server.sources import Sources
@@ -60,8 +61,15 @@ class Preparer:
         return await _run(self._media if has_media else self._text, prepare)
 
     async def completion(self, service: Service, body: CompletionRequest) -> list[Job]:
-        prompts = body.prompts
-        if len(prompts) * body.n > MAX_CHOICES:
+        prompts, embeds = body.prompts, body.embeds
+        if embeds and (body.prompt or body.echo):
+            message = (
+                "prompt_embeds is the whole prompt, and has no text; leave out prompt and echo"
+            )
+            raise ApiError(400, message, param="prompt_embeds")
+        if not embeds and "prompt" not in body.model_fields_set:
+            raise ApiError(400, "prompt is required, or else prompt_embeds", param="prompt")
+        if len(embeds or prompts) * body.n > MAX_CHOICES:
             raise ApiError(400, f"n times the number of prompts may be {MAX_CHOICES}", param="n")
         if body.echo and body.logprobs is not None:
             raise ApiError(400, "echo with logprobs is not supported", param="echo")
@@ -70,9 +78,11 @@ class Preparer:
         def prepare() -> list[Job]:
             if body.logprobs is not None:
                 service.vocabulary.load()
+            if embeds:
+                return [service.generate(None, (), read_prompt_embeds(e), keywords) for e in embeds]
             return [service.generate(prompt, (), None, keywords) for prompt in prompts]
 
-        return await _run(self._text, prepare)
+        return await _run(self._media if embeds else self._text, prepare)
 
     def close(self) -> None:
         for pool in (self._downloads, self._media, self._text):

@@ -230,11 +230,18 @@ class CompletionRequest(Generation):
         | Annotated[Many[str], Tag("<texts>")]
         | Annotated[Many[TokenIds], Tag("<lists>")],
         Discriminator(_prompt_form),
-    ]
+    ] = ""
+    prompt_embeds: Annotated[Text | Annotated[Many[str], Tag("<list>")], ByJsonType] = Field(
+        [], description="In place of prompt: base64 of a matrix from torch.save or numpy.save."
+    )
     max_tokens: int | None = 16
     logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
     echo: bool = False
     best_of: Literal[1] = 1
+
+    @property
+    def embeds(self) -> list[str]:
+        return [self.prompt_embeds] if isinstance(self.prompt_embeds, str) else self.prompt_embeds
 
     @property
     def prompts(self) -> list[Any]:

@@ -11,6 +11,8 @@ from inlaid.weights.hub import HubRepository
 
 SINGLE_FILE = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
+# Of a model that keeps its speech in this folder, that is the part which runs here.
+TALKER_FOLDER = "talker/"
 MODEL_SUFFIXES = (".axmodel", ".bin", ".jinja", ".json", ".model", ".onnx", ".safetensors")
 
 
@@ -22,6 +24,9 @@ class Checkpoint:
         self._folder = Path(self.name).expanduser()
         is_folder = self.name and os.path.isdir(self._folder)  # noqa: PTH112 (never raises)
         self._hub = None if is_folder else HubRepository(self.name)
+        self._root = ""
+        if self.has(f"{TALKER_FOLDER}config.json"):
+            self._root = TALKER_FOLDER
         self.require("config.json")
         self.config = self.read_json("config.json")
 
@@ -34,7 +39,13 @@ class Checkpoint:
         stamps = [(path, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
         return hashlib.sha256(repr(stamps).encode()).hexdigest()
 
+    def has(self, name: str) -> bool:
+        """Without fetching it."""
+        name = self._root + name
+        return self._hub.has(name) if self._hub else (self._folder / name).is_file()
+
     def find(self, name: str) -> Path | None:
+        name = self._root + name
         if self._hub:
             return self._hub.fetch(name)
         path = self._folder / name
@@ -43,7 +54,9 @@ class Checkpoint:
     def require(self, name: str) -> Path:
         if path := self.find(name):
             return path
-        raise CheckpointError(f"model {self.name!r} has no {name}; is the checkpoint complete?")
+        raise CheckpointError(
+            f"model {self.name!r} has no {self._root}{name}; is the checkpoint complete?"
+        )
 
     def read_text(self, name: str) -> str | None:
         path = self.find(name)

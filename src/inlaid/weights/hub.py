@@ -42,6 +42,9 @@ class HubRepository:
     def commit(self) -> str:
         return self._snapshot.name
 
+    def has(self, file: str) -> bool:
+        return file in (self._listing or ()) or (self._snapshot / file).is_file()
+
     def fetch(self, file: str) -> Path | None:
         if (path := self._snapshot / file).is_file():
             return path

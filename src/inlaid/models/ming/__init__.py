@@ -1,1 +1,89 @@
 """The talker of Ming-Lite-Omni 1.5: text to speech codes, and those to sound."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from inlaid.errors import CheckpointError
+from inlaid.models.family import Family, Model
+from inlaid.models.llama import decoder_config
+from inlaid.models.ming import codes, settings, vocoder
+from inlaid.models.ming.composer import END, TEXT_PAD
+from inlaid.models.ming.narrator import Narrator
+from inlaid.models.ming.talker import PROJECTIONS, Talker, TalkerModel, TalkerProcessor
+from inlaid.ops import Precision
+from inlaid.prompt import Tokenizer
+from inlaid.weights import Checkpoint, Weights
+
+# The authors' code takes Qwen's own size of vocabulary to mean the talker's.
+QWEN_VOCABULARY = 151_936
+PUBLISHED = {"vocab_size": 184_445, "audio_vocab_size": 32_768}
+SPEECH_FILES = (
+    vocoder.FLOW_FILE,
+    vocoder.HIFT_FILE,
+    settings.FILE,
+    codes.TOKENIZER_FILE,
+    codes.MAPPING_FILE,
+)
+FIRST_VERSION_FILES = ("audio_detokenizer.yaml", "flow.pt")
+
+
+class MingTalker(Family):
+    # Nobody has heard what quantizing does to the flow.
+    precisions: ClassVar[Mapping[str, Precision]] = {"decoder": "int8", "vocoder": "bf16"}
+    stop_strings = (END,)
+    abilities = ("generate", "speak")
+
+    def __init__(self, checkpoint: Checkpoint, processor_options: Mapping[str, Any]) -> None:
+        super().__init__(checkpoint, processor_options)
+        _refuse_other_versions(checkpoint)
+        self._checkpoint = checkpoint
+        self.processor = TalkerProcessor()
+        self._stated = stated = dict(checkpoint.config)
+        if stated.get("vocab_size") in (QWEN_VOCABULARY, PUBLISHED["vocab_size"]):
+            stated |= PUBLISHED
+        self.config = decoder_config(stated, "qwen2")
+        if (pad := stated.get("text_pad_id")) is None:
+            pad = Tokenizer(checkpoint).id_of(TEXT_PAD)
+        if type(pad) is not int or not 0 <= pad < self.config.vocab_size:
+            raise ValueError(f"text_pad_id must be the id of the token {TEXT_PAD}")
+        self._text_pad = pad
+        self.missing = [name for name in SPEECH_FILES if not checkpoint.has(name)]
+
+    def rename(self, name: str) -> str | None:
+        name = name.removeprefix("talker.")
+        if name.startswith("model."):
+            return super().rename(name.removeprefix("model."))
+        return name if name.partition(".")[0] in PROJECTIONS else None
+
+    def build(self, weights: Weights) -> Model:
+        talker = Talker(weights.part("decoder"), self.config)
+        pad = talker.embeddings[self._text_pad].float()
+        if talker.speaker is None:
+            self.missing = [*dict.fromkeys([*self.missing, "vp_head tensors"])]
+        if self.missing:
+            return TalkerModel(talker, text_pad=pad)
+        files, precision = vocoder.VocoderFiles(self._checkpoint), weights.precisions["vocoder"]
+        outline, nbytes = files.survey(weights.ops, precision)
+        weights.manifest.nbytes += nbytes
+        sound = files.load(weights.ops, precision) if weights.read else outline
+        book = codes.CodeBook(self._checkpoint)
+        speech_ids = self._stated.get("audio_vocab_size") or book.size
+        first = self._stated.get("text_vocab_size") or self.config.vocab_size - speech_ids
+        if not 0 < first <= self.config.vocab_size - book.size:
+            raise ValueError(f"its vocabulary has no room for {book.size} ids of speech")
+        return TalkerModel(talker, speaker=Narrator(talker, book, first, sound), text_pad=pad)
+
+
+def _refuse_other_versions(checkpoint: Checkpoint) -> None:
+    if "BailingTalker2" in (checkpoint.config.get("architectures") or ()):
+        found = "a BailingTalker2"
+    elif any(map(checkpoint.has, FIRST_VERSION_FILES)) and not (
+        checkpoint.has(settings.FILE) or checkpoint.has(vocoder.FLOW_FILE)
+    ):
+        found = "the talker of Ming-Lite-Omni 1.0"
+    else:
+        return
+    raise CheckpointError(
+        f"model {checkpoint.name!r} is {found}, which is not supported; "
+        "use inclusionAI/Ming-Lite-Omni-1.5"
+    )

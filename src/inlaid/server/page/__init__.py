@@ -8,7 +8,8 @@ from string import Template
 
 from starlette.responses import HTMLResponse, Response
 
-SCRIPTS = ("api.js", "views.js", "draft.js", "chat.js")  # Joined into one module, in this order.
+# Joined into one module, in this order.
+SCRIPTS = ("api.js", "views.js", "draft.js", "uses.js", "chat.js")
 
 
 def page_response() -> Response:

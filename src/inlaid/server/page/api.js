@@ -11,7 +11,20 @@ class Api {
 
   async models() {
     const { data } = await (await this.#call("v1/models")).json();
-    return data.filter((model) => model.abilities.includes("chat")).map((model) => model.id);
+    return data;
+  }
+
+  async transcribe(model, file, prompt, signal) {
+    const body = new FormData();
+    for (const field of Object.entries({ model, file, prompt })) body.append(...field);
+    const response = await this.#call("v1/audio/transcriptions", { method: "POST", body, signal });
+    return (await response.json().catch(lostConnection)).text;
+  }
+
+  async speak(model, input, signal) {
+    const body = JSON.stringify({ model, input, response_format: "wav" });
+    const response = await this.#call("v1/audio/speech", { method: "POST", body, signal });
+    return response.blob().catch(lostConnection);
   }
 
   /** Yields a chunk for each token, and then one with the usage. `onSend` is called at each try. */
@@ -28,7 +41,7 @@ class Api {
   }
 
   async #call(path, request = {}, onSend) {
-    const headers = { "Content-Type": "application/json" };
+    const headers = request.body instanceof FormData ? {} : { "Content-Type": "application/json" };
     // A header holds bytes, and a key may hold any character.
     const key = String.fromCharCode(...new TextEncoder().encode(this.#key));
     if (key) headers.Authorization = `Bearer ${key}`;

@@ -3,6 +3,7 @@
 const api = new Api(askForKey);
 const draft = new Draft();
 let messages = []; // Only turns that were answered, so a failed one cannot spoil the next.
+let uses = new Map(); // By model.
 let answering = null; // The AbortController of the turn under way.
 
 async function ask() {
@@ -15,13 +16,10 @@ async function ask() {
   byId("turns").append(turn.element);
   turn.element.scrollIntoView(false);
 
-  let message, failure;
+  let failure;
   try {
-    message = await messageOf(question, byId("low-detail").checked);
     if (!byId("model").value) await listModels();
-    const model = byId("model").value;
-    const chunks = api.chat(model, [...history, message], signal, () => turn.startClock());
-    for await (const chunk of chunks) turn.add(chunk);
+    await currentUse().run({ model: byId("model").value, question, history, turn, signal });
   } catch (error) {
     if (!signal.aborted) failure = error;
   }
@@ -34,7 +32,7 @@ async function ask() {
     showError(failure);
   } else {
     turn.finish(signal.aborted);
-    history.push(message, { role: "assistant", content: turn.answer });
+    if (turn.message) history.push(turn.message, { role: "assistant", content: turn.answer });
   }
 }
 
@@ -48,11 +46,16 @@ function startNewChat() {
 }
 
 async function listModels() {
-  const names = await api.models();
+  const entries = (await api.models()).map(({ id, abilities }) => [id, useOf(abilities)]);
+  uses = new Map(entries.filter(([, use]) => use));
+  const names = [...uses.keys()];
   const short = names.map((name) => name.split("/").findLast(Boolean));
   const labels = new Set(short).size === names.length ? short : names;
   byId("model").replaceChildren(...names.map((name, i) => new Option(labels[i], name)));
+  showUse(currentUse());
 }
+
+const currentUse = () => uses.get(byId("model").value) ?? USES.chat;
 
 function setAnswering(controller) {
   // A button that is hidden would take the focus with it.
@@ -83,6 +86,7 @@ document.onkeydown = (event) => {
 };
 byId("stop").onclick = () => answering?.abort();
 byId("new-chat").onclick = startNewChat;
+byId("model").onchange = () => showUse(currentUse());
 
 byId("attach").onclick = () => byId("picker").click();
 byId("picker").onchange = ({ target }) => {
@@ -102,4 +106,5 @@ for (const type of ["dragover", "dragleave", "drop"]) {
 }
 
 followEnd(byId("scroller"), byId("turns"));
+showUse(currentUse());
 listModels().catch(showError);

@@ -19,6 +19,7 @@ function previewOf({ file, kind, url }, onRemove) {
 /** A question and its answer. The times are the browser's, so they include the upload. */
 class Turn {
   element = fromTemplate("turn");
+  message; // The question, if it is part of the conversation.
   answer = "";
   #thinking = "";
   #tokens = 0;
@@ -34,7 +35,7 @@ class Turn {
   }
 
   get hasBegun() {
-    return this.#tokens > 0;
+    return this.#lastAt !== undefined;
   }
 
   startClock() {
@@ -52,6 +53,18 @@ class Turn {
       if (choice.finish_reason === "length") this.#ending = "cut off at the token limit";
     }
     this.#showTimings();
+  }
+
+  addTranscript(text) {
+    this.#lastAt = performance.now();
+    this.#say((this.answer && "\n\n") + text);
+  }
+
+  addSound(blob) {
+    this.#lastAt = performance.now();
+    const player = Object.assign(new Audio(URL.createObjectURL(blob)), { controls: true });
+    this.#find(".answer").append(player);
+    player.play().catch(() => {}); // A browser may leave that to the user.
   }
 
   finish(stopped) {
@@ -76,14 +89,15 @@ class Turn {
   #showTimings() {
     const decoding = (this.#lastAt - this.#firstAt) / 1000;
     const usage = this.#usage;
-    const facts = [
+    const ofTokens = [
       `first token ${((this.#firstAt - this.#sentAt) / 1000).toFixed(2)} s`,
       // Tokens that arrive in one burst say nothing of their speed.
       decoding > 0.02 && `${((this.#tokens - 1) / decoding).toFixed(0)} tokens/s`,
       `${this.#tokens} generated`,
       usage && `${usage.prompt_tokens} prompt, ${usage.prompt_tokens_details.cached_tokens} cached`,
-      this.#ending,
     ];
+    const whole = `took ${((this.#lastAt - this.#sentAt) / 1000).toFixed(2)} s`;
+    const facts = [...(this.#tokens ? ofTokens : [whole]), this.#ending];
     this.#find(".timings").textContent = facts.filter(Boolean).join(" · ");
   }
 

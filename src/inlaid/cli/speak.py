@@ -1,0 +1,76 @@
+"""`inlaid speak`"""
+
+import sys
+from collections.abc import Iterator
+from contextlib import closing, nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from inlaid.cli import flags
+from inlaid.cli.output import replacing, require_writable
+from inlaid.cli.terminal import note, print_json, progress_bar
+from inlaid.errors import InputError
+
+if TYPE_CHECKING:
+    from inlaid.media.speech import Speech
+
+
+@flags.with_flag_groups
+def speak(
+    text: Annotated[str, Argument(help="What to say; - reads it from stdin.")],
+    *,
+    out: Annotated[
+        Path, Option("--out", "-o", help="A .wav, .mp3, .flac, .opus or .pcm file; - is stdout.")
+    ] = Path("speech.wav"),
+    voice: Annotated[str | None, Option(help="A voice file, or a name in INLAID_VOICES.")] = None,
+    seed: Annotated[int | None, Option(help="Makes the speech repeatable.")] = None,
+    model: flags.Model = flags.SPEAK_MODEL,
+    as_json: flags.AsJson = False,
+    engine_flags: flags.EngineFlags,
+) -> None:
+    """Say a text, into a sound file."""
+    from inlaid.media.speech import format_of, write
+    from inlaid.models.family import Speaking
+    from inlaid.models.ming.voices import load_voice
+    from inlaid.runtime.narration import MAX_CHARACTERS, Narration, check_text
+
+    form, piped = format_of(out), str(out) == "-"
+    if not piped:
+        require_writable(out)
+    elif as_json or sys.stdout.isatty():
+        raise InputError("--out - writes sound to stdout; redirect that, and leave out --json")
+    if text == "-":
+        text = _read_stdin(MAX_CHARACTERS)
+    check_text(text)
+    if model == flags.SPEAK_MODEL:  # Not gigabytes first, and then the news that there is no voice.
+        load_voice(voice, text)
+    seconds = 0.0
+
+    def timed(pieces: Iterator["Speech"]) -> Iterator["Speech"]:
+        nonlocal seconds
+        for piece in pieces:
+            seconds += len(piece.samples) / piece.sample_rate
+            yield piece
+
+    with engine_flags.serving(model, "speak") as service, progress_bar():
+        narration = Narration(service, Speaking(text, voice, seed))
+        with (
+            nullcontext(sys.stdout.buffer) if piped else replacing(out) as file,
+            closing(narration.pieces()) as pieces,
+        ):
+            write(timed(pieces), form, file)
+    if as_json:
+        print_json({"file": str(out), "duration": seconds})
+    note(f"[{seconds:.1f} s of speech in {'stdout' if piped else out}]")
+
+
+def _read_stdin(characters: int) -> str:
+    """Only as much as it takes to tell that there are more than `characters`."""
+    data = sys.stdin.buffer.read(4 * (characters + 2))
+    encoding = "utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
+    try:
+        return data.decode(encoding, "replace" if len(data) > 4 * (characters + 1) else "strict")
+    except UnicodeDecodeError:
+        raise InputError("stdin is not UTF-8 text; convert it first") from None

@@ -1,0 +1,110 @@
+"""Sound that a model made, and the formats that it is written in."""
+
+import io
+import os
+from collections.abc import Generator, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import BinaryIO, Literal, NamedTuple
+
+import av
+import numpy as np
+from numpy.typing import NDArray
+
+from inlaid.errors import InputError
+
+Format = Literal["wav", "pcm", "mp3", "flac", "opus"]
+
+
+class _Coding(NamedTuple):
+    container: str
+    codec: Literal["pcm_s16le", "libmp3lame", "flac", "libopus"]
+    media_type: str
+    bit_rate: int = 0
+
+
+FORMATS: dict[Format, _Coding] = {
+    "wav": _Coding("wav", "pcm_s16le", "audio/wav"),
+    "pcm": _Coding("s16le", "pcm_s16le", "audio/pcm"),
+    "mp3": _Coding("mp3", "libmp3lame", "audio/mpeg", 96_000),
+    "flac": _Coding("flac", "flac", "audio/flac"),
+    "opus": _Coding("ogg", "libopus", "audio/ogg", 48_000),
+}
+# The same samples give the same bytes, and little of a piece waits for the next.
+MUXING = {"fflags": "+bitexact", "flush_packets": "1", "page_duration": "100000"}
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Speech:
+    """Mono `samples` from -1 to 1, and the speech `codes` that they were made from."""
+
+    samples: NDArray[np.float32]
+    sample_rate: int
+    codes: list[int] = field(repr=False)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """In the format that the suffix names: wav, pcm, mp3, flac or opus."""
+        data = encoded([self], format_of(path))
+        try:
+            Path(path).write_bytes(data)
+        except OSError as error:
+            raise InputError(f"{path}: cannot be written ({error.strerror or error})") from None
+
+
+def format_of(path: str | os.PathLike[str]) -> Format:
+    """WAV, if there is no suffix."""
+    suffix = Path(path).suffix.lower().removeprefix(".") or "wav"
+    for form in FORMATS:
+        if form == suffix:
+            return form
+    raise InputError(f"{path}: cannot write this format; end the name in .{', .'.join(FORMATS)}")
+
+
+def encoded(pieces: Iterable[Speech], form: Format) -> bytes:
+    """A whole file, which states its length."""
+    write(pieces, form, file := io.BytesIO())
+    return file.getvalue()
+
+
+def write(pieces: Iterable[Speech], form: Format, file: BinaryIO) -> None:
+    """The header gets the length at the end, if the file can seek."""
+    for _ in _writing(pieces, form, file if file.seekable() else _Unseekable(file)):
+        file.flush()
+
+
+def streamed(pieces: Iterable[Speech], form: Format) -> Generator[bytes]:
+    """The bytes of each piece as it comes, and then the last ones. No length is stated."""
+    file = io.BytesIO()
+    for _ in _writing(pieces, form, _Unseekable(file)):
+        yield file.getvalue()
+        file.seek(0)
+        file.truncate()
+
+
+class _Unseekable:
+    def __init__(self, file: BinaryIO) -> None:
+        self.write = file.write
+
+
+def _writing(
+    pieces: Iterable[Speech], form: Format, file: BinaryIO | _Unseekable
+) -> Generator[None]:
+    """Pauses after each piece, and at the end."""
+    coding, stream, position = FORMATS[form], None, 0
+    with av.open(file, "w", coding.container, container_options=MUXING) as container:
+        for piece in pieces:
+            if stream is None:
+                stream = container.add_stream(coding.codec, piece.sample_rate, layout="mono")
+                assert isinstance(stream, av.AudioStream)
+                stream.bit_rate = coding.bit_rate
+                container.start_encoding()
+            if len(piece.samples):
+                levels = np.rint(np.clip(piece.samples, -1, 1) * 32767).astype(np.int16)
+                frame = av.AudioFrame.from_ndarray(levels[None], "s16", "mono")
+                frame.sample_rate, frame.pts = piece.sample_rate, position
+                position += len(levels)
+                container.mux(stream.encode(frame))
+            yield
+        if stream is not None:
+            container.mux(stream.encode(None))
+    yield

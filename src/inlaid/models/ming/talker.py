@@ -1,0 +1,62 @@
+"""The talker's weights: a Qwen2, and two projections into its prompt."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from inlaid.layers.decoder import Decoder, DecoderConfig
+from inlaid.models.family import Model
+from inlaid.prompt import Processor, Prompt
+from inlaid.weights import Weights
+
+# With their published inputs, which stand in until the tensors are at hand.
+PROJECTIONS = {"vp_head": (192, 1), "thinker_to_talker_proj": (2048,)}
+
+
+class Projection(NamedTuple):
+    """Plain tensors, since prompts are composed on the caller's thread."""
+
+    weight: Tensor
+    bias: Tensor
+
+    @property
+    def inputs(self) -> int:
+        return self.weight.shape[1]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return x.to(self.weight.device) @ self.weight.flatten(1).T + self.bias
+
+
+class Talker(Decoder):
+    def __init__(self, weights: Weights, config: DecoderConfig) -> None:
+        if config.tied_head:  # Either of the two may be the one that was stored.
+            weights.tie("model.embed_tokens.weight", "lm_head.weight")
+        super().__init__(weights, config)
+        self.speaker, self.thinker = (_projection(weights, n, config.width) for n in PROJECTIONS)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TalkerModel(Model):
+    text_pad: Tensor
+
+    def embed_generated(self, rows: Tensor) -> Tensor:
+        """While it speaks, the text track holds the pad."""
+        return rows + self.text_pad
+
+
+class TalkerProcessor(Processor):
+    def annotate(self, prompt: Prompt) -> Prompt:
+        """An id that is given gets no pad, so the prefix cache must tell it from one generated."""
+        return replace(prompt, modalities=np.ones(len(prompt.token_ids), np.int64))
+
+
+def _projection(weights: Weights, name: str, width: int) -> Projection | None:
+    inputs, *kernel = PROJECTIONS[name]
+    if weights.stored:
+        if not weights.has(f"{name}.weight"):
+            return None
+        inputs = weights.size(f"{name}.weight", 1)
+    own = weights.at(name)
+    return Projection(own.tensor("weight", width, inputs, *kernel), own.tensor("bias", width))

@@ -1,0 +1,90 @@
+"""Reads `prompt_embeds`: base64 of what `torch.save` or `numpy.save` wrote of one matrix.
+
+No code in it is run, and it cannot stand for more numbers than it holds.
+"""
+
+import base64
+import io
+import pickletools
+import zipfile
+
+import numpy as np
+import torch
+from numpy.lib import format as npy
+from numpy.typing import ArrayLike
+
+from inlaid.errors import InputError
+
+MAX_ENTRIES = 16
+MAX_PICKLE_BYTES = 4096
+# All that a dense tensor names. `weights_only` allows more, some of which allocates at will.
+NAMES = {
+    "collections OrderedDict",
+    "torch._utils _rebuild_parameter",
+    "torch._utils _rebuild_tensor_v2",
+    *(f"torch {kind}Storage" for kind in ("BFloat16", "Half", "Float", "Double")),
+}
+NPY_HEADERS = {(1, 0): npy.read_array_header_1_0, (2, 0): npy.read_array_header_2_0}
+
+
+def read_prompt_embeds(text: str) -> ArrayLike:
+    """Its shape and values are left for the engine to check."""
+    try:
+        data = base64.b64decode("".join(text.splitlines()), validate=True)
+    except ValueError:
+        raise _refusal("is not base64") from None
+    try:
+        rows = _read_npy(data) if data.startswith(npy.MAGIC_PREFIX) else _read_tensor(data)
+    except InputError:
+        raise
+    except Exception:  # A damaged archive, pickle or header can raise anything.
+        raise _refusal("is damaged, or in another format") from None
+    return rows[0] if rows.ndim == 3 and len(rows) == 1 else rows
+
+
+def _read_npy(data: bytes) -> np.ndarray:
+    file = io.BytesIO(data)
+    shape, by_columns, dtype = NPY_HEADERS[npy.read_magic(file)](file)
+    if dtype.kind != "f":
+        raise _refusal("holds no floating-point numbers")
+    values = np.frombuffer(data, dtype, offset=file.tell())
+    return values.reshape(shape, order="F" if by_columns else "C")
+
+
+def _read_tensor(data: bytes) -> torch.Tensor:
+    """torch gets a copy of what was checked, since two readers may differ over one archive."""
+    checked = io.BytesIO()
+    with zipfile.ZipFile(io.BytesIO(data)) as archive, zipfile.ZipFile(checked, "w") as copy:
+        entries = archive.infolist()
+        if (
+            len(entries) > MAX_ENTRIES
+            or any(entry.compress_type != zipfile.ZIP_STORED for entry in entries)
+            or sum(entry.file_size for entry in entries) > len(data)
+        ):
+            raise _refusal("is compressed, or holds more than one tensor")
+        for entry in entries:
+            content = archive.read(entry)
+            if entry.filename.lower().endswith(".pkl") and not _is_plain(content):
+                raise _refusal("holds something other than a dense floating-point tensor")
+            copy.writestr(entry.filename, content)
+    checked.seek(0)
+    rows = torch.load(checked, "cpu", weights_only=True)
+    if not isinstance(rows, torch.Tensor):
+        raise _refusal("holds no tensor")
+    if rows.nbytes > len(data):
+        raise _refusal("repeats its numbers by a stride of 0")
+    return rows
+
+
+def _is_plain(pickled: bytes) -> bool:
+    return len(pickled) <= MAX_PICKLE_BYTES and all(
+        argument in NAMES
+        for code, argument, _ in pickletools.genops(pickled)
+        if "GLOBAL" in code.name
+    )
+
+
+def _refusal(cause: str) -> InputError:
+    return InputError(
+        f"prompt_embeds {cause}; send base64 of one [n, width] matrix from torch.save or numpy.save"
+    )

@@ -1,0 +1,72 @@
+"""`POST /v1/audio/speech`: its request, and its answer, a sentence at a time."""
+
+from collections.abc import Generator
+from contextlib import aclosing, closing
+from typing import Literal
+
+from pydantic import Field
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from inlaid.errors import InlaidError
+from inlaid.media.speech import FORMATS, Format, encoded, streamed
+from inlaid.models.family import Speaking
+from inlaid.runtime import calls
+from inlaid.runtime.narration import Narration
+from inlaid.runtime.service import Service
+from inlaid.server.errors import ApiError, as_api_error
+from inlaid.server.schemas import Strict
+
+
+class SpeechRequest(Strict):
+    input: str
+    model: str | None = Field(None, description="By default, the first that speaks.")
+    voice: str = Field("", description="A name in the server's voices folder; never a path.")
+    response_format: Format = "mp3"
+    seed: int | None = None
+    speed: float = Field(1, description="Only 1.")
+    stream_format: Literal["audio"] = "audio"
+
+
+async def answer_speech(body: SpeechRequest, service: Service) -> Response:
+    if body.speed != 1:
+        message = "speed can only be 1; leave it out"
+        raise ApiError(400, message, param="speed", code="unsupported_parameter")
+    asked = Speaking(body.input, body.voice or None, body.seed, opens_paths=False)
+    narration, form = await calls.in_thread(Narration, service, asked), body.response_format
+    if len(narration) > 1:
+        return _Streamed(narration, form)
+    # With nothing to gain from a stream, the file can state its length.
+    data = await calls.in_thread(encoded, narration.pieces(), form)
+    return Response(data, media_type=FORMATS[form].media_type)
+
+
+class _Streamed(Response):
+    """An error before the first sound gets its status. A later one breaks the connection."""
+
+    def __init__(self, narration: Narration, form: Format) -> None:
+        super().__init__()
+        self._narration = narration
+        self._form = form
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        media_type = FORMATS[self._form].media_type.encode()
+        headers = [(b"content-type", media_type), (b"x-accel-buffering", b"no")]
+        begun = False
+        try:
+            async with aclosing(calls.each_in_thread(self._chunks())) as chunks:
+                async for chunk in chunks:
+                    if not begun:
+                        begun = True
+                        await send(
+                            {"type": "http.response.start", "status": 200, "headers": headers}
+                        )
+                    await send({"type": "http.response.body", "body": chunk, "more_body": True})
+        except InlaidError as error:
+            scope["record"].status = as_api_error(error).status
+            raise
+        await send({"type": "http.response.body"})
+
+    def _chunks(self) -> Generator[bytes]:
+        with closing(self._narration.pieces()) as pieces:
+            yield from streamed(pieces, self._form)
