@@ -9,6 +9,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from inlaid.cli.ask import ask
+from inlaid.cli.batch import batch
 from inlaid.cli.chat import chat
 from inlaid.cli.embed import embed
 from inlaid.cli.info import info
@@ -28,7 +29,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (ask, chat, serve, embed, search, transcribe, speak, npu_embed, verify, info):
+for command in (ask, chat, serve, embed, search, transcribe, speak, batch, npu_embed, verify, info):
     app.command()(command)
 
 

@@ -56,7 +56,7 @@ class Sources:
             return f"data:;base64,{url}"
         raise InputError(
             "media must be a data URL, base64 or an http(s) URL; a local path is read only if it "
-            "names a file inside the server's --allow-media-folder"
+            "names a file inside --allow-media-folder"
         )
 
     def _may_reach(self, host: str, address: str) -> bool:

@@ -1,0 +1,52 @@
+"""One line of a batch: the request that it holds, and what can come of it."""
+
+import json
+from typing import Any, NamedTuple
+
+Json = dict[str, Any]
+
+ROUTES = {"/v1/chat/completions": "chat", "/v1/completions": "generate", "/v1/embeddings": "embed"}
+
+
+class Line(NamedTuple):
+    number: int  # From 1, blank lines included.
+    text: str
+
+
+class Request(NamedTuple):
+    custom_id: str | int
+    url: str
+    body: Json
+
+
+class BadLine(Exception):
+    def __init__(self, code: str, message: str, custom_id: str | int | None = None) -> None:
+        super().__init__(message)
+        error = {"code": code, "message": message}
+        self.outcome: Json = {"custom_id": custom_id, "response": None, "error": error}
+
+
+def parse(text: str) -> Request:
+    """The body is left for its route to check."""
+    try:
+        given = json.loads(text)
+    except json.JSONDecodeError as error:
+        message = f"is not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno})"
+        raise BadLine("invalid_json_line", f"{message}; put each request on one line") from None
+    except (ValueError, RecursionError):
+        raise BadLine("invalid_json_line", "nests too deeply, or has too long a number") from None
+    if not isinstance(given, dict):
+        raise BadLine("invalid_json_line", "must be one object, with a custom_id, url and body")
+
+    custom_id, url, body = given.get("custom_id"), given.get("url"), given.get("body")
+    if not isinstance(custom_id, str | int) or isinstance(custom_id, bool):
+        raise BadLine("invalid_request", "needs a custom_id, a string that no other line has")
+    if given.get("method", "POST") not in ("POST", "post"):
+        raise BadLine("invalid_request", "method must be POST", custom_id)
+    if not isinstance(url, str) or url not in ROUTES:
+        raise BadLine("invalid_url", f"url must be one of {', '.join(ROUTES)}", custom_id)
+    if not isinstance(body, dict):
+        raise BadLine("invalid_request", "body must be an object", custom_id)
+    if body.get("stream"):
+        raise BadLine("invalid_request", "a batch cannot stream; leave stream out", custom_id)
+    return Request(custom_id, url, body)

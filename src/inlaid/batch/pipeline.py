@@ -1,0 +1,76 @@
+"""Answers lines on Ray Data. Only the machine of the command touches the files."""
+
+import json
+import logging
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from typing import Any
+
+import ray
+import ray.data
+
+from inlaid.batch.actor import BatchActor
+from inlaid.batch.answerer import IN_FLIGHT
+from inlaid.batch.lines import Json, Line
+from inlaid.errors import InlaidError, InputError, one_line
+from inlaid.server.settings import Settings
+
+# Results come back a block at a time, so small blocks leave a kill little to undo.
+BLOCK_BYTES = 16 << 10
+# A batch that ends its actor again and again must not hold the job forever.
+RETRIES = 3
+
+
+def answer_on_ray(lines: Iterable[Line], settings: Settings) -> Generator[tuple[int, Json]]:
+    """`lines` is pickled, and is read again if its reader dies."""
+    logging.getLogger("ray.data").setLevel(logging.CRITICAL)
+    context = ray.data.DataContext.get_current()
+    context.enable_progress_bars = False
+    context.target_max_block_size = BLOCK_BYTES
+    context.execution_no_progress_timeout_s = -1  # A download, or one batch, can take an hour.
+
+    def read(_: object) -> Iterator[dict[str, Any]]:
+        for number, text in lines:
+            yield {"line": number, "request": text}
+
+    here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+    requests = ray.data.from_items([0]).flat_map(read, num_cpus=0, label_selector=here)
+    actors, resources = _divide(settings.engine_options)
+    results = requests.map_batches(
+        BatchActor,
+        fn_constructor_args=settings.models,
+        fn_constructor_kwargs={
+            "allow_media_folder": settings.media_folder,
+            "allow_media_hosts": settings.media_hosts,
+            "max_body": settings.max_body,
+            **settings.engine_options,
+        },
+        batch_size=IN_FLIGHT // 2,
+        # Two batches at once, so that the engine is not left with one's last answers alone.
+        compute=ray.data.ActorPoolStrategy(
+            size=actors, max_concurrent_calls_per_actor=2, enable_true_multi_threading=True
+        ),
+        max_task_retries=RETRIES,
+        **resources,
+    )
+    try:
+        for batch in results.iter_batches(batch_size=None, prefetch_batches=0):
+            for number, result in zip(batch["line"].tolist(), batch["result"], strict=True):
+                yield number, json.loads(result)
+    except ray.exceptions.RayError as error:
+        last_line = str(error).strip().rpartition("\n")[2]  # Of the actor's traceback.
+        raise InlaidError(f"the job failed on Ray: {one_line(Exception(last_line))}") from error
+
+
+def _divide(options: Mapping[str, Any]) -> tuple[int, dict[str, Any]]:
+    """How many actors the cluster has room for, and what each reserves."""
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    device = options.get("device", "auto")
+    if device.startswith("cuda") or (device == "auto" and any("GPU" in node for node in nodes)):
+        kind = "GPU"
+        each = options.get("tensor_parallel", 1) * options.get("pipeline_parallel", 1)
+    else:
+        kind = "CPU"
+        each = options.get("threads") or min((n[kind] for n in nodes if kind in n), default=1)
+    if not (actors := sum(int(node.get(kind, 0) // each) for node in nodes)):
+        raise InputError(f"no machine of the Ray cluster has the {each} {kind}s for an engine")
+    return actors, {f"num_{kind.lower()}s": each}

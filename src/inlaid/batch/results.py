@@ -1,0 +1,140 @@
+"""The file of results, which is also the only record of how far a job has come."""
+
+import fcntl
+import json
+import os
+import re
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from inlaid.batch.backlog import Backlog
+from inlaid.batch.lines import Json
+from inlaid.errors import InputError
+
+# A row's id holds the version of this format, its line's number, and that line's digest.
+ID_PREFIX = "batch_req_v1"
+ID = re.compile(rf"{ID_PREFIX}_(\d{{1,18}})_([0-9a-f]{{16}})")
+ROW_START = f'{{"id": "{ID_PREFIX}'.encode()
+SYNC_SECONDS = 1.0  # The most work that a power cut undoes, while rows keep coming.
+
+
+class Results:
+    def __init__(self, path: Path, backlog: Backlog) -> None:
+        """Settles the lines that already have a row."""
+        if path.exists() and not path.is_file():
+            raise InputError(f"{path}: must be a file, since it is read to resume")
+        self.failed = 0
+        self.first_failure = ""
+        self._path, self._backlog = path, backlog
+        self._synced = time.monotonic()
+        with self._explaining():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self._file = self._open_alone(path)
+            try:
+                self._resume()
+            except BaseException:
+                self._file.close()
+                raise
+
+    def append(self, number: int, outcome: Json) -> None:
+        """Does nothing if the line has a row."""
+        if not self._backlog.awaits(number):
+            return
+        identifier = f"{ID_PREFIX}_{number}_{self._backlog.digest(number):016x}"
+        row: Json = {"id": identifier, "line": number, **outcome}
+        if error := row["error"]:
+            row["error"] = error | {"message": f"line {number}: {error['message']}", "line": number}
+        with self._explaining():
+            self._file.write(json.dumps(row).encode() + b"\n")
+            self._file.flush()
+            if time.monotonic() - self._synced > SYNC_SECONDS:
+                os.fsync(self._file.fileno())
+                self._synced = time.monotonic()
+        self._count(number, row["error"] and row["error"]["message"])
+
+    def close(self) -> None:
+        with self._explaining(), self._file:
+            os.fsync(self._file.fileno())
+
+    def _count(self, number: int, failure: str | None) -> None:
+        self._backlog.settle(number)
+        if failure:
+            self.failed += 1
+            self.first_failure = self.first_failure or failure
+
+    def _resume(self) -> None:
+        """The file is changed only once all of it is known to belong to this job."""
+        backlog, whole, has_outdated = self._backlog, 0, False
+        self._file.seek(0)
+        for place, text in enumerate(self._file, 1):
+            is_cut = not text.endswith(b"\n")
+            if is_cut and (whole or ROW_START.startswith(text.rstrip(b"\0")[: len(ROW_START)])):
+                break
+            whole += len(text)
+            if text.isspace():
+                continue
+            if is_cut or not (row := _read_row(text)):
+                raise InputError(
+                    f"{self._path}: its line {place} is not a result of inlaid batch; "
+                    "name another --out, or remove that line"
+                )
+            number, digest, failure = row
+            if digest == backlog.digest(number):
+                self._count(number, failure)
+            elif failure:
+                has_outdated = True
+            else:
+                raise InputError(
+                    f"{self._path}: its line {place} is not for line {number} of {backlog.name} "
+                    "as that is now, or is from another --model; name another --out"
+                )
+        if whole < os.fstat(self._file.fileno()).st_size:
+            self._file.truncate(whole)
+        if has_outdated:
+            self._drop_outdated()
+
+    def _drop_outdated(self) -> None:
+        """Those are the errors of lines that have been edited since."""
+        target = self._path.resolve()
+        partial = target.with_name(f".partial.{target.name[-100:]}")
+        with self._file as old:
+            self._file = self._open_alone(partial)
+            self._file.truncate(0)
+            shutil.copymode(target, partial)
+            old.seek(0)
+            for text in old:
+                if (row := _read_row(text)) and row[1] == self._backlog.digest(row[0]):
+                    self._file.write(text)
+            self._file.flush()
+            os.fsync(self._file.fileno())
+            partial.replace(target)
+
+    def _open_alone(self, path: Path) -> BinaryIO:
+        file = path.open("a+b")
+        with suppress(OSError):  # Some network file systems have no locks.
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                file.close()
+                raise InputError(f"{self._path}: another job is writing to it") from None
+        return file
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise InputError(f"{self._path}: cannot be written ({error.strerror})") from None
+
+
+def _read_row(text: bytes) -> tuple[int, int, str | None] | None:
+    """Its line's number and digest, and its error's message."""
+    with suppress(ValueError, RecursionError, LookupError, TypeError):
+        row = json.loads(text)
+        if found := ID.fullmatch(row["id"]):
+            return int(found[1]), int(found[2], 16), row["error"] and row["error"]["message"]
+    return None
