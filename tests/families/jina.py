@@ -80,7 +80,7 @@ class Reference:
 
     @torch.no_grad()
     def embed(self, parts, task=None, role=None):
-        """The vector and the media's rows, of strings, Pillow images, lists of them, and samples."""
+        """The vector and the media's rows. Parts are strings, pictures, frames or samples."""
         task = task or ("retrieval" if self.tasks else None)
         prefix = {"query": "Query: ", "document": "Document: ", None: ""}[role]
         pieces = [(p, None) if isinstance(p, str) else self._encode(p, task) for p in parts]

@@ -62,7 +62,7 @@ def expected(model, ids, inlays=None, task=None, mask=None):
     return (row / row.norm()).numpy()
 
 
-def compile_package(
+def compile_decoder(
     folder,
     model,
     *,
@@ -71,16 +71,17 @@ def compile_package(
     suffixes=False,
     axes=1,
     normed="output_norm",
-    multi_task=False,
+    adapter=None,
 ):
+    """`adapter` gives the pairs of LoRA matrices for a layer, its index and a task."""
     folder.mkdir(exist_ok=True)
     config, table = model.config, model.embed_tokens.weight.detach().numpy()
     table.astype(bfloat16).tofile(folder / TABLE)
     kv = config.num_key_value_heads * config.head_dim
     for i, layer in enumerate(model.layers):
         lora = {}
-        for task in TASKS if multi_task else ():
-            for name, pair in _adapter(layer, i, task).items():
+        for task in TASKS if adapter else ():
+            for name, pair in adapter(layer, i, task).items():
                 lora |= {
                     f"lora_{name.split('.')[1]}_{s}": m for s, m in zip("ab", pair, strict=True)
                 }
@@ -123,6 +124,10 @@ def compile_package(
         normed=normed,
     )
 
+
+def compile_package(folder, model, multi_task=False, **options):
+    """With encoders that are mere matrices."""
+    compile_decoder(folder, model, adapter=_adapter if multi_task else None, **options)
     for kind, head, source, size, shape in [
         ("vision", "merger", "pixel_values", "32x40", PIXELS),
         ("audio", "projector", "input_features", "1s", (1, 6, 12)),

@@ -11,8 +11,8 @@ from inlaid.models import model_types
 from inlaid.models.inkling.sound import Dmel
 from inlaid.models.pixels import Normalization
 from inlaid.prompt import ChatTemplate, Tokenizer
+from inlaid.runtime.recording import RecordingBlueprint
 from inlaid.verify import families, reference
-from inlaid.verify.observation import RecordingBlueprint
 from tests import tiny
 from tests.families import ernie
 from tests.verify.test_agreement import rewrite_tensors

@@ -30,6 +30,15 @@ def embed(
     ] = None,
     model: flags.Model = flags.EMBED_MODEL,
     role: Annotated[str | None, Option(help="query or document.")] = None,
+    save_token_npy: Annotated[
+        Path | None, Option(help="Save the encoder's tokens for one file, [1, n, width].")
+    ] = None,
+    picture_size: Annotated[
+        int | None, Option(min=1, help="Squeeze pictures into this square, as an NPU package does.")
+    ] = None,
+    audio_seconds: Annotated[
+        float | None, Option(help="Pad sound to this length, as an NPU package does.")
+    ] = None,
     as_json: flags.AsJson = False,
     vector_flags: flags.VectorFlags,
     engine_flags: flags.EngineFlags,
@@ -38,15 +47,19 @@ def embed(
     """Save a vector for each file and each text, and list what each row stands for."""
     import numpy as np
 
+    from inlaid.runtime.blueprint import Blueprint
     from inlaid.runtime.embedding import Embedder
+    from inlaid.runtime.recording import RecordingBlueprint
     from inlaid.search import vectors_of
 
     rows = [*_file_rows(files or []), *(("text", given) for given in text or ())]
     if not rows:
         raise InputError("there is nothing to embed; name files or folders with files, or --text")
     out = out or (None if as_json else Path("vectors.npy"))
-    if out:
-        require_writable(out)
+    if save_token_npy and [kind for kind, _ in rows] != ["path"]:
+        raise InputError("--save-token-npy takes exactly one file, and no --text")
+    for path in filter(None, (out, save_token_npy)):
+        require_writable(path)
     sources = [
         (f"{given!r:.40}", partial(str, given))
         if kind == "text"
@@ -54,9 +67,23 @@ def embed(
         for kind, given in rows
     ]
     skip = note_skipped if len(rows) > 1 else _refuse
-    with engine_flags.serving(model, "embed") as service, progress_bar():
-        embedder = Embedder(service, role=role, **asdict(vector_flags))
-        done = [(rows[index], vector) for index, vector in vectors_of(sources, embedder, skip)]
+    fitting = {"picture_size": picture_size, "audio_seconds": audio_seconds}
+    plan = partial(
+        RecordingBlueprint if save_token_npy else Blueprint,
+        processor_options={name: value for name, value in fitting.items() if value is not None},
+    )
+    with engine_flags.serving(model, "embed", plan) as service, progress_bar():
+        embedder, blueprint = (
+            Embedder(service, role=role, **asdict(vector_flags)),
+            service.blueprint,
+        )
+        if save_token_npy and isinstance(blueprint, RecordingBlueprint):
+            vector, prompt = embedder.one(media_flags.open(rows[0][1]))
+            done, (tokens,) = [(rows[0], vector)], blueprint.rows_of([prompt])
+            with replacing(save_token_npy) as file:  # Further columns are for later layers.
+                np.save(file, tokens[None, :, : blueprint.config.width].numpy())
+        else:
+            done = [(rows[index], vector) for index, vector in vectors_of(sources, embedder, skip)]
     if not done:
         raise InputError("none of the inputs could be embedded")
 

@@ -17,6 +17,7 @@ from inlaid.errors import InputError
 if TYPE_CHECKING:
     from inlaid.engine import Engine
     from inlaid.media import Media
+    from inlaid.runtime.blueprint import Blueprint
     from inlaid.runtime.service import Service
 
 CHAT_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
@@ -42,13 +43,15 @@ class EngineFlags:
         return Engine(model, **asdict(self))
 
     @contextmanager
-    def serving(self, model: str, ability: str) -> Iterator["Service"]:
+    def serving(
+        self, model: str, ability: str, plan: Callable[..., "Blueprint"] | None = None
+    ) -> Iterator["Service"]:
         """A model that lacks the ability is refused before its weights are fetched."""
         from inlaid.runtime.blueprint import Blueprint
         from inlaid.runtime.service import Service
 
         with progress_bar():
-            blueprint = Blueprint(model, **asdict(self))
+            blueprint = (plan or Blueprint)(model, **asdict(self))
             blueprint.require(ability)
             service = Service(blueprint)
         try:

@@ -4,15 +4,18 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import StrEnum
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
+from inlaid.cli.flags import MediaFlags
 from inlaid.cli.terminal import note, print_json, progress_bar
-from inlaid.errors import InputError, one_line
+from inlaid.errors import InlaidError, InputError, one_line
 
 if TYPE_CHECKING:
+    from inlaid.media import Media
     from inlaid.npu.session import Array
 
 PREVIEW = 8  # Values of the vector that are printed.
@@ -26,7 +29,15 @@ class Mode(StrEnum):
     video = "video_embedding"
 
 
+class Role(StrEnum):
+    query = "query"
+    document = "document"
+
+
 def npu_embed(
+    file: Annotated[
+        str | None, Argument(help="A picture, sound or video, in place of the two prepared files.")
+    ] = None,
     *,
     hf_model: Annotated[
         str | None, Option(help="The tokenizer and config: a folder or Hub id. Else the package's.")
@@ -36,8 +47,12 @@ def npu_embed(
         Path | None, Option(help="An .axmodel or .onnx encoder, or tower. Else the package's.")
     ] = None,
     mode: Annotated[Mode | None, Option(help="By default, what the inputs hold.")] = None,
-    prepared_inputs: Annotated[Path, Option(help="The encoder's inputs, as .npz.")],
-    meta_json: Annotated[Path, Option(help="JSON with the prompt at prompt_meta.prompt.")],
+    prepared_inputs: Annotated[Path | None, Option(help="The encoder's inputs, as .npz.")] = None,
+    meta_json: Annotated[
+        Path | None, Option(help="JSON with the prompt at prompt_meta.prompt.")
+    ] = None,
+    role: Annotated[Role | None, Option(help="Of FILE.")] = None,
+    max_frames: Annotated[int | None, Option(help="Of FILE, if a video. By default 8.")] = None,
     embed_file: Annotated[
         Path | None,
         Option("--embed-file", "--embed-npy", help="The embedding table. Else the package's."),
@@ -61,8 +76,17 @@ def npu_embed(
 
     from inlaid.npu import Package
 
-    arrays, prompt = _read_arrays(prepared_inputs), _read_prompt(meta_json)
-    mode = mode or _mode_of(arrays, prepared_inputs)
+    item = None
+    if file and not (prepared_inputs or meta_json):
+        item = _open(file, mode, max_frames)
+        mode = Mode[item.modality]
+    elif file or not (prepared_inputs and meta_json):
+        raise InputError("give either a media file, or both --prepared-inputs and --meta-json")
+    elif role or max_frames:
+        raise InputError("--role and --max-frames are for a media file, not for prepared inputs")
+    else:
+        arrays, prompt = _read_arrays(prepared_inputs), _read_prompt(meta_json)
+        mode = mode or _mode_of(arrays, prepared_inputs)
     references = {
         key: (path, _read_reference(path))
         for key, path in (
@@ -82,10 +106,19 @@ def npu_embed(
             exact=not approximate,
         ) as package,
     ):
-        token_ids = package.tokenizer.encode(prompt, framed=True)
-        encoded = package.encode(mode.name, arrays, task)
-        token_ids, inlays = package.place(token_ids, mode.name, encoded.rows)
-        vector, tokens = package.embed(token_ids, inlays, task)[None], encoded.rows[None]
+        if item:
+            from inlaid.models.jina.compiled import prepare
+
+            token_ids, arrays, places = prepare(package, item, role.value if role else None)
+            encoded = package.encode(mode.name, arrays, task)
+            rows = encoded.rows[: len(places)]
+            inlays = {places.start: rows}
+        else:
+            token_ids = package.tokenizer.encode(prompt, framed=True)
+            encoded = package.encode(mode.name, arrays, task)
+            rows = encoded.rows
+            token_ids, inlays = package.place(token_ids, mode.name, rows)
+        vector, tokens = package.embed(token_ids, inlays, task)[None], rows[None]
         approximations = package.approximations(token_ids, [mode.name])
 
     _save(save_npy, vector)
@@ -96,10 +129,10 @@ def npu_embed(
         "encoder_axmodel_path": str(encoded.encoder),
         "embed_file": str(package.table_path),
         "mode": mode.value,
-        "prepared_inputs": str(prepared_inputs),
-        "meta_json": str(meta_json),
+        "prepared_inputs": prepared_inputs and str(prepared_inputs),
+        "meta_json": meta_json and str(meta_json),
         "sequence_length": len(token_ids),
-        "multimodal_token_count": len(encoded.rows),
+        "multimodal_token_count": len(rows),
         "shape": vector.shape,
         "dtype": str(vector.dtype),
         "preview": vector[0, :PREVIEW].tolist(),
@@ -108,12 +141,27 @@ def npu_embed(
         "slice_len": package.slice_length,
         "mask_mode": package.mask_mode,
     }
+    if file:
+        report["file"] = file
     for key, (path, reference) in references.items():
         report[key] = _compare(vector if key == "reference_compare" else tokens, reference, path)
     if approximations:
         report["approximate"] = approximations
         note(f"The vector is approximate: {'; '.join(approximations)}.")
     print_json(report)
+
+
+def _open(file: str, mode: Mode | None, max_frames: int | None) -> "Media":
+    if not find_spec("torch"):
+        raise InlaidError("a media file needs Inlaid's full install; else give --prepared-inputs")
+    from inlaid.media import Audio
+
+    item = MediaFlags(max_frames=max_frames).open(file)
+    if (mode, item.modality) == (Mode.audio, "video"):
+        return Audio(item.source)
+    if mode not in (None, Mode[item.modality]):
+        raise InputError(f"{file}: is {item.modality}, which does not fit --mode {mode}")
+    return item
 
 
 @contextmanager

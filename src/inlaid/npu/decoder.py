@@ -4,7 +4,7 @@ A layer's file holds several shape groups. Each prefill group takes one slice of
 of some capacity; its mask has a column for each place of the cache, then one for each row.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -98,7 +98,9 @@ class Decoder:
         wide = [name for name, port in post.outputs().items() if port.shape[-1] == self.width]
         self._normed = next((name for name in ("output_norm", "output") if name in wide), None)
 
-    def last_row(self, rows: Array, adapters: Sequence[Mapping[str, Array]]) -> Array:
+    def last_row(
+        self, rows: Array, adapters: Sequence[Mapping[str, Array]], pause: Callable[[], None] | None
+    ) -> Array:
         """The last token's state after the final norm, from the prompt's [tokens, width]."""
         starts = range(0, len(rows), self.slice_length)
         slices = [rows[start : start + self.slice_length] for start in starts]
@@ -114,6 +116,8 @@ class Decoder:
                     others = results[:i] + results[i + 1 :]
                     results[i] = layer.run(slices[i], start, others, False, adapter)
             slices = [result.rows for result in results]
+            if pause:
+                pause()
         row = slices[-1][-1]
         if self._normed:
             row = self._post.run({"input": row[None, None]})[self._normed]

@@ -18,8 +18,23 @@ _LAYER = re.compile(r"(?P<prefix>.+)_p(?P<length>\d+)_l(?P<index>\d+)_together\.
 _LAYERS = "*_p*_l*_together.axmodel"
 
 
-def is_package(folder: str | os.PathLike[str]) -> bool:
-    return any(Path(folder).expanduser().glob(_LAYERS))
+def is_package(model: object) -> bool:
+    if not isinstance(model, str | os.PathLike):
+        return False
+    folder = os.path.expanduser(model)  # noqa: PTH111 (never raises)
+    return os.path.isdir(folder) and any(Path(folder).glob("*.axmodel"))  # noqa: PTH112 (likewise)
+
+
+class PackageFiles(Checkpoint):
+    """The tokenizer and config that a package brings, at its top or in a folder of it."""
+
+    def __init__(self, package: str | os.PathLike[str]) -> None:
+        self.folder = Path(package).expanduser()
+        inner = _tokenizer_folder(self.folder)
+        super().__init__(inner)
+        # Its name and revision are those of the whole.
+        self.name, self._folder = os.fspath(package), self.folder
+        self._root = "" if inner == self.folder else f"{inner.name}/"
 
 
 class Layout:
@@ -29,7 +44,7 @@ class Layout:
         if not folder.is_dir():
             raise CheckpointError(f"package {str(folder)!r} is not a folder")
         self.folder = folder
-        self.checkpoint = Checkpoint(model or _tokenizer_folder(folder))
+        self.checkpoint = Checkpoint(model) if model else PackageFiles(folder)
         original = self.checkpoint.config
         self._configs = [_read_config(folder), original, original.get("text_config") or {}]
 
@@ -43,11 +58,17 @@ class Layout:
                 return value
         return None
 
+    def required(self, *names: str) -> Any:
+        if (value := self.setting(*names)) is None:
+            raise self.fault(f"has no {' or '.join(names)} in its config, or its model's")
+        return value
+
     def mask_mode(self) -> str:
         mode = self.setting("prefill_mask_mode", kind=str)
         if mode is None:
             eurobert = any("eurobert" in str(c.get("model_type")) for c in self._configs)
-            causal = not eurobert and self.setting("is_causal") in (None, True)
+            nano = eurobert or self.setting("image_token_index") is not None
+            causal = not nano and self.setting("is_causal") in (None, True)
             return "causal" if causal else "bidirectional"
         if mode not in MASK_MODES:
             raise self.fault(f"has prefill_mask_mode {mode!r}; use {' or '.join(MASK_MODES)}")
@@ -126,7 +147,7 @@ def _tokenizer_folder(folder: Path) -> Path:
             return path.parent
     raise CheckpointError(
         f"package {str(folder)!r} has no tokenizer.json beside a config.json; "
-        "name the original model (--hf-model)"
+        "copy the original model's into a folder of it, or give npu-embed --hf-model"
     )
 
 

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Self, TypeVar
@@ -59,8 +59,10 @@ class Package:
                 raise layout.fault(f"takes slices of {self.slice_length}, not of {slice_length}")
             vocabulary = layout.setting("tokens_embed_num", "vocab_size")
             self._table = map_table(self.table_path, vocabulary, self.width)
+            self.vocab_size = len(self._table)
             self._adapters = self._find_adapters()
-            self.tasks = list(self._adapters)  # Empty if one task was merged into the layers.
+            # The default is first. Empty if one task was merged into the layers.
+            self.tasks = self._default_first(list(self._adapters))
             self._encoders = Encoders(layout, chosen, self._keep, self.width, self.max_tokens)
         except BaseException:
             self.close()
@@ -81,9 +83,7 @@ class Package:
     def placeholder(self, modality: str) -> int:
         names = ("audio_token_id",) if modality == "audio" else _IMAGE_IDS
         token = self._layout.setting(f"{modality}_token_id")
-        if token is None and (token := self._layout.setting(*names)) is None:
-            raise self._layout.fault(f"has no {modality}_token_id in its config, or its model's")
-        return token
+        return int(self._layout.required(*names) if token is None else token)
 
     def place(
         self, token_ids: Sequence[int], modality: str, rows: Array
@@ -109,9 +109,42 @@ class Package:
         task: str | None = None,
     ) -> Array:
         """A float32 vector of unit length. `inlays` are [n, width], by their first position."""
-        rows = self._rows(token_ids, inlays or {})
+        self.check_length(len(token_ids))
+        ids, inlays = list(token_ids), inlays or {}
+        for start, rows in inlays.items():
+            if rows.shape[1:] != (self.width,) or not 0 <= start <= len(ids) - len(rows):
+                raise InputError(
+                    f"rows of shape {list(rows.shape)} at position {start} do not fit a prompt of "
+                    f"{len(ids)} x {self.width}"
+                )
+            ids[start : start + len(rows)] = [0] * len(rows)  # The table may lack a placeholder.
+        prompt = self.look_up(ids)
+        for start, rows in inlays.items():
+            prompt[start : start + len(rows)] = rows
+        return self.pooled(prompt, task)
+
+    def check_length(self, tokens: int) -> None:
+        if not 0 < tokens <= self.max_tokens:
+            raise InputError(
+                f"the prompt has {tokens} tokens, but the package holds from 1 to {self.max_tokens}"
+            )
+
+    def look_up(self, token_ids: Sequence[int]) -> Array:
+        """[tokens, width], float32."""
+        ids = np.array(token_ids)
+        if (outside := ids[(ids < 0) | (ids >= self.vocab_size)]).size:
+            raise InputError(
+                f"token {outside[0]} is outside the embedding table of {self.vocab_size} rows; "
+                "are the tokenizer and the table this model's?"
+            )
+        return np.array(self._table[ids], np.float32)
+
+    def pooled(
+        self, rows: Array, task: str | None, pause: Callable[[], None] | None = None
+    ) -> Array:
+        """As `embed`, from a whole prompt's rows. `pause` is called between layers."""
         with self._turn():
-            vector = self._decoder.last_row(rows, self._adapter(self._task(task)))
+            vector = self._decoder.last_row(rows, self._adapter(self._task(task)), pause)
         norm = np.linalg.norm(vector)
         if not 0 < norm < np.inf:
             raise self._layout.fault(f"gave a vector of length {norm}; are its files intact?")
@@ -123,11 +156,10 @@ class Package:
         """How this prompt's vector departs from the original model's, quantization aside."""
         reasons = self._decoder.approximations(len(token_ids))
         if "video" in modalities:
-            reasons.append("video frames are encoded one by one, where the original pairs them")
+            reasons.append("video frames are encoded one by one, not in pairs, and without sound")
         retrained = set(self._layout.setting("special_token_ids", kind=list) or ())
-        if self.tasks and retrained.intersection(token_ids) - set(
-            map(self.placeholder, modalities)
-        ):
+        used = retrained.intersection(token_ids) if self.tasks else set()
+        if used and used - set(map(self.placeholder, modalities)):
             reasons.append("special tokens have the table's embeddings, not the task's own")
         return reasons
 
@@ -167,15 +199,18 @@ class Package:
             return adapters
         raise self._layout.fault("has layers that take LoRA inputs, but no lora/<task> folder")
 
+    def _default_first(self, tasks: list[str]) -> list[str]:
+        stated = self._layout.setting("shared_weight_task_id", kind=str)
+        if tasks and stated:
+            for_task(self._adapters, task_name(stated), "adapter")
+        return sorted(tasks, key=lambda task: task != task_name(stated or "retrieval"))
+
     def _task(self, asked: str | None) -> str | None:
         if not self.tasks:
             if asked:
                 raise InputError(f"the package was compiled for one task; leave out {asked!r}")
             return None
-        default = "retrieval" if "retrieval" in self.tasks else self.tasks[0]
-        task = task_name(
-            asked or self._layout.setting("shared_weight_task_id", kind=str) or default
-        )
+        task = task_name(asked or self.tasks[0])
         for_task(self._adapters, task, "adapter")
         return task
 
@@ -188,30 +223,6 @@ class Package:
             map_adapter(layout.require(name, "an adapter"), layer.session.inputs())
             for name, layer in zip(names, layers, strict=True)
         ]
-
-    def _rows(self, token_ids: Sequence[int], inlays: Mapping[int, Array]) -> Array:
-        if not 0 < len(token_ids) <= self.max_tokens:
-            raise InputError(
-                f"the prompt has {len(token_ids)} tokens, but the package holds from 1 to "
-                f"{self.max_tokens}"
-            )
-        ids = np.array(token_ids)
-        for start, rows in inlays.items():
-            if rows.shape[1:] != (self.width,) or not 0 <= start <= len(ids) - len(rows):
-                raise InputError(
-                    f"rows of shape {list(rows.shape)} at position {start} do not fit a prompt of "
-                    f"{len(ids)} x {self.width}"
-                )
-            ids[start : start + len(rows)] = 0  # A placeholder need not be in the table.
-        if (outside := ids[(ids < 0) | (ids >= len(self._table))]).size:
-            raise InputError(
-                f"token {outside[0]} is outside the embedding table of {len(self._table)} rows; "
-                "are the tokenizer and the table this model's?"
-            )
-        prompt = np.array(self._table[ids], np.float32)
-        for start, rows in inlays.items():
-            prompt[start : start + len(rows)] = rows
-        return prompt
 
 
 def _file(name: PathLike, role: str) -> Path:

@@ -5,7 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from inlaid.errors import CheckpointError, InputError, one_line
-from inlaid.models import Model, family_of
+from inlaid.models import Family, Model, family_of
+from inlaid.models.jina.compiled import CompiledJina
+from inlaid.npu import PackageFiles, is_package
 from inlaid.ops import BYTES, Ops, Precision, select_ops
 from inlaid.runtime.machine import default_threads
 from inlaid.runtime.memory import format_size, plan_memory
@@ -28,8 +30,7 @@ class Blueprint:
             raise InputError(f"precision must be auto, {', '.join(BYTES)}; not {precision!r}")
         self.threads = choose_threads(threads)
         self.ops = select_ops(device, self.threads)
-        self.checkpoint = Checkpoint(model)
-        family = family_of(self.checkpoint)
+        self.checkpoint, family = _identify(model)
         self.precisions = {
             part: _precision_for(self.ops, precision, preferred)
             for part, preferred in family.precisions.items()
@@ -68,7 +69,16 @@ class Blueprint:
 
     def load(self) -> Model:
         family = self.family
+        if isinstance(family, CompiledJina):
+            return family.load(self.ops)
         return load(family.build, self.ops, self.precisions, self.checkpoint, family.rename)
+
+
+def _identify(model: str | os.PathLike[str]) -> tuple[Checkpoint, type[Family]]:
+    if is_package(model):
+        return PackageFiles(model), CompiledJina
+    checkpoint = Checkpoint(model)
+    return checkpoint, family_of(checkpoint)
 
 
 def choose_threads(threads: int | None) -> int:

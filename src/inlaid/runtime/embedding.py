@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from inlaid import progress
 from inlaid.errors import InlaidError, InputError
 from inlaid.models import Role
-from inlaid.prompt import Part
+from inlaid.prompt import Part, Prompt
 from inlaid.runtime import calls, sequence
 from inlaid.runtime.service import Service
 
@@ -77,6 +77,10 @@ class Embedder:
                 values[index], tokens = outcome.values, tokens + outcome.tokens
                 report("Embedding", index + 1, len(listed))
         return Vectors(values, tokens)
+
+    def one(self, given: EmbedInput) -> tuple[NDArray[np.float32], Prompt]:
+        task = self._prepare(given)
+        return calls.result(self._service.worker, task).values, task.sequence.prompt
 
     def _prepare(self, given: EmbedInput) -> "_Pooled":
         recipe, prompts = self._recipe, self._service.prompts

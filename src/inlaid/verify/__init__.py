@@ -7,10 +7,11 @@ from typing import Any
 
 from inlaid.errors import CheckpointError, InlaidError, one_line
 from inlaid.media import Media
+from inlaid.runtime.recording import RecordingBlueprint
 from inlaid.verify import stages
 from inlaid.verify.cases import Case, made_up
 from inlaid.verify.families import adapter_of
-from inlaid.verify.observation import RecordingBlueprint, observe
+from inlaid.verify.observation import observe
 
 REMEDY = 'run pip install "inlaid[verify]"'
 

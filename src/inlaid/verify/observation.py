@@ -2,19 +2,16 @@
 
 import gc
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from inlaid.layers.encoder import Encoding
-from inlaid.models import Encoder, Model
 from inlaid.prompt import Prompt, Tools
 from inlaid.results import Reply
 from inlaid.runtime import delivery
-from inlaid.runtime.blueprint import Blueprint
+from inlaid.runtime.recording import RecordingBlueprint
 from inlaid.runtime.request import Job
 from inlaid.runtime.service import Service
 from inlaid.verify.cases import Case
@@ -28,32 +25,6 @@ class Observation:
     rows: Tensor  # [placeholders, width]
     answer: list[int]
     logprobs: Tensor  # [len(answer), vocabulary]
-
-
-@dataclass(frozen=True)
-class _Recorder:
-    encoder: Encoder
-    rows: dict[int, Tensor]
-
-    def working_bytes(self, tokens: int, /) -> int:
-        return self.encoder.working_bytes(tokens)
-
-    def __call__(self, payload: Any, /) -> Encoding:
-        rows = yield from self.encoder(payload)
-        self.rows[id(payload)] = rows.to("cpu", torch.float32, copy=True)
-        return rows
-
-
-class RecordingBlueprint(Blueprint):
-    @cached_property
-    def rows(self) -> dict[int, Tensor]:
-        """All that its encoders gave, by the identity of the payload."""
-        return {}
-
-    def load(self) -> Model:
-        model = super().load()
-        recorders = {name: _Recorder(own, self.rows) for name, own in model.encoders.items()}
-        return replace(model, encoders=recorders)
 
 
 def observe(
@@ -77,16 +48,9 @@ def observe(
     del service, jobs
     gc.collect()
 
-    # Of equal spans, only one was encoded.
-    encoded = {
-        span.digest: blueprint.rows[id(span.payload)]
-        for prompt in prompts
-        for span in prompt.spans
-        if id(span.payload) in blueprint.rows
-    }
     return [
-        Observation(p, torch.cat([encoded[s.digest] for s in p.spans] or [torch.empty(0)]), *answer)
-        for p, answer in zip(prompts, answers, strict=True)
+        Observation(prompt, rows, *answer)
+        for prompt, rows, answer in zip(prompts, blueprint.rows_of(prompts), answers, strict=True)
     ]
 
 

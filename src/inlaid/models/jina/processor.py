@@ -121,7 +121,7 @@ class JinaProcessor(CanvasProcessor):
         if len(samples) <= 2 * HOP:
             raise InputError(f"{item!r} is too short: this model needs over 20 ms")
         length = next((n for n in self.sound_lengths() if n >= len(samples)), len(samples))
-        return Sound(np.pad(samples, (0, length - len(samples))))
+        return Sound(samples, length - len(samples))
 
     def _squares(self, item: Image | Video) -> Iterator[Span]:
         size = (self.picture_size(),) * 2
@@ -150,7 +150,7 @@ def _spaced(clip: Clip, item: Video, most: int) -> list[int]:
 def _beginning(item: Audio, count: int) -> NDArray[np.float32]:
     """At least `count` samples, if there are so many. The rest is not decoded."""
     pieces = []
-    with closing(stream_audio(item, SAMPLE_RATE)) as stream:  # type: ignore[type-var]
+    with closing(stream_audio(item, SAMPLE_RATE)) as stream:
         for piece in stream:
             pieces.append(piece)
             if (count := count - len(piece)) <= 0:

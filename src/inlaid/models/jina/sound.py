@@ -17,6 +17,7 @@ from inlaid.prompt import Span, digest_of
 from inlaid.weights import Source, Weights
 
 MAX_SAMPLES = 30 * SAMPLE_RATE
+SPECTRUM_BYTES = 8 * 4 * MAX_SAMPLES  # Working space for `Sound.mel`.
 DEFAULTS = {
     "d_model": 1280,
     "encoder_ffn_dim": 5120,
@@ -29,6 +30,9 @@ DEFAULTS = {
 @dataclass(frozen=True, eq=False)
 class Sound:
     samples: NDArray[np.float32]
+    padding: int = (
+        0  # Samples of silence that the encoder hears after them, and whose rows are cut.
+    )
 
     @property
     def nbytes(self) -> int:
@@ -36,10 +40,14 @@ class Sound:
 
     @property
     def frames(self) -> int:
-        return math.ceil(len(self.samples) / HOP)
+        return math.ceil((len(self.samples) + self.padding) / HOP)
+
+    @property
+    def tokens(self) -> int:
+        return math.ceil(len(self.samples) / HOP / 2) // 2
 
     def span(self) -> Span:
-        return Span("audio", digest_of(self.samples), math.ceil(self.frames / 2) // 2, self)
+        return Span("audio", digest_of(self.samples, self.padding), self.tokens, self)
 
     def mel(self, bins: int) -> Tensor:
         """`[frames, bins]`. As in the reference, the last ones are followed by silence."""
@@ -73,7 +81,7 @@ class SoundTower:
     def __call__(self, sound: Sound) -> Encoding:
         mel = sound.mel(self.config.trunk.bins)
         x = yield from self.trunk(mel.split(2 * self.config.window), self.positions)
-        return x[: len(x) // 2 * 2].unflatten(0, (-1, 2)).mean(1)
+        return x[: 2 * sound.tokens].unflatten(0, (-1, 2)).mean(1)
 
 
 class SoundEncoder:
@@ -83,9 +91,8 @@ class SoundEncoder:
         self.projector = _projector(weights.unquantized(), projector, width, inputs)
 
     def working_bytes(self, tokens: int) -> int:
-        rows = min(2 * tokens + 1, MAX_SAMPLES // HOP // 2)
-        spectrum = 8 * 4 * MAX_SAMPLES
-        return spectrum + self.tower.trunk.stack.working_bytes(rows) + 4 * rows * self.width
+        rows = MAX_SAMPLES // HOP // 2  # Even a short sound may be padded to so many.
+        return SPECTRUM_BYTES + self.tower.trunk.stack.working_bytes(rows) + 4 * rows * self.width
 
     @property
     def width(self) -> int:
