@@ -30,9 +30,7 @@ DEFAULTS = {
 @dataclass(frozen=True, eq=False)
 class Sound:
     samples: NDArray[np.float32]
-    padding: int = (
-        0  # Samples of silence that the encoder hears after them, and whose rows are cut.
-    )
+    padding: int = 0  # Samples of silence after them, which are encoded but give no tokens.
 
     @property
     def nbytes(self) -> int:
