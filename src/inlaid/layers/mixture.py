@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from inlaid.layers.decoder import Batch
-from inlaid.ops import Activation, Experts, Matrix, Norm, Ops
+from inlaid.ops import Activation, Experts, Matrix, Norm, Ops, upload
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,7 @@ class Mixture:
             return self.banks[0](self.ops, x, self.norm, y)
         out = x.new_empty(x.shape)
         for modality, bank in enumerate(self.banks):
-            if (rows := batch.modalities == modality).any():
+            if len(found := (batch.modalities == modality).nonzero()):  # On the host.
+                rows = upload(found[:, 0], x.device)
                 out[rows] = bank(self.ops, x[rows], self.norm, y[rows])
         return out

@@ -12,7 +12,7 @@ from torch import Tensor
 from inlaid.layers.rotary import Rotary, geometric_frequencies
 from inlaid.media import Clip
 from inlaid.models.pixels import Pixels
-from inlaid.ops import Rotation
+from inlaid.ops import Rotation, upload
 from inlaid.prompt import Prompt, Span, digest_of
 
 
@@ -59,7 +59,7 @@ class Canvas:
             frequencies.repeat(2), axes=torch.arange(2).repeat_interleave(len(frequencies))
         )
         places = torch.stack(torch.meshgrid(*map(torch.arange, self.grid), indexing="ij"), dim=-1)
-        return rotary(self.in_token_order(places).to(device))
+        return Rotation(*(upload(table, device) for table in rotary(self.in_token_order(places))))
 
 
 def fit_to_grid(

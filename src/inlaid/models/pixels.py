@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from inlaid.ops import upload
 from inlaid.prompt import digest_of
 
 
@@ -45,10 +46,8 @@ class Pixels:
     def patches(self, size: int, device: torch.device) -> Tensor:
         """`[rows, columns, 3 * size * size]`, each ordered as a convolution's weights are."""
         mean, std = (
-            torch.tensor(channels, device=device)[:, None, None]
+            upload(channels, device)[:, None, None]
             for channels in (self.normalization.mean, self.normalization.std)
         )
-        squares = (
-            torch.from_numpy(self.values).to(device).unfold(0, size, size).unfold(1, size, size)
-        )
+        squares = upload(self.values, device).unfold(0, size, size).unfold(1, size, size)
         return squares.contiguous().float().sub_(mean).div_(std).flatten(2)

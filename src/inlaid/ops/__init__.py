@@ -1,11 +1,11 @@
-"""A handful of coarse ops, twice: in plain torch and on native kernels."""
+"""A handful of coarse ops, in plain torch, on native kernels and on a GPU's."""
 
 import os
 import warnings
 
 import torch
 
-from inlaid.errors import InputError
+from inlaid.errors import InputError, one_line
 from inlaid.ops.base import (
     BYTES,
     PAGE_TOKENS,
@@ -24,6 +24,7 @@ from inlaid.ops.base import (
     unquantized,
 )
 from inlaid.ops.portable import TorchOps
+from inlaid.ops.transfer import upload
 
 __all__ = [
     "BYTES",
@@ -43,6 +44,7 @@ __all__ = [
     "pages_for",
     "select_ops",
     "unquantized",
+    "upload",
 ]
 
 
@@ -59,6 +61,8 @@ def select_ops(device: str, threads: int) -> Ops:
     """The fastest back end for `device`, or on a CPU the one that `INLAID_ISA` names."""
     target = _open_device(device)
     forced = os.environ.get("INLAID_ISA", "").lower()
+    if target.type == "cuda" and forced != "torch":
+        return _cuda_ops(target)
     if target.type != "cpu" or forced == "torch":
         return TorchOps(target)
     available = instruction_sets()
@@ -77,6 +81,21 @@ def select_ops(device: str, threads: int) -> Ops:
     from inlaid.ops.native import NativeOps
 
     return NativeOps(forced or available[0], threads)
+
+
+def _cuda_ops(device: torch.device) -> Ops:
+    try:
+        from inlaid.ops.gpu import GpuOps, launch
+
+        launch.require_support(device)
+    except Exception as error:  # Triton builds its driver on first use, and can fail in any way.
+        warnings.warn(
+            f"Triton cannot run on {device}, so the slower torch ops will: {one_line(error)}",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+        return TorchOps(device)
+    return GpuOps(device)
 
 
 def _open_device(name: str) -> torch.device:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from inlaid.layers.decoder import BareDecoder, Batch
 from inlaid.models import Model, Pooling
-from inlaid.ops import PAGE_TOKENS
+from inlaid.ops import PAGE_TOKENS, upload
 from inlaid.prompt import ROWS
 from inlaid.runtime.encoding import EncoderCache
 from inlaid.runtime.scheduler import STEP_TOKENS, Chunk
@@ -79,13 +79,14 @@ class Runner:
         positions = [sequence.positions(start, end) for sequence, start, end in chunks]
         if (axes := max(columns.shape[1] for columns in positions)) > 1:
             positions = [np.broadcast_to(columns, (len(columns), axes)) for columns in positions]
-        places = self._tensor(np.concatenate(positions) - slots)
+        places = torch.from_numpy(np.concatenate(positions).astype(np.int64) - slots)
+        device = self._ops.device
         return Batch(
-            rows=decoder.placed(decoder.embed(self._tensor(token_ids)), places),
+            rows=decoder.placed(decoder.embed(self._tensor(token_ids)), upload(places, device)),
             layout=self._layout,
             window_layout=self._window_layout,
             cross_layout=self._cross_layout,
-            positional=decoder.config.positional(places),
+            positional=tuple(upload(table, device) for table in decoder.config.positional(places)),
             caches=self._caches,
             pause=give_way if len(token_ids) > STEP_TOKENS else None,
         )
@@ -100,7 +101,7 @@ class Runner:
             for span in prompt.spans_in(start, end):
                 first, last = max(span.start, start), min(span.end, end)
                 whole = span.payload if span.modality == ROWS else self._encoded.rows(span)
-                part = torch.as_tensor(whole[first - span.start : last - span.start])
+                part = upload(whole[first - span.start : last - span.start], rows.device)
                 while len(deepstack) + 1 < part.shape[1] // width:
                     deepstack.append(torch.zeros_like(rows))
                 for target, columns in zip([rows, *deepstack], part.split(width, 1), strict=False):
@@ -111,7 +112,7 @@ class Runner:
             generated = slice(max(start, len(prompt.token_ids)) + shift, end + shift)
             rows[generated] = self._model.embed_generated(rows[generated])
             row = end + shift
-        marked = self._tensor(modalities) if modalities.any() else None
+        marked = torch.from_numpy(modalities) if modalities.any() else None
         return replace(batch, deepstack=deepstack, modalities=marked)
 
     def _replay(self, decoder: BareDecoder, batch: Batch) -> Tensor:
@@ -128,8 +129,8 @@ class Runner:
             table.copy_(values)
         return replay()
 
-    def _tensor(self, integers: list[int] | NDArray[np.int64]) -> Tensor:
-        return torch.from_numpy(np.asarray(integers, np.int64)).to(self._ops.device)
+    def _tensor(self, integers: list[int]) -> Tensor:
+        return upload(np.asarray(integers, np.int64), self._ops.device)
 
 
 def kind(chunk: Chunk) -> tuple[str, Pooling | None]:

@@ -6,7 +6,6 @@ from operator import mul
 from typing import NamedTuple
 
 import numpy as np
-import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
 
@@ -14,6 +13,7 @@ from inlaid.layers.encoder import Encoding
 from inlaid.models.inkling.config import AudioConfig, VisionConfig
 from inlaid.models.inkling.patches import normalized
 from inlaid.models.inkling.sound import FRAMES_AT_ONCE
+from inlaid.ops import upload
 from inlaid.weights import Weights
 
 EPS = 1e-6
@@ -49,7 +49,7 @@ class PatchTower:
         return 4 * 4 * min(tokens, PATCHES_AT_ONCE) * self.widest
 
     def __call__(self, patches: NDArray[np.int16]) -> Encoding:
-        x = torch.from_numpy(normalized(patches)).to(self.ops.device)  # [n, side, side, width]
+        x = upload(normalized(patches), self.ops.device)  # [n, side, side, width]
         for index, (frames, side, matrix, norm) in enumerate(self.layers):
             count, across = len(x), x.shape[1] // side
             x = (
@@ -75,8 +75,8 @@ class SoundTower:
         return 2 * 4 * min(tokens, FRAMES_AT_ONCE) * self.table.shape[1]
 
     def __call__(self, levels: NDArray[np.int32]) -> Encoding:
-        rows = torch.from_numpy(levels + self.levels * np.arange(levels.shape[1]))
-        summed = F.embedding_bag(rows.to(self.ops.device), self.table, mode="sum")
+        rows = upload(levels + self.levels * np.arange(levels.shape[1]), self.ops.device)
+        summed = F.embedding_bag(rows, self.table, mode="sum")
         yield
         return self.ops.norm(summed, self.norm)
 

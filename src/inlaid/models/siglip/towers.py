@@ -8,7 +8,7 @@ from inlaid.layers.encoder import EncoderStack, Encoding
 from inlaid.models.siglip.config import TextConfig
 from inlaid.models.siglip.processor import Caption, Frames
 from inlaid.models.siglip.trunk import Trunk, TrunkConfig
-from inlaid.ops import pages_for
+from inlaid.ops import pages_for, upload
 from inlaid.weights import Weights
 
 
@@ -30,7 +30,8 @@ class TextTower:
 
     def __call__(self, caption: Caption) -> Encoding:
         """The model was trained with the padding in view, and reads its vector off the last."""
-        x = self.tokens[caption.padded(self.config.length)].float() + self.positions
+        token_ids = upload(caption.padded(self.config.length), self.ops.device)
+        x = self.tokens[token_ids].float() + self.positions
         x = yield from self.stack(x, [len(x)])
         return normalize(self.ops.linear(x[-1:], self.head, norm=self.norm))
 

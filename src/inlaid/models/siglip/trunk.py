@@ -10,6 +10,7 @@ from torch import Tensor
 from inlaid.layers.activations import activation_named
 from inlaid.layers.encoder import EncoderConfig, EncoderStack, Encoding
 from inlaid.models.pixels import Pixels
+from inlaid.ops import upload
 from inlaid.weights import Weights
 
 
@@ -55,7 +56,8 @@ class Trunk:
         """`[patches, width]`, row by row, before any final norm."""
         patches = pixels.patches(self.config.patch_size, self.ops.device)
         rows, columns, _ = patches.shape
-        positions = self.positions[position_rows(rows, columns, self.config.side)]
+        places = position_rows(rows, columns, self.config.side)
+        positions = self.positions[upload(places, self.ops.device)]
         x = self.ops.linear(patches.flatten(0, 1), self.patches, residual=positions)
         return (yield from self.stack(x, [len(x)]))
 

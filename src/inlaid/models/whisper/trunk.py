@@ -14,7 +14,7 @@ from torch.nn.functional import pad
 from inlaid.layers.activations import activation_named
 from inlaid.layers.encoder import EncoderConfig, EncoderStack, Encoding
 from inlaid.models.mel import slaney_filters
-from inlaid.ops import Matrix
+from inlaid.ops import Matrix, upload
 from inlaid.weights import Weights
 
 SAMPLE_RATE, FFT_SIZE, HOP = 16_000, 400, 160
@@ -81,7 +81,8 @@ class Trunk:
         `positions` from their start."""
         parts = []
         for mel in mels:
-            x = self._convolve(self._convolve(mel.to(self.ops.device), self.first), self.second, 2)
+            x = self._convolve(upload(mel, self.ops.device), self.first)
+            x = self._convolve(x, self.second, 2)
             parts.append(x + positions[: len(x)])
             yield
         return (yield from self.stack(torch.cat(parts), [len(x) for x in parts]))

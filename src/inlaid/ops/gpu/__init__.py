@@ -1,0 +1,106 @@
+"""The ops on an NVIDIA GPU. Products and norms are torch's; whatever must follow a page table or a
+router's choice is a Triton kernel, so that the host never waits inside a step."""
+
+from collections.abc import Callable
+from typing import cast
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from inlaid.ops.base import Cache, Experts, Layout, Norm, Rotation
+from inlaid.ops.gpu import attention, caching, convolution, mixture
+from inlaid.ops.gpu.graph import Graph
+from inlaid.ops.gpu.layout import DeviceLayout
+from inlaid.ops.portable import ACTIVATIONS, TorchOps
+
+
+class GpuOps(TorchOps):
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self.name = f"triton ({device})"
+        self._banks: WeakKeyDictionary[Experts, list[mixture.Bank]] = WeakKeyDictionary()
+        self._waits = False  # Whether any experts have run on torch's op, which no graph can hold.
+
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        if norm.centered:
+            return F.layer_norm(x, x.shape[-1:], norm.weight, norm.bias, norm.eps)
+        x = F.rms_norm(x, x.shape[-1:], norm.weight, norm.eps)
+        return x if norm.bias is None else x + norm.bias
+
+    def experts(
+        self,
+        x: Tensor,
+        logits: Tensor,
+        experts: Experts,
+        *,
+        norm: Norm | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        if experts not in self._banks:
+            sides = experts.up, experts.down
+            fits = all(map(mixture.Bank.takes, sides))
+            self._banks[experts] = [mixture.Bank(side) for side in sides] if fits else []
+        if not self._banks[experts]:
+            self._waits = True
+            return super().experts(x, logits, experts, norm=norm, residual=residual)
+        ups, downs = self._banks[experts]
+        routes = mixture.route(logits, experts)
+        gate, up = ups.multiply(self.norm(x, norm) if norm else x, routes).chunk(2, dim=1)
+        products = downs.multiply(ACTIVATIONS[experts.activation](gate) * up, routes)
+        y = (products.view(*routes.shares.shape, -1) * routes.shares[..., None]).sum(1)
+        return y if residual is None else y + residual
+
+    def convolve(
+        self,
+        x: Tensor,
+        weights: Tensor,
+        state: Tensor,
+        layout: Layout,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        y = convolution.convolve(x, weights, state, cast(DeviceLayout, layout))
+        return y if residual is None else y + residual
+
+    def new_layout(self) -> Layout:
+        return DeviceLayout(self.device)
+
+    def write_cache(
+        self,
+        q: Tensor | None,
+        k: Tensor,
+        v: Tensor,
+        cache: Cache,
+        layout: Layout,
+        *,
+        rotation: Rotation | None = None,
+        q_norm: Norm | None = None,
+        k_norm: Norm | None = None,
+    ) -> None:
+        def by_head(x: Tensor, norm: Norm) -> Tensor:
+            return self.norm(x.unflatten(1, (-1, cache.heads.size)), norm).flatten(1)
+
+        if q is not None and q_norm:
+            q.copy_(by_head(q, q_norm))
+        k = by_head(k, k_norm) if k_norm else k
+        caching.write(q if rotation else None, k, v, cache, cast(DeviceLayout, layout), rotation)
+
+    def attend(
+        self,
+        q: Tensor,
+        cache: Cache,
+        layout: Layout,
+        *,
+        scale: float,
+        causal: bool = True,
+        window: int | None = None,
+        bias: Tensor | None = None,
+        gain: Tensor | None = None,
+    ) -> Tensor:
+        own = cast(DeviceLayout, layout)
+        return attention.attend(q, cache, own, scale, causal, window or 0, bias, gain)
+
+    def record(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        graph = Graph(step, self.device)
+        return lambda: step() if self._waits else graph()
