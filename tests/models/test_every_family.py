@@ -4,6 +4,7 @@ import shutil
 from importlib import import_module
 
 import pytest
+import torch
 
 from inlaid import Engine
 from inlaid.prompt import Tools
@@ -27,3 +28,13 @@ def test_names_in_memory_and_any_tokenizer_give_the_same_model(tmp_path, name):
         assert (
             engine.generate(job.prompt.token_ids, media, **OBSERVED).logprobs == expected.logprobs
         )
+
+
+@pytest.mark.parametrize("name", families.NAMES)
+def test_rows_stand_for_their_tokens(tmp_path, name):
+    import_module(f"tests.families.{name}").write(tmp_path)
+    prompt = tiny.token_ids(40)
+    with Engine(tmp_path, device="cpu") as engine:
+        rows = engine._worker._runner._decoder.embed(torch.tensor(prompt))
+        plain, given = engine.generate(prompt, **OBSERVED), engine.generate(embeds=rows, **OBSERVED)
+    assert (given.logprobs, given.cached_tokens) == (plain.logprobs, 0)

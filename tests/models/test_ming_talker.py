@@ -1,6 +1,7 @@
 """The talker as a decoder, its prompt, and its checkpoint."""
 
 import shutil
+from copy import deepcopy
 from types import SimpleNamespace
 
 import huggingface_hub
@@ -139,6 +140,19 @@ def test_the_whole_models_names_and_a_config_that_passes_for_qwen2(engine, copy)
     tiny.write_json(copy / "config.json", architectures=["Qwen2ForCausalLM"], text_pad_id=None)
     with Engine(copy, precision="fp32", device="cpu") as other:
         assert other.speak("Hi", seed=1).codes == engine.speak("Hi", seed=1).codes
+
+
+@pytest.mark.parametrize("absent", ["model.lm_head.weight", "model.model.embed_tokens.weight"])
+def test_a_tied_table_may_be_stored_under_either_name(ming, copy, absent):
+    tensors, reference = load_file(copy / "model.safetensors"), deepcopy(ming.reference)
+    tensors["model.lm_head.weight"] = tensors["model.model.embed_tokens.weight"]
+    reference.load_state_dict(tensors)
+    del tensors[absent]
+    save_file(tensors, copy / "model.safetensors")
+    tiny.write_json(copy / "config.json", tie_word_embeddings=True)
+    with Engine(copy, precision="fp32", device="cpu") as engine:
+        reply = engine.generate(embeds=PROMPTS[1], **OBSERVED)
+    assert largest_gap(table(reply), reference.table(PROMPTS[1], reply.token_ids)) < 2e-4
 
 
 def test_without_its_vocoder_it_still_generates(copy):

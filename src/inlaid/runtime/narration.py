@@ -1,6 +1,6 @@
 """Runs a family's speaker: each piece goes through the scheduler, and then through its vocoder."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import replace
 
@@ -16,6 +16,7 @@ from inlaid.runtime.sampler import Sampler
 from inlaid.runtime.sampling import read_sampling
 from inlaid.runtime.sequence import Sequence
 from inlaid.runtime.service import Service
+from inlaid.runtime.worker import Task
 
 MAX_CHARACTERS = 100_000
 # The next piece is made while the caller uses the last one, and none beyond it.
@@ -45,7 +46,7 @@ class Narration:
     def pieces(self) -> Generator[Speech]:
         """Closing the generator cancels the rest."""
         service, report = self._service, progress.listener.get()
-        tasks = (
+        tasks: Iterator[Task[Speech]] = (
             _Uttering(begin(), self._seed, number, service.prompts.context)
             for number, begin in enumerate(self._utterances)
         )

@@ -27,7 +27,7 @@ class Api {
     return response.blob().catch(lostConnection);
   }
 
-  /** Yields a chunk for each token, and then one with the usage. `onSend` is called at each try. */
+  /** Yields chunks: the role, each token, and then the usage. `onSend` is called at each try. */
   async *chat(model, messages, signal, onSend) {
     const fields = { model, messages, stream: true, stream_options: { include_usage: true } };
     const request = { method: "POST", body: JSON.stringify(fields), signal };

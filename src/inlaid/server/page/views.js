@@ -44,7 +44,8 @@ class Turn {
 
   add({ choices: [choice], usage }) {
     this.#usage = usage;
-    if (choice) {
+    // The chunk that names the role holds no token.
+    if (choice && !choice.delta.role) {
       this.#tokens += 1;
       this.#lastAt = performance.now();
       this.#firstAt ??= this.#lastAt;
