@@ -8,10 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from inlaid.batch.answerer import Answerer
 from inlaid.batch.lines import Line
 from inlaid.errors import InputError
-from inlaid.runtime.memory import parse_size
 from inlaid.server.settings import Settings
 
 
@@ -30,6 +28,10 @@ class BatchActor:
         max_body: int | str = Settings.max_body,
         **engine_options: Any,
     ) -> None:
+        # Here, so that a process that only reads lines or plans a pipeline is spared torch.
+        from inlaid.batch.answerer import Answerer
+        from inlaid.runtime.memory import parse_size
+
         if not models:
             raise InputError("name a model, as in fn_constructor_args=[model]")
         settings = Settings(

@@ -22,6 +22,7 @@ PRIVATE = {
     # On any system: listen on loopback, and do not ask for a route to 8.8.8.8 to find an address.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # The workers are to use this very environment.
+    "RAY_BACKEND_LOG_LEVEL": "fatal",
     "RAY_AUTH_MODE": "token",  # The machine's other users can reach loopback too.
 }
 

@@ -16,8 +16,6 @@ from inlaid.server.settings import Settings
 
 # Results come back a block at a time, so small blocks leave a kill little to undo.
 BLOCK_BYTES = 16 << 10
-# A batch that ends its actor again and again must not hold the job forever.
-RETRIES = 3
 
 
 def answer_on_ray(lines: Iterable[Line], settings: Settings) -> Generator[tuple[int, Json]]:
@@ -49,7 +47,6 @@ def answer_on_ray(lines: Iterable[Line], settings: Settings) -> Generator[tuple[
         compute=ray.data.ActorPoolStrategy(
             size=actors, max_concurrent_calls_per_actor=2, enable_true_multi_threading=True
         ),
-        max_task_retries=RETRIES,
         **resources,
     )
     try:
