@@ -76,6 +76,7 @@ class Model:
     # Decoders of the same shape with other weights, by `Prompt.adapter`.
     adapted: Mapping[str, BareDecoder] = field(default_factory=dict)
     speaker: Speaker | None = None
+    release: Callable[[], None] = lambda: None  # Frees what is not Python's, as the engine closes.
 
     def embed_generated(self, rows: Tensor) -> Tensor:
         """What the decoder is fed for tokens that it generated, given their embeddings."""

@@ -53,6 +53,7 @@ class Worker:
         self.encoded = EncoderCache(model.encoders, plan.encoder_cache)
         self._runner = Runner(model, plan.pages, self.scheduler.windows.pool.size, self.encoded)
         self.speaker = model.speaker  # For callers' threads to compose with.
+        self._release = model.release
         self._threads = threads
         self._active: dict[Sequence, tuple[Task[object], Sink]] = {}
         # Of active tasks that have left the scheduler. Oldest first.
@@ -94,6 +95,7 @@ class Worker:
             except Exception as error:  # A fault of ours that no single request can be blamed for.
                 self._fail(list(self._active), error)
         self._fail(list(self._active), InlaidError("the engine was closed before the answer ended"))
+        self._release()
         del self._runner, self.encoded
         self.speaker = None
 
