@@ -6,6 +6,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
 #include <optional>
 #include <tuple>
 
@@ -20,10 +21,14 @@ namespace inlaid {
 namespace {
 
 using Array = nb::ndarray<float, nb::ndim<2>, nb::device::cpu>;
-using Vector = nb::ndarray<float, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
-using Storage = nb::ndarray<Word, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+template <class T, size_t Axes>
+using Dense = nb::ndarray<T, nb::ndim<Axes>, nb::c_contig, nb::device::cpu>;
+using Vector = Dense<float, 1>;
+using Storage = Dense<Word, 1>;
 using OptionalArray = std::optional<Array>;
 using NormArguments = std::optional<std::tuple<Vector, std::optional<Vector>, float, bool>>;
+// Levels, each input's group, the number of groups, and whether they have zeros.
+using CodingArguments = std::optional<std::tuple<Vector, Dense<int, 1>, int, bool>>;
 
 // A matrix or a cache, with the memory that holds it and the kernels that laid it out.
 template <class Geometry>
@@ -31,6 +36,7 @@ struct Stored {
   const Kernels* kernels;
   Geometry geometry;
   size_t words;
+  CodingArguments coding{};
   Storage storage{};
 
   void attach(Storage memory) {
@@ -39,6 +45,16 @@ struct Stored {
     geometry.data = storage.data();
   }
 };
+
+Coding checked(const CodingArguments& coding, Precision precision, int inputs) {
+  if (!coding) return {};
+  const auto& [levels, group_of, groups, has_zeros] = *coding;
+  require(!is_integer(precision), "codes are multiplied in bf16 or fp32");
+  require(levels.size() == 16 && int(group_of.size()) == inputs, "a coding has the wrong shape");
+  const auto [lowest, highest] = std::minmax_element(group_of.data(), group_of.data() + inputs);
+  require(*lowest >= 0 && *highest < groups, "an input has no group");
+  return {groups, has_zeros, levels.data(), group_of.data()};
+}
 
 // The experts of one layer, checked once.
 struct Bank {
@@ -50,7 +66,7 @@ struct Bank {
     const auto kind = [](const Stored<Matrix>& stored) {
       const Matrix& m = stored.geometry;
       return std::tuple(stored.kernels, m.data != nullptr, m.precision, m.gated, m.inputs,
-                        m.outputs);
+                        m.outputs, m.coding.groups);
     };
     for (size_t e = 0; e < up.size(); ++e) {
       require(kind(up[e]) == kind(up[0]) && kind(down[e]) == kind(down[0]), "the experts differ");
@@ -69,12 +85,22 @@ class Recording {
 
   void pack(const Stored<Matrix>& stored, int first_row, Array weights,
             std::optional<Vector> bias) {
-    const Matrix& matrix = hold(stored);
     const int rows = rows_of(weights);
-    require(first_row >= 0 && first_row + rows <= matrix.outputs * (matrix.gated ? 2 : 1),
-            "the rows lie outside the matrix");
+    const Matrix& matrix = hold(stored, first_row, rows);
+    require(!matrix.coding.groups, "the matrix takes codes");
     add_pack(program_, kernels_, matrix, first_row, rows, hold(weights, rows, matrix.inputs),
              hold(bias, rows));
+  }
+
+  void pack_codes(const Stored<Matrix>& stored, int first_row, Dense<uint8_t, 2> codes,
+                  Dense<int16_t, 2> numbers, Vector units, std::optional<Vector> bias) {
+    const int rows = int(units.size());
+    const Matrix& matrix = hold(stored, first_row, rows);
+    require(matrix.coding.groups, "the matrix takes no codes");
+    add_pack_codes(program_, kernels_, matrix, first_row, rows,
+                   hold<const uint8_t>(std::optional(codes), rows, matrix.inputs),
+                   hold<const int16_t>(std::optional(numbers), rows, matrix.coding.numbers()),
+                   hold(std::optional(units), rows), hold(bias, rows));
   }
 
   void norm(Array x, NormArguments norm, Array out) {
@@ -85,8 +111,12 @@ class Recording {
   }
 
   void linear(Array x, const Stored<Matrix>& matrix, NormArguments norm, Activation activation,
-              OptionalArray residual, Array out) {
-    add_linear(program_, kernels_, rows_of(x), product(x, matrix, norm, activation, residual, out));
+              OptionalArray residual, OptionalArray addend, OptionalArray factor, Array out) {
+    const int rows = rows_of(x);
+    Linear op = product(x, matrix, norm, activation, residual, out);
+    op.epilogue.addend = hold(addend, rows, rows_of(op.matrix));
+    op.epilogue.factor = hold(factor, rows, op.matrix.outputs);
+    add_linear(program_, kernels_, rows, op);
   }
 
   void mlp(Array x, const Stored<Matrix>& up, const Stored<Matrix>& down, NormArguments norm,
@@ -101,6 +131,7 @@ class Recording {
     const Cache& cache = hold(stored);
     const int rows = rows_of(k), dim = cache.head_dim, width = cache.heads * dim;
     const int group = q ? group_of(*q, cache) : 1;
+    require(cache.precision != Precision::int8, "an int8 cache is filled by compaction");
     require(cos.has_value() == sin.has_value(), "cos and sin go together");
     require(!cos || dim % 2 == 0, "a rotated head needs an even size");
     add_cache_write(program_, kernels_, rows,
@@ -110,6 +141,14 @@ class Recording {
                     hold(layout));
   }
 
+  void compact(const Stored<Cache>& source, const Stored<Cache>& target, Layout& layout) {
+    const Cache &from = hold(source), &to = hold(target);
+    require(from.precision == Precision::bf16 && to.precision == Precision::int8 &&
+                from.pages == to.pages && from.heads == to.heads && from.head_dim == to.head_dim,
+            "compaction takes a bf16 cache to an int8 one of its shape");
+    add_compaction(program_, kernels_, from, to, hold(layout));
+  }
+
   void attend(Array q, const Stored<Cache>& stored, Layout& layout, float scale, bool causal,
               int window, OptionalArray bias, OptionalArray gain, Array out) {
     const Cache& cache = hold(stored);
@@ -117,6 +156,7 @@ class Recording {
     const int heads = group * cache.heads, extent = bias ? int(bias->shape(1)) / heads : 0;
     require(scale > 0 && window >= 0, "the scale and the window must be positive");
     require(causal || (!window && !bias), "a window or a bias needs causal attention");
+    require(!causal || cache.precision != Precision::int8, "an int8 cache is not for causal use");
     add_attention(program_, kernels_, rows,
                   {cache, hold(q, rows, width), hold<float>(out, rows, width), group, scale, causal,
                    window, hold(bias, rows, heads * extent), extent, hold(gain, rows, 1)},
@@ -167,6 +207,8 @@ class Recording {
     return int(x.shape(0));
   }
 
+  static int rows_of(const Matrix& matrix) { return matrix.outputs * (matrix.gated ? 2 : 1); }
+
   static int group_of(const Array& q, const Cache& cache) {
     const int group = int(q.shape(1)) / (cache.heads * cache.head_dim);
     require(group > 0 && size_t(group) * cache.heads * cache.head_dim == q.shape(1),
@@ -184,7 +226,12 @@ class Recording {
   }
 
   template <class T = const float>
-  Rows<T> hold(const OptionalArray& x, size_t rows, size_t width) {
+  Rows<T> hold(const Array& x, size_t rows, size_t width) {
+    return hold<T>(OptionalArray(x), rows, width);
+  }
+
+  template <class T = const float, class Given>
+  Rows<T> hold(const std::optional<Given>& x, size_t rows, size_t width) {
     if (!x) return {};
     require(x->shape(0) == rows && x->shape(1) == width, "an array has the wrong shape");
     require(width == 1 || x->stride(1) == 1, "an array's rows are not contiguous");
@@ -210,7 +257,14 @@ class Recording {
     require(stored.geometry.data, "no storage is attached");
     require(stored.kernels == &kernels_, "the data was laid out for another instruction set");
     arrays_.emplace_back(stored.storage);
+    if (stored.coding) objects_.push_back(nb::find(stored));
     return stored.geometry;
+  }
+
+  const Matrix& hold(const Stored<Matrix>& stored, int first_row, int rows) {
+    require(first_row >= 0 && first_row + rows <= rows_of(stored.geometry),
+            "the rows lie outside the matrix");
+    return hold(stored);
   }
 
   Layout& hold(Layout& layout) {
@@ -245,6 +299,7 @@ NB_MODULE(_native, module) {
   module.attr("ROTATION_BLOCK") = kRotationBlock;
 
   nb::enum_<Precision>(module, "Precision")
+      .value("int4", Precision::int4)
       .value("int8", Precision::int8)
       .value("bf16", Precision::bf16)
       .value("fp32", Precision::fp32);
@@ -259,17 +314,22 @@ NB_MODULE(_native, module) {
   module.def("instruction_sets", &instruction_sets);
 
   bind_stored<Matrix>(module, "Matrix")
-      .def("__init__", [](Stored<Matrix>* self, const InstructionSet& isa, Precision precision,
-                          int outputs, int inputs, bool gated) {
-        require(outputs > 0 && inputs > 0, "a matrix is empty");
-        const Matrix matrix = describe_matrix(*isa.kernels, precision, outputs, inputs, gated);
-        new (self) Stored<Matrix>{isa.kernels, matrix, words_in(*isa.kernels, matrix)};
-      });
+      .def(
+          "__init__",
+          [](Stored<Matrix>* self, const InstructionSet& isa, Precision precision, int outputs,
+             int inputs, bool gated, CodingArguments coding) {
+            require(outputs > 0 && inputs > 0, "a matrix is empty");
+            const Matrix matrix = describe_matrix(*isa.kernels, precision, outputs, inputs, gated,
+                                                  checked(coding, precision, inputs));
+            new (self) Stored<Matrix>{isa.kernels, matrix, words_in(*isa.kernels, matrix), coding};
+          },
+          "isa"_a, "precision"_a, "outputs"_a, "inputs"_a, "gated"_a, "coding"_a.none());
   bind_stored<Cache>(module, "Cache")
+      .def_prop_ro("pages", [](const Stored<Cache>& self) { return self.geometry.pages; })
       .def("__init__", [](Stored<Cache>* self, const InstructionSet& isa, Precision precision,
                           int pages, int heads, int head_dim) {
         require(pages > 0 && heads > 0 && head_dim > 0, "a cache is empty");
-        require(precision != Precision::int8, "a cache is bf16 or fp32");
+        require(precision != Precision::int4, "no cache is int4");
         const Cache cache = describe_cache(*isa.kernels, precision, pages, heads, head_dim);
         new (self) Stored<Cache>{isa.kernels, cache, words_in(cache)};
       });
@@ -282,13 +342,16 @@ NB_MODULE(_native, module) {
       .def(nb::init<const InstructionSet&, int>())
       .def("run", &Recording::run, nb::call_guard<nb::gil_scoped_release>())
       .def("pack", &Recording::pack, "matrix"_a, "first_row"_a, array("weights"), optional("bias"))
+      .def("pack_codes", &Recording::pack_codes, "matrix"_a, "first_row"_a, array("codes"),
+           array("numbers"), array("units"), optional("bias"))
       .def("norm", &Recording::norm, array("x"), "norm"_a, array("out"))
       .def("linear", &Recording::linear, array("x"), "matrix"_a, "norm"_a.none(), "activation"_a,
-           optional("residual"), array("out"))
+           optional("residual"), optional("addend"), optional("factor"), array("out"))
       .def("mlp", &Recording::mlp, array("x"), "up"_a, "down"_a, "norm"_a.none(), "activation"_a,
            optional("residual"), array("hidden"), array("out"))
       .def("write_cache", &Recording::write_cache, optional("q"), array("k"), array("v"), "cache"_a,
            "layout"_a, optional("cos"), optional("sin"), "q_norm"_a.none(), "k_norm"_a.none())
+      .def("compact", &Recording::compact)
       .def("attend", &Recording::attend, array("q"), "cache"_a, "layout"_a, "scale"_a, "causal"_a,
            "window"_a, optional("bias"), optional("gain"), array("out"))
       .def("experts", &Recording::experts, array("x"), array("logits"), "bank"_a, "sigmoid"_a,

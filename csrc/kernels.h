@@ -13,20 +13,21 @@ namespace inlaid {
 // axis that is summed over, which is what one lane of a dot-product instruction consumes.
 using Word = uint32_t;
 
-enum class Precision { int8, bf16, fp32 };
+enum class Precision { int4, int8, bf16, fp32 };  // int4 weights are multiplied as int8.
 enum class Activation { none, silu, gelu, gelu_tanh, quick_gelu };
 
-constexpr int kRotationBlock =
-    64;  // Channels mixed by one Hadamard matrix; inputs are padded to it.
+constexpr int kRotationBlock = 64;  // Channels that one Hadamard matrix mixes.
+constexpr int kInt4Group = 16;      // Inputs that share a scale.
 constexpr int kPageTokens = 32;
 constexpr int kKeyChunk = 256;  // Keys under one softmax. Chunks start at multiples of this.
-constexpr int kMaxTileRows = 6;
+constexpr int kMaxTileRows = 6, kMaxPanelWidth = 64;
 constexpr int kMaxTaps = 16;
 
 static constexpr int ceil_div(int n, int unit) { return (n + unit - 1) / unit; }
 static constexpr int round_up(int n, int unit) { return ceil_div(n, unit) * unit; }
+static constexpr bool is_integer(Precision precision) { return precision <= Precision::int8; }
 static constexpr int per_word(Precision precision) {
-  return precision == Precision::int8 ? 4 : precision == Precision::bf16 ? 2 : 1;
+  return is_integer(precision) ? 4 : precision == Precision::bf16 ? 2 : 1;
 }
 
 template <class T>
@@ -47,7 +48,23 @@ struct Norm {
   bool centered = false;  // LayerNorm rather than RMSNorm.
 };
 
-// A linear layer's weights, as panels of neighbouring outputs. A panel is [steps][panel width]
+// What the 4-bit codes of a quantized checkpoint stand for.
+struct Coding {
+  int groups = 0;  // For each output; 0 if the weights are not coded.
+  bool has_zeros = false;
+  const float* levels = nullptr;  // [16]
+  const int* group_of = nullptr;  // [inputs]
+
+  [[gnu::always_inline]] int numbers() const { return groups * (has_zeros ? 2 : 1); }
+};
+
+struct CodedRow {
+  const uint8_t* codes;    // [inputs]
+  const int16_t* numbers;  // Each group's scale, then any zeros.
+  float unit;              // Of the scales.
+};
+
+// A linear layer's weights, as panels of neighbouring outputs. A panel is [depth][panel width]
 // words, then the three rows of `Trailer`. A gated panel holds gates in its first half, and the
 // matching up projections in its second.
 struct Matrix {
@@ -58,23 +75,33 @@ struct Matrix {
   bool gated;
   int inputs, outputs;
   int steps;  // Words along the inputs, padding included.
+  int depth;  // The steps, unless the weights are kept in 4 bits.
   int panels;
+  Coding coding;
+
+  [[gnu::always_inline]] bool in_four_bits() const {
+    return precision == Precision::int4 || coding.groups;
+  }
 };
 
 // Rows of activations, ready to be multiplied by one matrix.
 struct Operand {
   Rows<Word> words;
-  float* scales;  // [rows], for int8.
+  float* scales;             // [rows], for int8.
+  Word* expanded = nullptr;  // Scratch for a panel of 4-bit weights, and its groups' tables.
 };
 
+// out = residual + factor * activation(product + addend)
 struct Epilogue {
   Activation activation = Activation::none;
   Rows<const float> residual;
   Rows<float> out;
+  Rows<const float> addend = {}, factor = {};
 };
 
 // One layer's keys and values. Each head of each page holds keys as [key_steps][kPageTokens] words,
 // then values as [kPageTokens / per_word][value_width] words: both ready to be multiplied.
+// In int8 there follow each key's unit and offset, and the units of the values' channels.
 struct Cache {
   Word* data;
   Precision precision;
@@ -131,8 +158,9 @@ constexpr int kPartialTail = 16;  // Floats set aside for it, which keeps partia
 struct Kernels {
   int lanes, panel_width, tile_rows;
 
-  // `line` is scratch for one row of floats, padded to kRotationBlock.
+  // `line` is scratch for one row of floats, padded to kRotationBlock. `pack` needs two.
   void (*pack)(const Matrix&, int row, const float* weights, float bias, float* line);
+  void (*pack_codes)(const Matrix&, int row, const CodedRow&, float bias);
   void (*normalize)(const float* x, int width, const Norm&, float* out);
   void (*prepare)(const Matrix&, Rows<const float> x, int rows, const Norm&, const Operand& out,
                   float* line);
@@ -140,6 +168,7 @@ struct Kernels {
                    const Epilogue&);
 
   void (*write_cache)(const CacheWrite&, const Block&, int head, float* line);
+  void (*compact)(const Cache& from, const Cache& to, const Block&, int head, float* line);
   // Leaves one partial for each query of the block over the chunks [first_chunk, end_chunk).
   // `scratch` holds (queries + kMaxTileRows) padded lines.
   void (*attend)(const Attention&, const Block&, int head, int first_chunk, int end_chunk,

@@ -25,9 +25,28 @@ struct Split {
 // One cache line of padding keeps rows from sharing cache sets.
 int operand_stride(const Matrix& matrix) { return round_up(matrix.steps, 16) + 16; }
 
+size_t expansion_floats(const Matrix& matrix) {
+  if (!matrix.in_four_bits()) return 0;
+  return size_t(matrix.steps + 2 * matrix.coding.groups) * kMaxPanelWidth;
+}
+
+// Neighbouring rows share cache lines, so one thread packs several.
+template <class Body>
+void add_packing(Program& program, int rows, size_t scratch_floats, Body body) {
+  constexpr int kRows = 32;
+  program.add({[=] { return ceil_div(rows, kRows); }, scratch_floats,
+               [=](int task, float* line) {
+                 for (int row = task * kRows; row < std::min(rows, (task + 1) * kRows); ++row) {
+                   body(row, line);
+                 }
+               }});
+}
+
 Linear from_row(Linear op, int row) {
   op.x = op.x.from(row);
   op.epilogue.residual = op.epilogue.residual.from(row);
+  op.epilogue.addend = op.epilogue.addend.from(row);
+  op.epilogue.factor = op.epilogue.factor.from(row);
   op.epilogue.out = op.epilogue.out.from(row);
   return op;
 }
@@ -37,13 +56,14 @@ Linear from_row(Linear op, int row) {
 size_t line_floats(int width) { return round_up(width, kRotationBlock) + kPartialTail; }
 
 size_t linear_scratch(const Matrix& matrix, int rows) {
-  return line_floats(matrix.inputs) + size_t(rows) * (operand_stride(matrix) + 1);
+  return line_floats(matrix.inputs) + expansion_floats(matrix) +
+         size_t(rows) * (operand_stride(matrix) + 1);
 }
 
 Operand operand_in(float* scratch, const Matrix& matrix, int rows) {
-  const Rows<Word> words{reinterpret_cast<Word*>(scratch + line_floats(matrix.inputs)),
-                         operand_stride(matrix)};
-  return {words, reinterpret_cast<float*>(words[rows])};
+  Word* expanded = reinterpret_cast<Word*>(scratch + line_floats(matrix.inputs));
+  const Rows<Word> words{expanded + expansion_floats(matrix), operand_stride(matrix)};
+  return {words, reinterpret_cast<float*>(words[rows]), expanded};
 }
 
 // Each slice prepares its rows for itself, which costs less than a barrier.
@@ -62,21 +82,27 @@ void add_rowwise(Program& program, int rows, size_t scratch_floats,
 }
 
 Matrix describe_matrix(const Kernels& kernels, Precision precision, int outputs, int inputs,
-                       bool gated) {
-  const int padded = precision == Precision::int8 ? round_up(inputs, kRotationBlock) : inputs;
+                       bool gated, const Coding& coding) {
+  const int padded = is_integer(precision) ? round_up(inputs, kRotationBlock) : inputs;
+  const int steps = ceil_div(padded, per_word(precision)), code_words = ceil_div(padded, 8);
   return {.data = nullptr,
           .precision = precision,
           .gated = gated,
           .inputs = inputs,
           .outputs = outputs,
-          .steps = ceil_div(padded, per_word(precision)),
-          .panels = ceil_div(outputs, kernels.panel_width / (gated ? 2 : 1))};
+          .steps = steps,
+          .depth = precision == Precision::int4 ? code_words + padded / (4 * kInt4Group)
+                   : coding.groups              ? code_words + ceil_div(coding.numbers(), 2)
+                                                : steps,
+          .panels = ceil_div(outputs, kernels.panel_width / (gated ? 2 : 1)),
+          .coding = coding};
 }
 
 Cache describe_cache(const Kernels& kernels, Precision precision, int pages, int heads,
                      int head_dim) {
   const int key_steps = ceil_div(head_dim, per_word(precision));
   const int value_width = round_up(head_dim, kernels.lanes);
+  const int units = precision == Precision::int8 ? 2 * kPageTokens + value_width : 0;
   return {.data = nullptr,
           .precision = precision,
           .pages = pages,
@@ -84,24 +110,30 @@ Cache describe_cache(const Kernels& kernels, Precision precision, int pages, int
           .head_dim = head_dim,
           .key_steps = key_steps,
           .value_width = value_width,
-          .head_words = kPageTokens * key_steps + kPageTokens / per_word(precision) * value_width};
+          .head_words =
+              kPageTokens * key_steps + kPageTokens / per_word(precision) * value_width + units};
 }
 
 size_t words_in(const Kernels& kernels, const Matrix& matrix) {
-  return size_t(matrix.panels) * (matrix.steps + Matrix::kTrailerRows) * kernels.panel_width;
+  return size_t(matrix.panels) * (matrix.depth + Matrix::kTrailerRows) * kernels.panel_width;
 }
 
 size_t words_in(const Cache& cache) { return size_t(cache.pages) * cache.heads * cache.head_words; }
 
 void add_pack(Program& program, const Kernels& kernels, const Matrix& matrix, int first_row,
               int rows, Rows<const float> weights, const float* bias) {
-  constexpr int kRows = 32;  // Neighbouring rows share cache lines, so one thread packs them.
-  program.add({[=] { return ceil_div(rows, kRows); }, line_floats(matrix.inputs),
-               [=, &kernels](int task, float* line) {
-                 for (int row = task * kRows; row < std::min(rows, (task + 1) * kRows); ++row) {
-                   kernels.pack(matrix, first_row + row, weights[row], bias ? bias[row] : 0, line);
-                 }
-               }});
+  add_packing(program, rows, 2 * line_floats(matrix.inputs), [=, &kernels](int row, float* line) {
+    kernels.pack(matrix, first_row + row, weights[row], bias ? bias[row] : 0, line);
+  });
+}
+
+void add_pack_codes(Program& program, const Kernels& kernels, const Matrix& matrix, int first_row,
+                    int rows, Rows<const uint8_t> codes, Rows<const int16_t> numbers,
+                    const float* units, const float* bias) {
+  add_packing(program, rows, 0, [=, &kernels](int row, float*) {
+    kernels.pack_codes(matrix, first_row + row, {codes[row], numbers[row], units[row]},
+                       bias ? bias[row] : 0);
+  });
 }
 
 void add_norm(Program& program, const Kernels& kernels, int rows, int width, Rows<const float> x,
@@ -155,6 +187,21 @@ void add_cache_write(Program& program, const Kernels& kernels, int rows, const C
                line_floats(op.cache.head_dim),
                [=, &kernels, &layout](int task, float* line) {
                  kernels.write_cache(op, layout.blocks()[task / heads], task % heads, line);
+               }});
+}
+
+void add_compaction(Program& program, const Kernels& kernels, const Cache& from, const Cache& to,
+                    const Layout& layout) {
+  program.add({[=, &layout] {
+                 const int sequences = int(layout.blocks().size());
+                 layout.check(sequences, from.pages, true);
+                 require(!layout.pieces().empty(), "the layout needs one row for each sequence");
+                 return sequences * from.heads;
+               },
+               line_floats(from.head_dim),
+               [=, &kernels, &layout](int task, float* line) {
+                 kernels.compact(from, to, layout.blocks()[task / from.heads], task % from.heads,
+                                 line);
                }});
 }
 

@@ -8,7 +8,8 @@
 namespace inlaid {
 
 // Geometry only: the caller supplies `data`, zeroed for a matrix.
-Matrix describe_matrix(const Kernels&, Precision, int outputs, int inputs, bool gated);
+Matrix describe_matrix(const Kernels&, Precision, int outputs, int inputs, bool gated,
+                       const Coding&);
 Cache describe_cache(const Kernels&, Precision, int pages, int heads, int head_dim);
 size_t words_in(const Kernels&, const Matrix&);
 size_t words_in(const Cache&);
@@ -33,12 +34,17 @@ void add_rowwise(Program&, int rows, size_t scratch_floats,
                  std::function<void(int row, float* scratch)> body);
 void add_pack(Program&, const Kernels&, const Matrix&, int first_row, int rows,
               Rows<const float> weights, const float* bias);
+void add_pack_codes(Program&, const Kernels&, const Matrix&, int first_row, int rows,
+                    Rows<const uint8_t> codes, Rows<const int16_t> numbers, const float* units,
+                    const float* bias);
 void add_norm(Program&, const Kernels&, int rows, int width, Rows<const float> x, const Norm&,
               Rows<float> out);
 void add_linear(Program&, const Kernels&, int rows, const Linear&);
 // `down` reads what `up` writes, and nobody else may: it is left untouched where that is faster.
 void add_mlp(Program&, const Kernels&, int rows, const Linear& up, const Linear& down);
 void add_cache_write(Program&, const Kernels&, int rows, const CacheWrite&, const Layout&);
+// `layout` has one row for each sequence.
+void add_compaction(Program&, const Kernels&, const Cache& from, const Cache& to, const Layout&);
 void add_attention(Program&, const Kernels&, int rows, const Attention&, Layout&);
 void add_convolution(Program&, const Kernels&, int rows, int pages, const Convolution&,
                      const Layout&);

@@ -27,6 +27,9 @@ inline Softmax& softmax_of(float* partial, int width) {
   return *reinterpret_cast<Softmax*>(partial + width);
 }
 
+// What takes the query's scores to powers of two.
+inline float& factor_of(float* partial, int width) { return partial[width + kPartialTail - 1]; }
+
 inline void merge(float* into, float* from, int width) {
   Softmax& ours = softmax_of(into, width);
   const Softmax theirs = softmax_of(from, width);
@@ -55,8 +58,16 @@ template <class Format, int Height>
       columns[c] = keys_at(cache, pages[key / kPageTokens], head) + key % kPageTokens;
     }
     Tile<Format, Height, kTileVectors> tile;
-    tile.accumulate(queries, columns, kPageTokens, cache.key_steps);
-    tile.write({scores + first - keys.begin, kKeyChunk});
+    const Rows<float> out{scores + first - keys.begin, kKeyChunk};
+    if constexpr (Format::kPerWord == 4) {
+      const int units = key_units_offset(cache);
+      tile.start([&](int c) { return load<Ints>(columns[c] + units + kPageTokens); });
+      tile.accumulate(queries, columns, kPageTokens, cache.key_steps);
+      tile.write(out, [&](int c) { return load(columns[c] + units); });
+    } else {
+      tile.accumulate(queries, columns, kPageTokens, cache.key_steps);
+      tile.write(out);
+    }
   }
 }
 
@@ -73,18 +84,31 @@ template <class Format, int Height, int Width>
     tile.accumulate({weights + (first - keys.begin) / Format::kPerWord, kKeyChunk}, columns,
                     cache.value_width, steps);
   }
-  tile.write({out.data + column, out.stride});
+  if constexpr (Format::kPerWord == 4) {
+    const Word* units = value_units_at(cache, pages[0], head) + column;
+    tile.write({out.data + column, out.stride}, [&](int c) { return load(units + c * kLanes); });
+  } else {
+    tile.write({out.data + column, out.stride});
+  }
 }
 
-// Turns `count` scores into weights, in place. `factor` takes a score to a power of two.
+// Scores are padded with kHidden to a multiple of this.
 template <class Format>
-INLAID_INLINE Softmax exponentiate(float* scores, int count, float factor) {
+constexpr int kScoreUnit = Format::kPerWord * kLanes > kPageTokens ? 2 * kPageTokens : kPageTokens;
+
+INLAID_INLINE float top_score(const float* scores, int count) {
   Floats even = splat(kHidden), odd = even;
   for (int i = 0; i < count; i += 2 * kLanes) {
     even = max(even, load(scores + i));
     odd = max(odd, load(scores + i + kLanes));
   }
-  const float top = max_of(max(even, odd)) * factor;
+  return max_of(max(even, odd));
+}
+
+// Turns `count` scores into weights, in place. `factor` takes a score to a power of two.
+template <class Format>
+INLAID_INLINE Softmax exponentiate(float* scores, int count, float factor) {
+  const float top = top_score(scores, count) * factor;
   const Floats shift = splat(top == kHidden ? 0 : -top);
   Floats sum{};
   for (int i = 0; i < count; i += Format::kPerWord * kLanes) {
@@ -96,6 +120,40 @@ INLAID_INLINE Softmax exponentiate(float* scores, int count, float factor) {
     store(scores + i / Format::kPerWord, Format::encode(weights));
   }
   return {top, sum_of(sum)};
+}
+
+// The chunk's best key gets the largest byte that the dot product takes.
+template <>
+INLAID_INLINE Softmax exponentiate<Int8>(float* scores, int count, float factor) {
+  constexpr float kBits = Int8::kInputOffset ? 7.99f : 6.99f, kExponent = 0x1p23f;
+  const float top = top_score(scores, count) * factor;
+  const Floats slope = splat(factor * kExponent), shift = splat((127 + kBits - top) * kExponent);
+  Ints sum{};
+  for (int i = 0; i < count; i += 4 * kLanes) {
+    Floats weights[4];
+    for (int j = 0; j < 4; ++j) {
+      const Floats biased = fma(load(scores + i + j * kLanes), slope, shift);
+      weights[j] = rough_exp2(biased, -Int8::kInputOffset);
+    }
+    const Words bytes = Int8::encode(weights) ^ Int8::kInputOffset * Int8::kOnes;
+    sum = Int8::dot(sum, bytes, splat(Int8::kOnes));
+    store(scores + i / 4, bytes);
+  }
+  return {top, sum_of(__builtin_convertvector(sum, Floats))};
+}
+
+// Returns what one unit of the words is worth.
+template <class Format>
+INLAID_INLINE float encode_query(const float* q, int size, Word* out) {
+  if constexpr (Format::kPerWord == 4) {
+    Floats peaks{};
+    for (int i = 0; i < size; i += kLanes) peaks = max(peaks, abs(load(q + i, size - i)));
+    const float peak = max_of(peaks) + 1e-20f;
+    encode_row<Int8>(q, size, out, 127 / peak, Int8::kInputOffset * Int8::kOnes);
+    return peak / 127;
+  }
+  encode_row<Format>(q, size, out);
+  return 1;
 }
 
 // Queries are numbered by token, then by head within the key head's group.
@@ -110,7 +168,9 @@ void attend_as(const Attention& op, const Block& block, int head, int first_chun
                            round_up(cache.key_steps, kLanes)};
   for (int i = 0; i < count; ++i) {
     const float* q = op.q[block.row + i / op.group] + (head * op.group + i % op.group) * dim;
-    encode_row<Format>(q, dim, queries[i]);
+    const float gain = op.gain.data ? *op.gain[block.row + i / op.group] : 1;
+    factor_of(state[i], width) =
+        encode_query<Format>(q, dim, queries[i]) * op.scale * gain * kLog2E;
     softmax_of(state[i], width) = {kHidden, 0};
   }
 
@@ -123,7 +183,7 @@ void attend_as(const Attention& op, const Block& block, int head, int first_chun
                     visible_keys(op, block, (first + height - 1) / op.group, chunk).end};
       if (keys.begin >= keys.end) continue;
       keys.begin -= keys.begin % kPageTokens;
-      const int padded = round_up(keys.end - keys.begin, kPageTokens);
+      const int padded = round_up(keys.end - keys.begin, kScoreUnit<Format>);
 
       with_constant<kTileRows>(height, [&](auto kHeight) {
         score_keys<Format, kHeight>(cache, block.pages, head, keys,
@@ -143,8 +203,8 @@ void attend_as(const Attention& op, const Block& block, int head, int first_chun
         }
         for (int i = 0; i < min(seen.begin - keys.begin, padded); ++i) row[i] = kHidden;
         for (int i = max(seen.end - keys.begin, 0); i < padded; ++i) row[i] = kHidden;
-        const float gain = op.gain.data ? *op.gain[block.row + token] : 1;
-        softmax_of(fresh[r], width) = exponentiate<Format>(row, padded, op.scale * gain * kLog2E);
+        softmax_of(fresh[r], width) =
+            exponentiate<Format>(row, padded, factor_of(state[first + r], width));
       }
       for (int done = 0, vectors = width / kLanes; done < vectors;) {
         const int span = ceil_div(vectors - done, ceil_div(vectors - done, kTileVectors));
@@ -164,7 +224,9 @@ void attend_as(const Attention& op, const Block& block, int head, int first_chun
 
 inline void attend(const Attention& op, const Block& block, int head, int first_chunk,
                    int end_chunk, float* partials, float* scratch) {
-  const auto body = op.cache.precision == Precision::bf16 ? attend_as<Bf16> : attend_as<Fp32>;
+  const auto body = op.cache.precision == Precision::int8   ? attend_as<Int8>
+                    : op.cache.precision == Precision::bf16 ? attend_as<Bf16>
+                                                            : attend_as<Fp32>;
   body(op, block, head, first_chunk, end_chunk, partials, scratch);
 }
 

@@ -13,6 +13,16 @@ inline Word* values_at(const Cache& cache, ptrdiff_t page, int head) {
   return keys_at(cache, page, head) + cache.key_steps * kPageTokens;
 }
 
+// From a key in int8 to its unit. Its offset lies kPageTokens further on.
+inline int key_units_offset(const Cache& cache) {
+  return cache.head_words - cache.value_width - 2 * kPageTokens;
+}
+
+// Only a sequence's first page has them.
+inline Word* value_units_at(const Cache& cache, ptrdiff_t page, int head) {
+  return keys_at(cache, page, head) + cache.head_words - cache.value_width;
+}
+
 // Normalises one head in place, then turns the pairs (i, i + head_dim / 2).
 inline void position_head(const CacheWrite& op, int row, const Norm& norm, float* x) {
   if (norm.weight) normalize(x, op.cache.head_dim, norm, x);

@@ -1,4 +1,5 @@
 // The three number formats. Each says how floats become words, and how words are multiplied:
+// `encode` joins neighbouring lanes, `stack` the same lane of neighbouring vectors, and
 // `dot` adds to each lane of `sum` the dot product of one word of inputs and one word of weights.
 #pragma once
 
@@ -11,6 +12,7 @@ struct Fp32 {
   static constexpr int kPerWord = 1;
 
   INLAID_INLINE static Words encode(const Floats* x) { return Words(x[0]); }
+  INLAID_INLINE static Words stack(const Floats* x) { return Words(x[0]); }
   INLAID_INLINE static Sum dot(Sum sum, Words inputs, Words weights) {
     return fma(Floats(inputs), Floats(weights), sum);
   }
@@ -34,12 +36,20 @@ struct Bf16 {
 #endif
   }
 
+  INLAID_INLINE static Words stack(const Floats* x) {
+    return round(x[0]) >> 16 | (round(x[1]) & kUpper);
+  }
+
+  INLAID_INLINE static Floats half(Words x, bool upper) {
+    return Floats(upper ? x & kUpper : x << 16);
+  }
+
   INLAID_INLINE static Sum dot(Sum sum, Words inputs, Words weights) {
 #if defined(__AVX512BF16__)
     return _mm512_dpbf16_ps(sum, __m512bh(inputs), __m512bh(weights));
 #else
-    sum = fma(Floats(inputs & kUpper), Floats(weights & kUpper), sum);
-    return fma(Floats(inputs << 16), Floats(weights << 16), sum);
+    sum = fma(half(inputs, true), half(weights, true), sum);
+    return fma(half(inputs, false), half(weights, false), sum);
 #endif
   }
 };
@@ -47,6 +57,7 @@ struct Bf16 {
 struct Int8 {
   using Sum = Ints;
   static constexpr int kPerWord = 4;
+  static constexpr Word kOnes = 0x01010101u;
 
   // VNNI wants unsigned inputs, so they are stored plus 128; `Matrix::kOffset` takes that out.
 #if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
@@ -56,6 +67,12 @@ struct Int8 {
 #endif
 
   INLAID_INLINE static Words encode(const Floats* x) { return to_bytes(x[0], x[1], x[2], x[3]); }
+
+  INLAID_INLINE static Words stack(const Floats* x) {
+    Words word{};
+    for (int j = 0; j < kPerWord; ++j) word |= (Words(nearest_ints(x[j])) & 0xFFu) << 8 * j;
+    return word;
+  }
 
   INLAID_INLINE static Sum dot(Sum sum, Words inputs, Words weights) {
 #if defined(__AVX512VNNI__)

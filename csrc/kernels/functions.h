@@ -1,4 +1,4 @@
-// Elementwise functions, accurate to a few units in fp32's last place.
+// Elementwise functions, accurate to a few units in fp32's last place unless they say otherwise.
 #pragma once
 
 #include "kernels/simd.h"
@@ -21,6 +21,15 @@ INLAID_INLINE Floats exp2(Floats x) {
   p = fma(p, f, splat(6.93147004e-1f));
   p = fma(p, f, splat(1.0f));
   return p * Floats(Words(rounded) << 23);
+}
+
+// 2^x + addend, with the power right to 0.4%, given (x + 127) * 2^23. That integer, read as a
+// float, is the chord between two powers of two, and a parabola bends it.
+INLAID_INLINE Floats rough_exp2(Floats biased, float addend) {
+  const Words chord = Words(nearest_ints(max(Floats{}, biased)));
+  const Floats m = Floats((chord & 0x007FFFFFu) | 0x3F800000u);
+  const Floats bend = fma(fma(m, splat(0.233710f), splat(-0.694244f)), m, splat(1.457093f));
+  return fma(Floats(chord), bend, splat(addend));
 }
 
 // x * sigmoid(y), given -y * log2(e).

@@ -1,5 +1,6 @@
 // Compiled once for each instruction set, with INLAID_ISA naming the namespace.
 #include "kernels/attention.h"
+#include "kernels/compaction.h"
 #include "kernels/convolution.h"
 #include "kernels/linear.h"
 
@@ -10,10 +11,12 @@ extern const Kernels kernels = {
     .panel_width = kPanelWidth,
     .tile_rows = kTileRows,
     .pack = pack,
+    .pack_codes = pack_codes,
     .normalize = normalize,
     .prepare = prepare,
     .multiply = multiply,
     .write_cache = write_cache,
+    .compact = compact,
     .attend = attend,
     .conclude = conclude,
     .convolve = convolve,

@@ -1,6 +1,7 @@
 // Linear layers: packing the weights, preparing the inputs, and the product with its epilogue.
 #pragma once
 
+#include "kernels/four_bits.h"
 #include "kernels/functions.h"
 #include "kernels/rows.h"
 #include "kernels/tile.h"
@@ -8,34 +9,57 @@
 namespace inlaid::INLAID_ISA {
 
 inline Word* panel_at(const Matrix& matrix, ptrdiff_t panel) {
-  return matrix.data + panel * (matrix.steps + Matrix::kTrailerRows) * kPanelWidth;
+  return matrix.data + panel * (matrix.depth + Matrix::kTrailerRows) * kPanelWidth;
+}
+
+inline Rows<const Word> trailer_at(const Matrix& matrix, ptrdiff_t panel) {
+  return {panel_at(matrix, panel) + matrix.depth * kPanelWidth, kPanelWidth};
 }
 
 inline int outputs_per_panel(const Matrix& matrix) {
   return matrix.gated ? kPanelWidth / 2 : kPanelWidth;
 }
 
-// In a gated matrix, the rows from `outputs` on are the up projection.
+// Where a row of the weights goes. In a gated matrix, those from `outputs` on are the up
+// projection.
+inline Rows<Word> column_of(const Matrix& matrix, int row) {
+  const int width = outputs_per_panel(matrix), output = row % matrix.outputs;
+  return {panel_at(matrix, output / width) + row / matrix.outputs * width + output % width,
+          kPanelWidth};
+}
+
+inline void write_trailer(const Matrix& matrix, int row, float scale, int32_t offset, float bias) {
+  const Rows<Word> trailer = column_of(matrix, row).from(matrix.depth);
+  *trailer[Matrix::kScale] = __builtin_bit_cast(Word, scale);
+  *trailer[Matrix::kOffset] = __builtin_bit_cast(Word, offset);
+  *trailer[Matrix::kBias] = __builtin_bit_cast(Word, bias);
+}
+
 inline void pack(const Matrix& matrix, int row, const float* weights, float bias, float* line) {
+  const Rows<Word> column = column_of(matrix, row);
   Word* words = reinterpret_cast<Word*>(line);
-  const float scale = to_words(matrix, weights, 0, words, line);
+  float scale;
+  if (matrix.precision == Precision::int4) {
+    const int width = 4 * matrix.steps;
+    rotate(weights, matrix.inputs, line);
+    scale = fit_int4(line, width, column, line + width) / kRotationGain;
+    encode_row<Int8>(line, width, words);
+  } else {
+    scale = to_words(matrix, weights, 0, words, line);
+    for (int step = 0; step < matrix.steps; ++step) *column[step] = words[step];
+  }
   Ints total{};
-  if (matrix.precision == Precision::int8) {
-    for (int step = 0; step < matrix.steps; step += kLanes) {
-      total = Int8::dot(total, splat(Word{0x01010101}), load<Words>(words + step));
-    }
+  for (int step = 0; is_integer(matrix.precision) && step < matrix.steps; step += kLanes) {
+    total = Int8::dot(total, splat(Int8::kOnes), load<Words>(words + step));
   }
   int32_t offset = 0;
   for (int lane = 0; lane < kLanes; ++lane) offset += total[lane] * Int8::kInputOffset;
+  write_trailer(matrix, row, scale, offset, bias);
+}
 
-  const int width = outputs_per_panel(matrix), output = row % matrix.outputs;
-  const Rows<Word> column{
-      panel_at(matrix, output / width) + row / matrix.outputs * width + output % width,
-      kPanelWidth};
-  for (int step = 0; step < matrix.steps; ++step) *column[step] = words[step];
-  *column[matrix.steps + Matrix::kScale] = __builtin_bit_cast(Word, scale);
-  *column[matrix.steps + Matrix::kOffset] = __builtin_bit_cast(Word, offset);
-  *column[matrix.steps + Matrix::kBias] = __builtin_bit_cast(Word, bias);
+inline void pack_codes(const Matrix& matrix, int row, const CodedRow& weights, float bias) {
+  write_codes(matrix, weights, column_of(matrix, row));
+  write_trailer(matrix, row, weights.unit, 0, bias);
 }
 
 inline void prepare(const Matrix& matrix, Rows<const float> x, int rows, const Norm& norm,
@@ -61,17 +85,22 @@ template <class Format, int Height, int Lines>
 template <Activation A>
 void finish(const Matrix& matrix, int panel, const float* sums, const float* scales, int first_row,
             int rows, const Epilogue& epilogue) {
-  const Rows<const Word> trailer{panel_at(matrix, panel) + matrix.steps * kPanelWidth, kPanelWidth};
-  const bool quantized = matrix.precision == Precision::int8, gated = matrix.gated;
+  const Rows<const Word> trailer = trailer_at(matrix, panel);
+  const bool quantized = is_integer(matrix.precision), gated = matrix.gated;
   const int width = outputs_per_panel(matrix), first = panel * width;
   const int count = min(width, matrix.outputs - first);
   const Rows<const float> residual = epilogue.residual.from(first_row);
+  const Rows<const float> addend = epilogue.addend.from(first_row);
+  const Rows<const float> factor = epilogue.factor.from(first_row);
   const Rows<float> out = epilogue.out.from(first_row);
 
   for (int r = 0; r < rows; ++r, sums += kPanelWidth) {
     const float scale = scales[first_row + r];
-    const auto product = [&](int column) {
-      const Floats bias = load(trailer[Matrix::kBias] + column);
+    const auto product = [&](int c, int half) {
+      const int column = half * width + c;
+      Floats bias = load(trailer[Matrix::kBias] + column);
+      if (addend.data) [[unlikely]]
+        bias += load(addend[r] + half * matrix.outputs + first + c, count - c);
       if (!quantized) return load(sums + column) + bias;
       const Words exact =
           load<Words>(sums + column) - load<Words>(trailer[Matrix::kOffset] + column);
@@ -79,12 +108,25 @@ void finish(const Matrix& matrix, int panel, const float* sums, const float* sca
                  load(trailer[Matrix::kScale] + column) * scale, bias);
     };
     for (int c = 0; c < count; c += kLanes) {
-      Floats y = activate<A>(product(c));
-      if (gated) y *= product(width + c);
+      Floats y = activate<A>(product(c, 0));
+      if (gated) y *= product(c, 1);
+      if (factor.data) [[unlikely]]
+        y *= load(factor[r] + first + c, count - c);
       if (residual.data) y += load(residual[r] + first + c, count - c);
       store(out[r] + first + c, y, count - c);
     }
   }
+}
+
+template <class Format>
+const Word* expanded_panel(const Matrix& matrix, int panel, Word* out) {
+  if constexpr (Format::kPerWord == 4) {
+    expand_int4(matrix, panel_at(matrix, panel), out);
+  } else {
+    expand_codes<Format>(matrix, panel_at(matrix, panel), trailer_at(matrix, panel)[Matrix::kScale],
+                         out, reinterpret_cast<float*>(out + matrix.steps * kPanelWidth));
+  }
+  return out;
 }
 
 template <class Format>
@@ -94,19 +136,19 @@ void multiply_as(const Matrix& matrix, const Operand& x, int rows, int first_pan
       finish<Activation::none>, finish<Activation::silu>, finish<Activation::gelu>,
       finish<Activation::gelu_tanh>, finish<Activation::quick_gelu>};
   constexpr int kLinesPerStep = kPanelWidth / 16;
-  constexpr int kStreamAhead = 1024;  // Words.
 
   const int tiles = ceil_div(rows, kTileRows), steps = matrix.steps;
   alignas(64) float sums[kTileRows * kPanelWidth];
   for (int p = first_panel; p < end_panel; ++p) {
-    const Word* panel = panel_at(matrix, p);
+    const bool expands = matrix.in_four_bits();
+    const Word* panel =
+        expands ? expanded_panel<Format>(matrix, p, x.expanded) : panel_at(matrix, p);
     for (int t = 0, row = 0; t < tiles; ++t) {
       const int height = ceil_div(rows - row, tiles - t);
       const Rows<const Word> inputs{x.words[row], x.words.stride};
       with_constant<kTileRows>(height, [&](auto kHeight) {
-        // A lone tile streams its panel. Several share the fetching of the next, while they
-        // compute.
-        if (tiles == 1) {
+        // A lone tile streams its panel. Several share the fetching of the next.
+        if (tiles == 1 && !expands) {
           multiply_tile<Format, kHeight, kLinesPerStep>(inputs, panel, steps, panel + kStreamAhead,
                                                         sums);
         } else {
@@ -122,7 +164,7 @@ void multiply_as(const Matrix& matrix, const Operand& x, int rows, int first_pan
 
 inline void multiply(const Matrix& matrix, const Operand& x, int rows, int first_panel,
                      int end_panel, const Epilogue& epilogue) {
-  const auto body = matrix.precision == Precision::int8   ? multiply_as<Int8>
+  const auto body = is_integer(matrix.precision)          ? multiply_as<Int8>
                     : matrix.precision == Precision::bf16 ? multiply_as<Bf16>
                                                           : multiply_as<Fp32>;
   body(matrix, x, rows, first_panel, end_panel, epilogue);

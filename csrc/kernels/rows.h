@@ -37,6 +37,9 @@ INLAID_INLINE Floats mix_lanes(Floats v) {
   }
 }
 
+constexpr int kRotationGain = 8;  // Dividing by it makes the rotation orthonormal.
+static_assert(kRotationGain * kRotationGain == kRotationBlock);
+
 // Multiplies each block of x by the Hadamard matrix, unnormalised, which spreads an outlier over
 // the whole block. Returns the largest magnitude. `out` is padded to whole blocks, and may be `x`.
 inline float rotate(const float* x, int width, float* out) {
@@ -73,11 +76,10 @@ inline float rotate(const float* x, int width, float* out) {
 // worth. `offset` is added to each int8. Both `x` and `out` may be `line`.
 inline float to_words(const Matrix& matrix, const float* x, int offset, Word* out, float* line) {
   const int width = matrix.inputs;
-  if (matrix.precision == Precision::int8) {
-    static_assert(kRotationBlock == 8 * 8);  // Dividing by 8 makes the rotation orthonormal.
+  if (is_integer(matrix.precision)) {
     const float peak = rotate(x, width, line) + 1e-30f;  // Never zero, and NaN stays NaN.
-    encode_row<Int8>(line, matrix.steps * 4, out, 127 / peak, offset * 0x01010101u);
-    return peak / (127 * 8);
+    encode_row<Int8>(line, matrix.steps * 4, out, 127 / peak, offset * Int8::kOnes);
+    return peak / (127 * kRotationGain);
   }
   if (matrix.precision == Precision::bf16) {
     encode_row<Bf16>(x, width, out);

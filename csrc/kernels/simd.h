@@ -30,7 +30,8 @@ constexpr int kLanes = 8, kTileRows = 4, kTileVectors = 2;
 constexpr int kLanes = 4, kTileRows = 5, kTileVectors = 4;
 #endif
 constexpr int kPanelWidth = kLanes * kTileVectors;
-static_assert(kTileRows <= kMaxTileRows);
+static_assert(kTileRows <= kMaxTileRows && kPanelWidth <= kMaxPanelWidth);
+constexpr int kStreamAhead = 1024;  // Words by which prefetching leads a stream of weights.
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
@@ -76,8 +77,11 @@ INLAID_INLINE Ints lane_numbers() {
 
 // Besides the obvious:
 //   exchange<D>    swaps each lane with the one whose number differs in bit D;
-//   to_bytes       rounds four vectors, all within ±127, to the nearest int8, in order;
-//   upper_halves   joins the upper 16 bits of each lane of two vectors, in order.
+//   to_bytes       rounds four vectors to the nearest int8, saturating, in order;
+//   upper_halves   joins the upper 16 bits of each lane of two vectors, in order;
+//   lookup         reads a table of 16 floats by the low 4 bits of each lane;
+//   lookup_bytes   reads a table of 16 bytes by each byte;
+//   scale_bytes    gives each int8 times its lane's scale / 128, rounding halves up.
 #if defined(__AVX512F__)
 
 INLAID_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
@@ -101,6 +105,24 @@ INLAID_INLINE Words to_bytes(Floats a, Floats b, Floats c, Floats d) {
 INLAID_INLINE Words upper_halves(Words a, Words b) {
   const auto halves = _mm512_packus_epi32(__m512i(a >> 16), __m512i(b >> 16));
   return Words(_mm512_permutexvar_epi64(__m512i{0, 2, 4, 6, 1, 3, 5, 7}, halves));
+}
+
+INLAID_INLINE Ints nearest_ints(Floats x) { return Ints(_mm512_cvtps_epi32(x)); }
+
+INLAID_INLINE Floats lookup(const float* table, Words index) {
+  return _mm512_permutexvar_ps(__m512i(index), load(table));
+}
+
+INLAID_INLINE Words lookup_bytes(const int8_t* table, Words index) {
+  return Words(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), __m512i(index)));
+}
+
+INLAID_INLINE Words scale_bytes(Words bytes, Ints scales) {
+  const auto x = __m512i(bytes), pairs = __m512i((Words(scales) & 0xFFFFu) | Words(scales) << 16);
+  return Words(_mm512_packs_epi16(
+      _mm512_mulhrs_epi16(_mm512_unpacklo_epi8(__m512i{}, x), _mm512_unpacklo_epi32(pairs, pairs)),
+      _mm512_mulhrs_epi16(_mm512_unpackhi_epi8(__m512i{}, x),
+                          _mm512_unpackhi_epi32(pairs, pairs))));
 }
 
 #elif defined(__AVX2__)
@@ -127,6 +149,27 @@ INLAID_INLINE Words upper_halves(Words a, Words b) {
   return Words(_mm256_permute4x64_epi64(halves, 0xD8));
 }
 
+INLAID_INLINE Ints nearest_ints(Floats x) { return Ints(_mm256_cvtps_epi32(x)); }
+
+INLAID_INLINE Floats lookup(const float* table, Words index) {
+  return _mm256_blendv_ps(_mm256_permutevar8x32_ps(load(table), __m256i(index)),
+                          _mm256_permutevar8x32_ps(load(table + 8), __m256i(index)),
+                          Floats(index << 28));
+}
+
+INLAID_INLINE Words lookup_bytes(const int8_t* table, Words index) {
+  const auto both = _mm256_broadcastsi128_si256(load<__m128i>(table));
+  return Words(_mm256_shuffle_epi8(both, __m256i(index)));
+}
+
+INLAID_INLINE Words scale_bytes(Words bytes, Ints scales) {
+  const auto x = __m256i(bytes), pairs = __m256i((Words(scales) & 0xFFFFu) | Words(scales) << 16);
+  return Words(_mm256_packs_epi16(
+      _mm256_mulhrs_epi16(_mm256_unpacklo_epi8(__m256i{}, x), _mm256_unpacklo_epi32(pairs, pairs)),
+      _mm256_mulhrs_epi16(_mm256_unpackhi_epi8(__m256i{}, x),
+                          _mm256_unpackhi_epi32(pairs, pairs))));
+}
+
 #else
 
 INLAID_INLINE Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
@@ -147,6 +190,23 @@ INLAID_INLINE Words to_bytes(Floats a, Floats b, Floats c, Floats d) {
 
 INLAID_INLINE Words upper_halves(Words a, Words b) {
   return Words(vuzp2q_u16(uint16x8_t(a), uint16x8_t(b)));
+}
+
+INLAID_INLINE Ints nearest_ints(Floats x) { return vcvtnq_s32_f32(x); }
+
+INLAID_INLINE Floats lookup(const float* table, Words index) {
+  const auto bytes = uint8x16_t((index & 15u) * 0x04040404u + 0x03020100u);
+  return Floats(vqtbl4q_u8(load<uint8x16x4_t>(table), bytes));
+}
+
+INLAID_INLINE Words lookup_bytes(const int8_t* table, Words index) {
+  return Words(vqtbl1q_s8(vld1q_s8(table), uint8x16_t(index)));
+}
+
+INLAID_INLINE Words scale_bytes(Words bytes, Ints scales) {
+  const auto x = int8x16_t(bytes), y = int8x16_t((Words(scales) & 0xFFu) * 0x01010101u);
+  const auto low = vrshrn_n_s16(vmull_s8(vget_low_s8(x), vget_low_s8(y)), 7);
+  return Words(vrshrn_high_n_s16(low, vmull_high_s8(x, y), 7));
 }
 
 #endif

@@ -11,6 +11,15 @@ template <class Format, int Height, int Width>
 struct Tile {
   typename Format::Sum sums[Height][Width] = {};
 
+  template <class Column>
+  INLAID_INLINE void start(const Column& offsets) {
+#pragma GCC unroll 8
+    for (int r = 0; r < Height; ++r) {
+#pragma GCC unroll 4
+      for (int c = 0; c < Width; ++c) sums[r][c] = offsets(c);
+    }
+  }
+
   // inputs: [Height][steps] words. Column c of the weights starts at columns[c] and advances by
   // `stride` words a step. Each step also prefetches `Lines` cache lines, walking on from `ahead`.
   template <int Lines = 0>
@@ -37,6 +46,19 @@ struct Tile {
     for (int r = 0; r < Height; ++r) {
 #pragma GCC unroll 4
       for (int c = 0; c < Width; ++c) store(out[r] + c * kLanes, sums[r][c]);
+    }
+  }
+
+  // Integer sums as floats, each times its column's unit.
+  template <class Column>
+  INLAID_INLINE void write(Rows<float> out, const Column& units) const {
+#pragma GCC unroll 4
+    for (int c = 0; c < Width; ++c) {
+      const Floats unit = units(c);
+#pragma GCC unroll 8
+      for (int r = 0; r < Height; ++r) {
+        store(out[r] + c * kLanes, __builtin_convertvector(sums[r][c], Floats) * unit);
+      }
     }
   }
 };

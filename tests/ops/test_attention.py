@@ -69,6 +69,30 @@ def test_norms_and_rotary_equal_their_twin(native, twin, precision, size):
     assert error(ours, theirs) < TOLERANCE[precision]
 
 
+@pytest.mark.parametrize(("number", "size", "group"), [(3, 64, 1), (2, 72, 1), (1, 9, 2)])
+def test_a_compacted_cache_is_close_to_its_twin_on_dirty_pages(native, twin, number, size, group):
+    heads, lengths = Heads(number, size, "bf16"), [1, 33, 531]
+    pages = scattered_pages(lengths)
+    q, k, v = random_qkv(sum(lengths), heads, group)
+    # An offset that the keys share, and channels of very different sizes, must cost nothing.
+    k, sizes = (k + 10 * torch.randn(number * size)).bfloat16().float(), torch.logspace(-3, 3, size)
+    q, v = q.bfloat16().float(), v * sizes.repeat(number)
+
+    def run(ops):
+        cache, layout = ops.new_cache(heads, 20), layout_of(ops, lengths, lengths, pages)
+        dirt = torch.full((640, number * size), torch.nan)
+        ops.write_cache(None, dirt, dirt, cache, layout_of(ops, [640], [640], [range(20)]))
+        ops.write_cache(None, k, v, cache, layout)
+        cache = ops.compact(cache, layout_of(ops, [1, 1, 1], lengths, pages))
+        mixed = ops.attend(q, cache, layout, scale=size**-0.5, causal=False)
+        return mixed / sizes.repeat(number * group)
+
+    # Queries, keys, weights and values are each rounded by up to 1% of their typical size.
+    ours, theirs = run(native), run(twin)
+    for rows in (slice(1), slice(1, 34), slice(34, None)):
+        assert error(ours[rows], theirs[rows]) < 0.025
+
+
 def test_cross_attention_takes_more_queries_than_keys(native, twin):
     heads = Heads(2, 24, "fp32")
     q, k, v = random_qkv(100, heads, 1)

@@ -4,7 +4,14 @@ import pytest
 import torch
 
 from inlaid.ops import Experts, Matrix
-from tests.ops.helpers import TOLERANCE, error, layout_of, random_norm, scattered_pages
+from tests.ops.helpers import (
+    TOLERANCE,
+    error,
+    layout_of,
+    random_norm,
+    scattered_pages,
+    without_near_ties,
+)
 
 WIDTH, HIDDEN, COUNT = 75, 41, 9
 RULES = {
@@ -16,6 +23,7 @@ RULES = {
 
 def experts_for(backends, precision, rule):
     ups, downs = torch.randn(COUNT, 2 * HIDDEN, WIDTH) / 8, torch.randn(COUNT, WIDTH, HIDDEN) / 6
+    ups, downs = (without_near_ties(weights, precision) for weights in (ups, downs))
     return [
         Experts(
             up=[ops.pack(Matrix(HIDDEN, WIDTH, precision, gated=True), [w]) for w in ups],

@@ -1,15 +1,16 @@
 import pytest
 import torch
 
-from inlaid.ops import Matrix, instruction_sets
+from inlaid.ops import Codes, Matrix, instruction_sets
 from inlaid.ops.portable import ACTIVATIONS
-from tests.ops.helpers import TOLERANCE, error, random_norm
+from tests.ops.helpers import TOLERANCE, error, random_norm, without_near_ties
 
 PRECISIONS = list(TOLERANCE)
 
 
 def pack_for(backends, outputs, inputs, precision, gated=False):
     weight = torch.randn(outputs * (1 + gated), inputs) / inputs**0.5
+    weight = without_near_ties(weight, precision)
     bias = torch.randn(len(weight))
     shape = Matrix(outputs, inputs, precision, gated)
     return [ops.pack(shape, weight.split(37), bias) for ops in backends]
@@ -40,6 +41,8 @@ def test_fused_linear_equals_its_twin(native, twin, precision, gated, activation
         "norm": random_norm(90, centered=gated),
         "activation": activation,
         "residual": torch.randn(13, 101),
+        "addend": torch.randn(13, 101 * (1 + gated)),
+        "factor": torch.randn(13, 101),
     }
     expected = twin.linear(x, theirs, **fused)
     assert error(native.linear(x, ours, **fused), expected) < TOLERANCE[precision]
@@ -96,6 +99,43 @@ def test_int8_sums_never_saturate(native):
     spikes[0, ::64], spikes[1, ::64] = 1, -1
     ours = native.linear(spikes, native.pack(Matrix(2, 4096, "int8"), [spikes]))
     torch.testing.assert_close(ours, spikes @ spikes.T)
+
+
+def test_int4_is_far_closer_than_plain_rounding(native):
+    weight = torch.randn(64, 1024)
+    weight[0] = 0
+    groups = weight.unflatten(1, (-1, 32))
+    scales = groups.abs().amax(2, keepdim=True) / 7 + 1e-30  # Also 4.5 bits, with 16 for a scale.
+    plain = ((groups / scales).round() * scales).flatten(1)
+    ours = native.linear(torch.eye(1024), native.pack(Matrix(64, 1024, "int4"), [weight])).T
+    assert not ours[0].any()
+    assert error(ours, weight) < 0.7 * error(plain, weight)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize(
+    ("rows", "outputs", "inputs", "groups", "has_zeros"),
+    [(1, 70, 256, 16, False), (9, 33, 131, 3, True), (200, 65, 75, 1, False)],
+)
+def test_codes_give_the_product_of_their_values(
+    native, twin, precision, rows, outputs, inputs, groups, has_zeros
+):
+    codes = torch.randint(16, (2 * outputs, inputs), dtype=torch.uint8)
+    levels, group_of = torch.randn(16), torch.randint(groups, (inputs,), dtype=torch.int32)
+    scales = torch.randint(-(2**15) + 1, 2**15, (2 * outputs, groups)) / 2**20
+    scales[:, 0] = (2**15 - 1) / 2**20  # So that the kernels' 16 bits hold them all.
+    zeros = torch.randint(17, scales.shape) * has_zeros
+    values = (levels[codes.long()] - zeros[:, group_of]) * scales[:, group_of]
+    blocks = [
+        Codes(codes[part], levels, group_of, scales[part], zeros[part] if has_zeros else None)
+        for part in (slice(37), slice(37, None))
+    ]
+    shape = Matrix(outputs, inputs, precision, gated=True)
+    x, bias = torch.randn(rows, inputs), torch.randn(2 * outputs)
+    for ops in (native, twin):
+        expected = ops.linear(x, ops.pack(shape, [values], bias))
+        ours = ops.linear(x, ops.pack_codes(shape, blocks, bias))
+        assert error(ours, expected) < TOLERANCE[precision]
 
 
 def test_a_wrong_shape_is_refused(native):

@@ -67,12 +67,13 @@ class EncoderStack:
         self.heads = Heads(
             config.heads, config.width // config.heads, unquantized(weights.precision)
         )
+        self.compacts = weights.precision != self.heads.precision
         self.blocks = [EncoderBlock(weights.at(str(i)), config) for i in range(config.layers)]
 
     def working_bytes(self, rows: int) -> int:
         width, hidden = self.config.width, self.config.mlp_width
         activations = 8 * rows * width + 2 * min(rows, SLICE_ROWS) * hidden
-        return 4 * activations + pages_for(rows) * self.heads.page_bytes
+        return 4 * activations + (1 + self.compacts) * pages_for(rows) * self.heads.page_bytes
 
     def __call__(
         self,
@@ -86,8 +87,10 @@ class EncoderStack:
         `after_block` is shown each block's number and output, as slices of rows.
         """
         ops, activation = self.ops, self.config.activation
-        cache = ops.new_cache(self.heads, sum(map(pages_for, lengths)))
-        slices = list(_slices(ops, lengths))
+        pages = [list(range(a, b)) for a, b in pairwise([0, *accumulate(map(pages_for, lengths))])]
+        cache, whole = ops.new_cache(self.heads, sum(map(len, pages))), ops.new_layout()
+        whole.assign([1] * len(lengths), lengths, pages)
+        slices = list(_slices(ops, lengths, pages))
         parts = [x[piece.rows] for piece in slices]
         for number, block in enumerate(self.blocks):
             queries = []
@@ -97,15 +100,17 @@ class EncoderStack:
                 ops.write_cache(q, k, v, cache, writing, rotation=turn)
                 queries.append(q)
                 yield
+            keys = ops.compact(cache, whole) if self.compacts else cache
             for index, (q, piece) in enumerate(zip(queries, slices, strict=True)):
                 mixed = ops.attend(
-                    q, cache, piece.reading, scale=self.heads.size**-0.5, causal=False
+                    q, keys, piece.reading, scale=self.heads.size**-0.5, causal=False
                 )
                 x = ops.linear(mixed, block.out, residual=parts[index])
                 parts[index] = ops.mlp(
                     x, block.up, block.down, norm=block.mlp_norm, activation=activation, residual=x
                 )
                 yield
+            del keys
             if after_block:
                 after_block(number, parts)
         return parts[0] if len(parts) == 1 else torch.cat(parts)
@@ -117,11 +122,10 @@ class Slice(NamedTuple):
     reading: Layout
 
 
-def _slices(ops: Ops, lengths: Sequence[int]) -> Iterator[Slice]:
+def _slices(ops: Ops, lengths: Sequence[int], pages: Sequence[list[int]]) -> Iterator[Slice]:
     """A layer over a large canvas takes seconds, so it is done some rows at a time."""
     size = max(MIN_SLICE_ROWS, min(SLICE_ROWS, SLICE_SCORES // max(lengths)))
     starts = [0, *accumulate(lengths)]
-    pages = [list(range(a, b)) for a, b in pairwise([0, *accumulate(map(pages_for, lengths))])]
     for first in range(0, starts[-1], size):
         end = min(first + size, starts[-1])
         own = range(bisect_right(starts, first) - 1, bisect_left(starts, end))

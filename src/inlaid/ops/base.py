@@ -11,16 +11,16 @@ from typing import Any, Literal, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-Precision = Literal["int8", "bf16", "fp32"]
+Precision = Literal["int4", "int8", "bf16", "fp32"]
 Activation = Literal["none", "silu", "gelu", "gelu_tanh", "quick_gelu"]
 
-BYTES: dict[Precision, int] = {"int8": 1, "bf16": 2, "fp32": 4}
+BYTES: dict[Precision, float] = {"int4": 4.5 / 8, "int8": 1, "bf16": 2, "fp32": 4}
 PAGE_TOKENS = 32
 
 
 def unquantized(precision: Precision) -> Precision:
     """The precision of what stays in floating point within a part: attention, embeddings."""
-    return "bf16" if precision == "int8" else precision
+    return "fp32" if precision == "fp32" else "bf16"
 
 
 def float_type(precision: Precision) -> torch.dtype:
@@ -50,6 +50,26 @@ class Matrix:
     precision: Precision
     gated: bool = False
     packed: Any = None  # The back end's own.
+
+
+@dataclass(frozen=True, eq=False)
+class Codes:
+    """Rows of weights in 4 bits, as a checkpoint publishes them."""
+
+    codes: Tensor  # uint8 [rows, inputs], from 0 to 15.
+    levels: Tensor  # float32 [16]
+    group_of: Tensor  # int32 [inputs]
+    scales: Tensor  # float32 [rows, groups]
+    zeros: Tensor | None = None  # [rows, groups], whole numbers.
+
+    def __len__(self) -> int:
+        return len(self.codes)
+
+    def decoded(self) -> Tensor:
+        levels = self.levels[self.codes.int()]
+        if self.zeros is not None:
+            levels -= self.zeros[:, self.group_of]
+        return levels * self.scales[:, self.group_of]
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,7 +105,7 @@ class Heads(NamedTuple):
 
     @property
     def page_bytes(self) -> int:
-        return 2 * PAGE_TOKENS * self.number * self.size * BYTES[self.precision]
+        return int(2 * PAGE_TOKENS * self.number * self.size * BYTES[self.precision])
 
 
 @dataclass(frozen=True, eq=False)
@@ -122,6 +142,15 @@ class Ops(ABC):
         """Fill `shape` with weights, which arrive as consecutive blocks of rows."""
 
     @abstractmethod
+    def pack_codes(
+        self, shape: Matrix, blocks: Iterable[Codes], bias: Tensor | None = None
+    ) -> Matrix:
+        """Likewise, but they stay in 4 bits until they are multiplied, in bf16 or fp32.
+
+        All blocks have the same levels and groups.
+        """
+
+    @abstractmethod
     def norm(self, x: Tensor, norm: Norm) -> Tensor: ...
 
     @abstractmethod
@@ -133,8 +162,13 @@ class Ops(ABC):
         norm: Norm | None = None,
         activation: Activation = "none",
         residual: Tensor | None = None,
+        addend: Tensor | None = None,
+        factor: Tensor | None = None,
     ) -> Tensor:
-        """`residual + activation(matrix @ norm(x))`. A gated matrix gives `act(gate) * up`."""
+        """`residual + factor * activation(matrix @ norm(x) + addend)`.
+
+        A gated matrix gives `activation(gate) * up`; its addend holds gates, then ups.
+        """
 
     def mlp(
         self,
@@ -198,6 +232,13 @@ class Ops(ABC):
         k_norm: Norm | None = None,
     ) -> None:
         """Normalise and rotate each head of `q` (in place) and of `k`, and store `k` and `v`."""
+
+    def compact(self, cache: Cache, layout: Layout) -> Cache:
+        """A bf16 cache that is complete, perhaps rounded to int8 for attention that is not causal.
+
+        `layout` has one row for each sequence.
+        """
+        return cache
 
     @abstractmethod
     def attend(

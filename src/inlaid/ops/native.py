@@ -14,6 +14,7 @@ from inlaid.ops.base import (
     PAGE_TOKENS,
     Activation,
     Cache,
+    Codes,
     Experts,
     Heads,
     Layout,
@@ -25,6 +26,8 @@ from inlaid.ops.base import (
 from inlaid.ops.buffers import Arena, Pool
 
 assert _native.PAGE_TOKENS == PAGE_TOKENS
+
+INT16_MAX = 2**15 - 1
 
 # Those that this CPU runs, fastest first.
 INSTRUCTION_SETS: dict[str, Any] = {isa.name: isa for isa in _native.instruction_sets()}
@@ -43,13 +46,25 @@ class NativeOps(Ops):
         self._pool = Pool()
 
     def pack(self, shape: Matrix, blocks: Iterable[Tensor], bias: Tensor | None = None) -> Matrix:
-        precision = _native.Precision[shape.precision]
-        packed = _native.Matrix(self._isa, precision, shape.outputs, shape.inputs, shape.gated)
-        packed.attach(self._arena.take(packed.words))
-        row = 0
+        packed, row = self._new_matrix(shape, None), 0
         for block in blocks:
             biases = None if bias is None else bias[row : row + len(block)].float()
             self._call("pack", packed, row, block.float().contiguous(), biases)
+            row += len(block)
+        return replace(shape, packed=packed)
+
+    def pack_codes(
+        self, shape: Matrix, blocks: Iterable[Codes], bias: Tensor | None = None
+    ) -> Matrix:
+        packed, row = None, 0
+        for block in blocks:
+            scales, zeros = block.scales, [] if block.zeros is None else [block.zeros]
+            tables = block.levels.numpy(), block.group_of.numpy()
+            packed = packed or self._new_matrix(shape, (*tables, scales.shape[1], bool(zeros)))
+            units = (scales.abs().amax(1) + 1e-30) / INT16_MAX
+            numbers = torch.cat([(scales / units[:, None]).round(), *zeros], 1).short().contiguous()
+            biases = None if bias is None else bias[row : row + len(block)].float()
+            self._call("pack_codes", packed, row, block.codes.contiguous(), numbers, units, biases)
             row += len(block)
         return replace(shape, packed=packed)
 
@@ -66,9 +81,11 @@ class NativeOps(Ops):
         norm: Norm | None = None,
         activation: Activation = "none",
         residual: Tensor | None = None,
+        addend: Tensor | None = None,
+        factor: Tensor | None = None,
     ) -> Tensor:
-        out = self._pool.tensor(x.shape[0], matrix.outputs)
-        self._call("linear", x, matrix.packed, norm, _native.Activation[activation], residual, out)
+        out, function = self._pool.tensor(len(x), matrix.outputs), _native.Activation[activation]
+        self._call("linear", x, matrix.packed, norm, function, residual, addend, factor, out)
         return out
 
     def mlp(
@@ -168,6 +185,11 @@ class NativeOps(Ops):
         cos, sin = rotation or (None, None)
         self._call("write_cache", q, k, v, cache.packed, layout, cos, sin, q_norm, k_norm)
 
+    def compact(self, cache: Cache, layout: Layout) -> Cache:
+        rounded = self.new_cache(cache.heads._replace(precision="int8"), cache.packed.pages)
+        self._call("compact", cache.packed, rounded.packed, layout)
+        return rounded
+
     def attend(
         self,
         q: Tensor,
@@ -197,6 +219,12 @@ class NativeOps(Ops):
             return result
 
         return replay
+
+    def _new_matrix(self, shape: Matrix, coding: object) -> Any:
+        precision, sizes = _native.Precision[shape.precision], (shape.outputs, shape.inputs)
+        packed = _native.Matrix(self._isa, precision, *sizes, shape.gated, coding)
+        packed.attach(self._arena.take(packed.words))
+        return packed
 
     def _call(self, op: str, *arguments: object) -> None:
         program = self._recording or _native.Program(self._isa, self._threads)

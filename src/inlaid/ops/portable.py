@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from typing import NamedTuple, cast
 
 import torch
@@ -13,6 +13,7 @@ from inlaid.ops.base import (
     PAGE_TOKENS,
     Activation,
     Cache,
+    Codes,
     Experts,
     Heads,
     Layout,
@@ -22,8 +23,7 @@ from inlaid.ops.base import (
     Rotation,
     float_type,
 )
-
-ROTATION_BLOCK = 64
+from inlaid.ops.rounding import Nibbles, quantize, quantize_int4
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "none": lambda x: x,
@@ -34,27 +34,8 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 }
 
 
-@cache
-def hadamard(device: torch.device) -> Tensor:
-    matrix = torch.ones(1, 1)
-    while len(matrix) < ROTATION_BLOCK:
-        matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
-    return matrix.div(ROTATION_BLOCK**0.5).to(device)
-
-
-def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Rotate each row, then round it to int8: `[rows, padded width]` and `[rows, 1]` scales.
-
-    Weights and inputs turn alike, so their product is unchanged, but outliers are spread out.
-    """
-    blocks = F.pad(x, (0, -x.shape[1] % ROTATION_BLOCK)).unflatten(1, (-1, ROTATION_BLOCK))
-    rotated = (blocks @ hadamard(x.device)).flatten(1)
-    scales = (rotated.abs().amax(1, keepdim=True) + 1e-30) / 127
-    return (rotated / scales).round().to(torch.int8), scales
-
-
 class Packed(NamedTuple):
-    weight: Tensor
+    weight: Tensor | Nibbles
     scales: Tensor | None
     bias: Tensor | None
 
@@ -92,6 +73,11 @@ class TorchOps(Ops):
 
     def pack(self, shape: Matrix, blocks: Iterable[Tensor], bias: Tensor | None = None) -> Matrix:
         bias = None if bias is None else bias.to(self.device, torch.float32)
+        if shape.precision == "int4":
+            fits = [quantize_int4(block.to(self.device, torch.float32)) for block in blocks]
+            codes, units = zip(*fits, strict=True)
+            nibbles = Nibbles.joined(codes, self.device)
+            return replace(shape, packed=Packed(nibbles, torch.cat(units).T, bias))
         if shape.precision == "int8":
             parts = [quantize(block.to(self.device, torch.float32)) for block in blocks]
             weight, scales = (torch.cat(column) for column in zip(*parts, strict=True))
@@ -99,6 +85,12 @@ class TorchOps(Ops):
         dtype = float_type(shape.precision)
         weight = torch.cat([block.to(self.device, dtype) for block in blocks])
         return replace(shape, packed=Packed(weight, None, bias))
+
+    def pack_codes(
+        self, shape: Matrix, blocks: Iterable[Codes], bias: Tensor | None = None
+    ) -> Matrix:
+        bias = None if bias is None else bias.to(self.device, torch.float32)
+        return replace(shape, packed=Packed(Nibbles.joined(blocks, self.device), None, bias))
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         if norm.centered:
@@ -114,22 +106,33 @@ class TorchOps(Ops):
         norm: Norm | None = None,
         activation: Activation = "none",
         residual: Tensor | None = None,
+        addend: Tensor | None = None,
+        factor: Tensor | None = None,
     ) -> Tensor:
         weight, scales, bias = matrix.packed
+        if isinstance(weight, Nibbles):
+            weight = weight.decoded()
+        if matrix.precision == "int4":
+            weight = (weight + 0.5).floor()
         if norm:
             x = self.norm(x, norm)
-        if matrix.precision == "int8":
+        if scales is not None:
             x, row_scales = quantize(x)
             y = F.linear(x.float(), weight.float()) * row_scales * scales
         else:
-            y = F.linear(x.to(weight.dtype), weight).float()
+            dtype = float_type(matrix.precision)
+            y = F.linear(x.to(dtype), weight.to(dtype)).float()
         if bias is not None:
             y += bias
+        if addend is not None:
+            y += addend
         if matrix.gated:
             gate, up = y.chunk(2, dim=1)
             y = ACTIVATIONS[activation](gate) * up
         else:
             y = ACTIVATIONS[activation](y)
+        if factor is not None:
+            y *= factor
         return y if residual is None else y + residual
 
     def experts(

@@ -1,0 +1,168 @@
+// Weights that are kept as 4-bit codes, and expanded a panel at a time for the ordinary product.
+//
+// A word holds the codes of 8 neighbouring inputs: the first four in the low nibbles of its bytes.
+//   int4   For each rotation block, 8 rows of codes and a row with its 4 groups' int8 scales.
+//          A weight is the int8 nearest to level * scale / 128.
+//   coded  The codes as a checkpoint published them, then the groups' scales and zeros as int16,
+//          two to a word. A weight is (level - zero) * scale, in bf16 or fp32.
+#pragma once
+
+#include "kernels/formats.h"
+
+namespace inlaid::INLAID_ISA {
+
+// Lloyd's iteration on normal values, which is what the rotation leaves. They lean to one side,
+// since a scale's sign turns the longer side to a group's outlier.
+alignas(16) constexpr int8_t kLevels[16] = {-127, -106, -82, -65, -49, -35, -21, -9,
+                                            3,    14,   26,  39,  52,  67,  86,  111};
+// The levels on which a group's largest weight is tried.
+constexpr float kPeakLevels[] = {-141, -134, -127, -120, -113, 102, 110, 118};
+constexpr int kBlockCodeRows = kRotationBlock / 8;
+
+constexpr int code_shift(int input) { return input % 4 * 8 + input / 4 % 2 * 4; }
+
+struct Codebook {
+  alignas(64) float levels[16], lower_bounds[16];
+
+  constexpr Codebook() {
+    for (int i = 0; i < 16; ++i) {
+      levels[i] = kLevels[i];
+      lower_bounds[i] = i ? (kLevels[i - 1] + kLevels[i]) / 2.0f : 0;
+    }
+  }
+
+  INLAID_INLINE Words nearest(Floats x) const {
+    Words code{};
+    for (Word step = 8; step; step /= 2) {
+      code = x > lookup(lower_bounds, code + step) ? code + step : code;
+    }
+    return code;
+  }
+};
+constexpr Codebook kCodebook;
+
+// A lane for each group, so that the search sums nothing across lanes.
+struct Groups {
+  Floats x[kInt4Group] = {};
+
+  Groups(const float* first, int count) {
+    for (int lane = 0; lane < min(count, kLanes); ++lane) {
+      for (int i = 0; i < kInt4Group; ++i) x[i][lane] = first[lane * kInt4Group + i];
+    }
+  }
+
+  // Each trial chooses the codes, and least squares then the scale.
+  Floats best_scales() const {
+    Floats peak = splat(1e-30f), best{}, scales{};
+    for (const Floats v : x) peak = abs(v) > abs(peak) ? v : peak;
+    Floats shares[kInt4Group];
+    for (int i = 0; i < kInt4Group; ++i) shares[i] = x[i] / peak;
+    for (const float level : kPeakLevels) {
+      Floats products{}, squares{};
+      for (int i = 0; i < kInt4Group; ++i) {
+        const Floats q = lookup(kCodebook.levels, kCodebook.nearest(shares[i] * level));
+        products = fma(x[i], q, products);
+        squares = fma(q, q, squares);
+      }
+      const Floats scale = products / squares, explained = scale * products;
+      scales = explained <= best ? scales : scale;
+      best = max(best, explained);
+    }
+    return scales;
+  }
+};
+
+// Writes a rotated row down its column, and leaves in its place the int8 values that it became.
+// Returns what one int8 unit is worth. `scales` is scratch for a float a group.
+inline float fit_int4(float* x, int width, Rows<Word> column, float* scales) {
+  const int groups = width / kInt4Group;
+  Floats largest{};
+  for (int g = 0; g < groups; g += kLanes) {
+    const Floats found = Groups(x + g * kInt4Group, groups - g).best_scales();
+    store(scales + g, found, groups - g);
+    largest = max(largest, abs(found));
+  }
+  const float step = max_of(largest) / 127 + 1e-30f;
+
+  for (int g = 0; g < groups; ++g, x += kInt4Group) {
+    const int scale = nearest_ints(splat(scales[g] / step))[0];
+    const Rows<Word> block = column.from(g / 4 * (kBlockCodeRows + 1));
+    *block[kBlockCodeRows] |= Word(uint8_t(scale)) << g % 4 * 8;
+    for (int i = 0; i < kInt4Group; i += kLanes) {
+      const Words codes = kCodebook.nearest(load(x + i) / (scale * step));
+      const Ints levels = nearest_ints(lookup(kCodebook.levels, codes));
+      store(x + i, __builtin_convertvector((levels * scale + 64) >> 7, Floats));
+      for (int lane = 0; lane < kLanes; ++lane) {
+        const int input = g % 4 * kInt4Group + i + lane;
+        *block[input / 8] |= codes[lane] << code_shift(input);
+      }
+    }
+  }
+  return 128 * step;
+}
+
+inline void expand_int4(const Matrix& matrix, const Word* panel, Word* out) {
+  for (int step = 0; step < matrix.steps; step += kRotationBlock / 4) {
+    for (int i = 0; i < (kBlockCodeRows + 1) * kPanelWidth; i += 16) {
+      __builtin_prefetch(panel + kStreamAhead + i, 0, 2);
+    }
+    for (int c = 0; c < kPanelWidth; c += kLanes) {
+      const Ints scales = load<Ints>(panel + kBlockCodeRows * kPanelWidth + c);
+#pragma GCC unroll 8
+      for (int row = 0; row < kBlockCodeRows; ++row) {
+        const Ints scale = Ints(Words(scales) << (24 - row / 2 * 8)) >> 24;
+        const Words codes = load<Words>(panel + row * kPanelWidth + c);
+        for (int half = 0; half < 2; ++half) {
+          const Words levels = lookup_bytes(kLevels, codes >> 4 * half & 0x0F0F0F0Fu);
+          store(out + (step + 2 * row + half) * kPanelWidth + c, scale_bytes(levels, scale));
+        }
+      }
+    }
+    panel += (kBlockCodeRows + 1) * kPanelWidth;
+  }
+}
+
+inline void write_codes(const Matrix& matrix, const CodedRow& row, Rows<Word> column) {
+  for (int i = 0; i < matrix.inputs; ++i) *column[i / 8] |= (row.codes[i] & 15u) << code_shift(i);
+  column = column.from(ceil_div(matrix.inputs, 8));
+  for (int i = 0; i < matrix.coding.numbers(); ++i) {
+    *column[i / 2] |= Word(uint16_t(row.numbers[i])) << i % 2 * 16;
+  }
+}
+
+// `tables` is scratch for two floats for each group of each output.
+template <class Format>
+void expand_codes(const Matrix& matrix, const Word* panel, const Word* units, Word* out,
+                  float* tables) {
+  const Coding& coding = matrix.coding;
+  const Rows<const Word> codes{panel, kPanelWidth};
+  const Rows<const Word> numbers = codes.from(ceil_div(matrix.inputs, 8));
+  const Rows<float> table{tables, 2 * kPanelWidth};
+  for (int g = 0; g < coding.groups; ++g) {
+    for (int c = 0; c < kPanelWidth; c += kLanes) {
+      const auto number = [&](int i) {
+        const Words word = load<Words>(numbers[i / 2] + c) << (i % 2 ? 0 : 16);
+        return __builtin_convertvector(Ints(word) >> 16, Floats);
+      };
+      const Floats scale = number(g) * load(units + c);
+      store(table[g] + c, scale);
+      store(table[g] + kPanelWidth + c,
+            coding.has_zeros ? -number(coding.groups + g) * scale : Floats{});
+    }
+  }
+  for (int step = 0; step < matrix.steps; ++step) {
+    __builtin_prefetch(codes[step * Format::kPerWord / 8] + kStreamAhead + step % 4 * 16, 0, 2);
+    for (int c = 0; c < kPanelWidth; c += kLanes) {
+      Floats weights[Format::kPerWord];
+      for (int j = 0; j < Format::kPerWord; ++j) {
+        const int input = min(step * Format::kPerWord + j, matrix.inputs - 1);  // Padding meets 0.
+        const Words code = load<Words>(codes[input / 8] + c) >> code_shift(input);
+        const float* group = table[coding.group_of[input]] + c;
+        weights[j] = fma(lookup(coding.levels, code), load(group), load(group + kPanelWidth));
+      }
+      store(out + step * kPanelWidth + c, Format::stack(weights));
+    }
+  }
+}
+
+}  // namespace inlaid::INLAID_ISA
