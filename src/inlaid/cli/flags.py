@@ -32,7 +32,7 @@ AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 
 @dataclass
 class EngineFlags:
-    precision: Annotated[str, Option(help="auto, int8, bf16 or fp32.")] = "auto"
+    precision: Annotated[str, Option(help="auto, int4, int8, bf16 or fp32.")] = "auto"
     device: Annotated[str, Option(help="auto, or a torch device.")] = "auto"
     threads: Annotated[int | None, Option(help="By default, one for each core.")] = None
     memory: Annotated[str | None, Option(help="For weights and caches, such as 4GiB.")] = None

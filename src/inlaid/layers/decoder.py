@@ -148,7 +148,7 @@ class Block(Layer):
     ) -> None:
         super().__init__(weights, config, index)
         attention, width, eps = self.attention, config.width, config.eps
-        size, own = attention.head_size, weights.at("self_attn")
+        size, own = attention.head_size, weights.at("self_attn").sensitive()
         self.widths = [attention.heads * size, attention.kv_heads * size, attention.kv_heads * size]
 
         def projections(kind: str, *inputs: int) -> list[Source]:
@@ -259,7 +259,7 @@ class Decoder(BareDecoder):
             weights.tie(f"{head}.weight", f"{body}.{embedding}.weight")
         used = min(config.unpadded_vocab_size or config.vocab_size, config.vocab_size)
         rows = weights.padded(f"{head}.weight", used, config.vocab_size, config.width)
-        self.head = weights.pack(rows * config.logit_scale)
+        self.head = weights.sensitive().pack(rows * config.logit_scale)
 
     def final_norm(self, weights: Weights) -> Norm:
         return weights.rms_norm("norm", self.config.width, self.config.eps)

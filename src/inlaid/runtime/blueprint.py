@@ -32,7 +32,7 @@ class Blueprint:
         self.ops = select_ops(device, self.threads)
         self.checkpoint, family = _identify(model)
         self.precisions = {
-            part: _precision_for(self.ops, precision, preferred)
+            part: _precision_for(self.ops, part, precision, preferred)
             for part, preferred in family.precisions.items()
         }
         try:
@@ -89,8 +89,9 @@ def choose_threads(threads: int | None) -> int:
     return threads
 
 
-def _precision_for(ops: Ops, asked: str, preferred: Precision) -> Precision:
+def _precision_for(ops: Ops, part: str, asked: str, preferred: Precision) -> Precision:
+    """int4 is for the decoder alone, which holds nearly all the weights."""
     for precision in BYTES:
-        if precision == asked:
+        if precision == asked and (precision != "int4" or part == "decoder"):
             return precision
     return preferred if preferred in ops.fast_precisions else ops.fast_precisions[0]

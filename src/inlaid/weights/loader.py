@@ -73,6 +73,10 @@ class Weights:
     def unquantized(self) -> "Weights":
         return replace(self, precision=unquantized(self.precision))
 
+    def sensitive(self) -> "Weights":
+        """For what 4 bits would harm most: attention, and the head."""
+        return replace(self, precision="int8") if self.precision == "int4" else self
+
     def has(self, name: str) -> bool:
         """For telling another layout from the published one, which a bare config stands for."""
         return self.prefix + name in self.stored
@@ -128,7 +132,7 @@ class Weights:
         """One linear layer from the rows of `sources`. Their further axes are its inputs."""
         rows, inputs = sum(source.shape[0] for source in sources), prod(sources[0].shape[1:])
         shape = Matrix(rows // (1 + gated), inputs, self.precision, gated)
-        self.manifest.nbytes += rows * inputs * BYTES[self.precision]
+        self.manifest.nbytes += int(rows * inputs * BYTES[self.precision])
         biases = [self.keep(source) for source in bias]
         if not self.read:
             return shape

@@ -24,7 +24,7 @@ class InklingLayer(Layer):
     ) -> None:
         super().__init__(weights, config, index)
         attention, width, eps = self.attention, config.width, config.eps
-        attn, size = weights.at("attn"), attention.head_size
+        attn, size = weights.at("attn").sensitive(), attention.head_size
         q, kv = attention.heads * size, attention.kv_heads * size
         extent = attention.window or own.relative_extent
         self.widths = [q, kv, kv]

@@ -33,7 +33,7 @@ class CrossBlock(Layer):
     def __init__(self, weights: Weights, config: DecoderConfig, index: int) -> None:
         super().__init__(weights, config, index)
         width, hidden, eps = config.width, config.mlp_width, config.eps
-        own, across = weights.at("self_attn"), weights.at("encoder_attn")
+        own, across = (weights.at(name).sensitive() for name in ("self_attn", "encoder_attn"))
         self.norm = weights.layer_norm("self_attn_layer_norm", width, eps)
         self.qkv = projections(own, "qkv", width, key_bias=False)
         self.out = own.linear({"out_proj": width}, width, bias=True)
