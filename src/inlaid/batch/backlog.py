@@ -16,7 +16,7 @@ from inlaid.errors import InputError
 
 # No decoder yields a lone surrogate, so one can stand for bytes that are not text.
 UNDECODABLE = "\udc80"
-codecs.register_error("inlaid-mark", lambda error: (UNDECODABLE, error.end))  # type: ignore[attr-defined]
+codecs.register_error("inlaid-mark", lambda error: (UNDECODABLE, error.end))
 
 
 class Backlog:

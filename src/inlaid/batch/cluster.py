@@ -3,8 +3,9 @@
 import logging
 import os
 import secrets
+import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from importlib.util import find_spec
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -22,7 +23,7 @@ PRIVATE = {
     # On any system: listen on loopback, and do not ask for a route to 8.8.8.8 to find an address.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # The workers are to use this very environment.
-    "RAY_BACKEND_LOG_LEVEL": "fatal",
+    "RAY_BACKEND_LOG_LEVEL": "fatal",  # Or it warns, wrongly, that actors may fail to restart.
     "RAY_AUTH_MODE": "token",  # The machine's other users can reach loopback too.
 }
 
@@ -31,7 +32,7 @@ PRIVATE = {
 def connected(address: str, threads: int | None) -> Iterator[None]:
     if not all(map(find_spec, ("ray", "pandas", "pyarrow"))):
         raise InputError("--ray needs Ray Data; install inlaid[ray]")
-    with ExitStack() as stack:
+    with redirect_stdout(sys.stderr), ExitStack() as stack:  # Ray prints its actors' faults.
         if address == "local":
             secret = {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
             stack.enter_context(patch.dict(os.environ, PRIVATE | secret))

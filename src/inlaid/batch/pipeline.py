@@ -11,7 +11,7 @@ import ray.data
 from inlaid.batch.actor import BatchActor
 from inlaid.batch.answerer import IN_FLIGHT
 from inlaid.batch.lines import Json, Line
-from inlaid.errors import InlaidError, InputError, one_line
+from inlaid.errors import InlaidError, InputError
 from inlaid.server.settings import Settings
 
 # Results come back a block at a time, so small blocks leave a kill little to undo.
@@ -55,12 +55,13 @@ def answer_on_ray(lines: Iterable[Line], settings: Settings) -> Generator[tuple[
                 yield number, json.loads(result)
     except ray.exceptions.RayError as error:
         last_line = str(error).strip().rpartition("\n")[2]  # Of the actor's traceback.
-        raise InlaidError(f"the job failed on Ray: {one_line(Exception(last_line))}") from error
+        raise InlaidError(f"the job failed on Ray: {last_line[:400]}") from error
 
 
 def _divide(options: Mapping[str, Any]) -> tuple[int, dict[str, Any]]:
     """How many actors the cluster has room for, and what each reserves."""
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    known = ray.nodes()  # type: ignore[no-untyped-call]
+    nodes = [node["Resources"] for node in known if node["Alive"]]
     device = options.get("device", "auto")
     if device.startswith("cuda") or (device == "auto" and any("GPU" in node for node in nodes)):
         kind = "GPU"
