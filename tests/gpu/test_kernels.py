@@ -146,8 +146,9 @@ def test_a_row_of_nan_harms_no_other(gpu):
     assert error(ours[1:], mixed(twin, x[1:], logits[1:], "fp32", "sigmoid")) < TOLERANCE["fp32"]
 
 
-def test_experts_that_the_kernel_cannot_read_are_never_captured(gpu):
-    given = torch.randn(3, WIDTH), torch.randn(3, COUNT), "fp32", "softmax", True
+@pytest.mark.parametrize(("precision", "biased"), [("fp32", True), ("int4", False)])
+def test_experts_that_the_kernel_cannot_read_are_never_captured(gpu, precision, biased):
+    given = torch.randn(3, WIDTH), torch.randn(3, COUNT), precision, "softmax", biased
     replay, expected = gpu.record(lambda: mixed(gpu, *given)), mixed(twin, *given)
     for _ in range(6):
-        assert error(replay(), expected) < TOLERANCE["fp32"]
+        assert error(replay(), expected) < TOLERANCE[precision]

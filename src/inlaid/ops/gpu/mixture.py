@@ -12,7 +12,8 @@ from torch import Tensor
 
 from inlaid.ops.base import Experts, Matrix
 from inlaid.ops.gpu.launch import block, launch
-from inlaid.ops.portable import Packed, quantize
+from inlaid.ops.portable import Packed
+from inlaid.ops.rounding import quantize
 from inlaid.ops.transfer import upload
 
 ROUTED_ROWS = tl.constexpr(16)
@@ -56,6 +57,7 @@ class Bank:
     def takes(matrices: Sequence[Matrix]) -> bool:
         return all(
             type(matrix.packed) is Packed
+            and isinstance(matrix.packed.weight, Tensor)
             and matrix.packed.bias is None
             and matrix.packed.weight.is_contiguous()
             and matrix.packed.weight.data_ptr() % 16 == 0
@@ -64,7 +66,7 @@ class Bank:
         )
 
     def __init__(self, matrices: Sequence[Matrix]) -> None:
-        self._packed: list[Packed] = [matrix.packed for matrix in matrices]
+        self._packed = [matrix.packed for matrix in matrices]
         addresses = [
             (weight.data_ptr(), 0 if scales is None else scales.data_ptr())
             for weight, scales, _ in self._packed
