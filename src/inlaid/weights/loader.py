@@ -16,13 +16,16 @@ from torch import Tensor
 
 from inlaid import progress
 from inlaid.errors import CheckpointError
-from inlaid.ops import BYTES, Matrix, Norm, Ops, Precision, float_type, unquantized
+from inlaid.ops import BYTES, Codes, Matrix, Norm, Ops, Precision, float_type, unquantized
 from inlaid.weights.checkpoint import Checkpoint
+from inlaid.weights.coded import Coded
 from inlaid.weights.lora import Lora
+from inlaid.weights.quantized import Scheme, tensor_files
 from inlaid.weights.source import Shape, Source
-from inlaid.weights.tensors import FLOAT_TYPES, StateDict, Stored, TensorFiles
+from inlaid.weights.tensors import FLOAT_TYPES, Stored, Tensors
 
 T = TypeVar("T")
+Block = TypeVar("Block", Tensor, Codes)
 
 
 @dataclass
@@ -53,6 +56,8 @@ class Weights:
     manifest: Manifest
     read: Callable[[str, int, int], Iterator[Tensor]] | None = None  # None during the survey.
     stored: Mapping[str, Shape] = field(default_factory=dict)  # Empty with only a config at hand.
+    coded: Callable[[str, Shape], Coded | None] = lambda name, shape: None  # If stored in 4 bits.
+    scheme: Scheme | None = None  # Foretells that from a config, where it is safe to count on.
     prefix: str = ""
     precision: Precision = "fp32"
     lora: Lora | None = None
@@ -61,11 +66,12 @@ class Weights:
         return replace(self, prefix=f"{self.prefix}{path}.")
 
     def part(self, name: str) -> "Weights":
-        return replace(self, precision=self.precisions[name])
+        scheme = self.scheme if name == "decoder" else None
+        return replace(self, precision=self.precisions[name], scheme=scheme)
 
     def adapted(self, lora: Lora) -> "Weights":
         """With the adapter merged in. All of it must be for matrices asked for through these."""
-        return replace(self, lora=lora)
+        return replace(self, lora=lora, scheme=None)
 
     def exact(self) -> "Weights":
         return replace(self, precision="fp32")
@@ -106,7 +112,8 @@ class Weights:
         if not all(type(size) is int and size > 0 for size in shape):
             raise ValueError(f"{name} would have the shape {list(shape)}")
         self.manifest.shapes[name] = shape
-        source = Source(shape, lambda first, end: read(name, first, end) if read else iter(()))
+        coded = (self.scheme.expected if self.scheme else self.coded)(name, shape)
+        source = Source(shape, lambda a, b: read(name, a, b) if read else iter(()), coded)
         if not self.lora:
             return source
         self.manifest.adapted.setdefault(self.lora, {})[name] = shape
@@ -131,13 +138,21 @@ class Weights:
     def pack(self, *sources: Source, bias: Sequence[Source] = (), gated: bool = False) -> Matrix:
         """One linear layer from the rows of `sources`. Their further axes are its inputs."""
         rows, inputs = sum(source.shape[0] for source in sources), prod(sources[0].shape[1:])
-        shape = Matrix(rows // (1 + gated), inputs, self.precision, gated)
-        self.manifest.nbytes += int(rows * inputs * BYTES[self.precision])
+        coded = _codes_of(sources)
+        precision = unquantized(self.precision) if coded else self.precision
+        shape = Matrix(rows // (1 + gated), inputs, precision, gated)
+        row_bytes = coded[0].row_bytes if coded else inputs * BYTES[precision]
+        self.manifest.nbytes += int(rows * row_bytes)
         biases = [self.keep(source) for source in bias]
         if not self.read:
             return shape
+        joined = torch.cat(biases) if biases else None
+        if coded:
+            parts = zip(coded, sources, strict=True)
+            codes = (block for part, source in parts for block in part.read(0, source.shape[0]))
+            return self.ops.pack_codes(shape, codes, joined)
         blocks = (block.flatten(1) for source in sources for block in source.blocks())
-        return self.ops.pack(shape, blocks, torch.cat(biases) if biases else None)
+        return self.ops.pack(shape, blocks, joined)
 
     def tensor(self, name: str, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return self.keep(self.source(name, *shape), dtype)
@@ -178,11 +193,14 @@ class Weights:
 
 
 def survey(
-    build: Callable[[Weights], T], ops: Ops, precisions: Mapping[str, Precision]
+    build: Callable[[Weights], T],
+    ops: Ops,
+    precisions: Mapping[str, Precision],
+    scheme: Scheme | None = None,
 ) -> tuple[T, Manifest]:
     """A model without weights, and what it will ask for."""
     manifest = Manifest()
-    return build(Weights(ops, precisions, manifest)), manifest
+    return build(Weights(ops, precisions, manifest, scheme=scheme)), manifest
 
 
 def load(
@@ -191,27 +209,42 @@ def load(
     precisions: Mapping[str, Precision],
     checkpoint: Checkpoint,
     rename: Callable[[str], str | None],
-    files: TensorFiles | StateDict | None = None,
+    files: Tensors | None = None,
 ) -> T:
     """`rename` takes a stored name to the one that `build` uses, or to None to skip the tensor."""
-    files, manifest = files or TensorFiles(checkpoint), Manifest()
+    files, manifest = files or tensor_files(checkpoint), Manifest()
     renamed = [(name, tensor) for tensor in files.tensors if (name := rename(tensor.name))]
     shapes = {name: tensor.shape for name, tensor in renamed}
     build(Weights(ops, precisions, manifest, stored=shapes))
+    renamed = [(n, x) for n, x in renamed if n in manifest.shapes or not files.is_filler(x)]
     stored = _match(checkpoint, manifest, renamed)
     for lora, wanted in manifest.adapted.items():
         _refuse(f"adapter {lora.name!r} do not fit the model", lora.match(wanted, rename))
     report = progress.listener.get()
     done, total = 0, manifest.values
 
-    def read(name: str, first: int, end: int) -> Iterator[Tensor]:
+    def reported(blocks: Iterator[Block]) -> Iterator[Block]:
         nonlocal done
-        for block in files.blocks(stored[name], first, end):
+        for block in blocks:
             yield block
-            done += block.numel()
+            done += (block.codes if isinstance(block, Codes) else block).numel()
             report("Loading", min(done, total), total)
 
-    return build(Weights(ops, precisions, Manifest(), read, shapes))
+    def read(name: str, first: int, end: int) -> Iterator[Tensor]:
+        return reported(files.blocks(stored[name], first, end))
+
+    def coded(name: str, _: Shape) -> Coded | None:
+        if (found := files.coded(stored[name])) is None:
+            return None
+        return replace(found, read=lambda first, end: reported(found.read(first, end)))
+
+    return build(Weights(ops, precisions, Manifest(), read, shapes, coded))
+
+
+def _codes_of(sources: Sequence[Source]) -> list[Coded]:
+    """None at all, unless they make one matrix that can stay in 4 bits."""
+    coded = [source.coded for source in sources if source.coded and len(source.shape) == 2]
+    return coded if len(coded) == len(sources) and all(map(coded[0].joins, coded)) else []
 
 
 def _match(

@@ -1,10 +1,13 @@
 """A stored tensor that has yet to be read, and the ways to rearrange it on its way in."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from math import prod
 
 import torch
 from torch import Tensor
+
+from inlaid.weights.coded import Coded
 
 Shape = tuple[int, ...]
 
@@ -13,17 +16,25 @@ Shape = tuple[int, ...]
 class Source:
     shape: Shape
     read: Callable[[int, int], Iterator[Tensor]]  # Consecutive blocks of a range of the first axis.
+    coded: Coded | None = None  # The same values in 4 bits, until a change needs them as floats.
 
     def blocks(self) -> Iterator[Tensor]:
         return self.read(0, self.shape[0])
 
     def rows(self, first: int, end: int) -> "Source":
-        return Source((end - first, *self.shape[1:]), lambda a, b: self.read(first + a, first + b))
+        return Source(
+            (end - first, *self.shape[1:]),
+            lambda a, b: self.read(first + a, first + b),
+            self.coded and self.coded.from_row(first * prod(self.shape[1:-1])),
+        )
 
     def unstacked(self) -> list["Source"]:
         """One for each place on the first axis, such as the experts of a packed tensor."""
         slabs = (self.rows(index, index + 1) for index in range(self.shape[0]))
-        return [slab.changed(lambda x: x[0], *self.shape[1:]) for slab in slabs]
+        return [
+            replace(slab.changed(lambda x: x[0], *self.shape[1:]), coded=slab.coded)
+            for slab in slabs
+        ]
 
     def changed(self, change: Callable[[Tensor], Tensor], *shape: int) -> "Source":
         """`change` gets the tensor whole, and gives one of `shape`; by default, of the same."""
@@ -39,14 +50,23 @@ class Source:
 
     def evens_then_odds(self, group: int) -> "Source":
         """Reorders each `group` rows."""
-        return self.changed(
-            lambda x: x.unflatten(0, (-1, group // 2, 2)).transpose(1, 2).flatten(0, 2)
+
+        def reorder(x: Tensor) -> Tensor:
+            return x.unflatten(0, (-1, group // 2, 2)).transpose(1, 2).flatten(0, 2)
+
+        coded = self.coded if len(self.shape) == 2 else None
+        return replace(
+            self.changed(reorder), coded=coded and coded.reordered(self.shape[0], reorder)
         )
 
     def __mul__(self, factor: float) -> "Source":
         if factor == 1:
             return self
-        return Source(self.shape, lambda a, b: (x.float() * factor for x in self.read(a, b)))
+        return Source(
+            self.shape,
+            lambda a, b: (x.float() * factor for x in self.read(a, b)),
+            self.coded and self.coded * factor,
+        )
 
 
 def zeros(*shape: int) -> Source:

@@ -3,6 +3,7 @@
 import pickle
 import re
 import zipfile
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from math import prod
 from pathlib import Path
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from inlaid.errors import one_line
 from inlaid.weights.checkpoint import Checkpoint
+from inlaid.weights.coded import Coded
 
 BLOCK_VALUES = 2 << 20
 # Mapped pages count as the process's memory, so a file is mapped anew after this many values.
@@ -33,10 +35,25 @@ class Stored(NamedTuple):
     file: Path
 
 
-class TensorFiles:
+class Tensors(ABC):
+    tensors: list[Stored]
+
+    @abstractmethod
+    def blocks(self, tensor: Stored, first: int, end: int) -> Iterator[Tensor]:
+        """Consecutive slices of `[first:end]`. They may be views of the file: copy to keep."""
+
+    def coded(self, tensor: Stored) -> Coded | None:
+        return None
+
+    def is_filler(self, tensor: Stored) -> bool:
+        """Whether a model that has no place for it loses nothing."""
+        return False
+
+
+class TensorFiles(Tensors):
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
-        self.tensors: list[Stored] = []
+        self.tensors = []
         for path in checkpoint.weight_files():
             self._map(path)
             for name in self._handle.offset_keys():
@@ -44,15 +61,15 @@ class TensorFiles:
                 self.tensors.append(Stored(name, tuple(view.get_shape()), view.get_dtype(), path))
 
     def blocks(self, tensor: Stored, first: int, end: int) -> Iterator[Tensor]:
-        """Consecutive slices of `[first:end]`. They may be views of the file: copy to keep."""
-        row_values = prod(tensor.shape[1:])
-        rows = max(1, BLOCK_VALUES // row_values)
-        for start in range(first, end, rows):
-            if tensor.file != self._path or self._values_read > MAPPED_VALUES:
-                self._map(tensor.file)
-            block = self._handle.get_slice(tensor.name)[start : min(start + rows, end)]
-            self._values_read += block.numel()
-            yield block
+        return (self.read(tensor, rows) for rows in in_blocks(first, end, prod(tensor.shape[1:])))
+
+    def read(self, tensor: Stored, *index: slice) -> Tensor:
+        if tensor.file != self._path or self._values_read > MAPPED_VALUES:
+            self._map(tensor.file)
+        handle, name = self._handle, tensor.name
+        block: Tensor = handle.get_slice(name)[index] if index else handle.get_tensor(name)
+        self._values_read += block.numel()
+        return block
 
     def _map(self, path: Path) -> None:
         try:
@@ -62,7 +79,7 @@ class TensorFiles:
         self._path, self._values_read = path, 0
 
 
-class StateDict:
+class StateDict(Tensors):
     """The tensors of a `.pt` file: those under `key`, if it has that key."""
 
     def __init__(self, checkpoint: Checkpoint, name: str, key: str | None = None) -> None:
@@ -82,6 +99,11 @@ class StateDict:
 
     def blocks(self, tensor: Stored, first: int, end: int) -> Iterator[Tensor]:
         yield self._values[tensor.name].detach()[first:end]
+
+
+def in_blocks(first: int, end: int, row_values: int) -> Iterator[slice]:
+    rows = max(1, BLOCK_VALUES // row_values)
+    return (slice(start, min(start + rows, end)) for start in range(first, end, rows))
 
 
 def read_pickled(path: Path) -> Mapping[Any, Any]:
