@@ -26,13 +26,13 @@ class Timed(NamedTuple):
 
 
 @contextmanager
-def started(command, env=None):
+def started(command):
     """A server of our own on loopback. `command` takes `--host` and `--port`."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = [*command, "--host", "127.0.0.1", "--port", str(port)]
     quiet = subprocess.DEVNULL
-    with subprocess.Popen(command, env=env, stdout=quiet, stderr=quiet) as process:
+    with subprocess.Popen(command, stdout=quiet, stderr=quiet) as process:
         try:
             server = Server(process, port)
             while not server.is_healthy():
@@ -53,6 +53,14 @@ class Server:
             connection.request("GET", "/health")
             return connection.getresponse().status == 200
         return False
+
+    @contextmanager
+    def posted(self, path, body):
+        with self._connection() as connection:
+            connection.request("POST", path, json.dumps(body), {"Content-Type": "application/json"})
+            if (response := connection.getresponse()).status != 200:
+                raise SystemExit(response.read().decode())
+            yield response
 
     def measure(self, load, jpeg):
         return self.photo(jpeg) if load == "photo" else getattr(self, load)()
@@ -89,12 +97,8 @@ class Server:
     def _ask(self, messages, tokens):
         body = {"messages": messages, "max_tokens": tokens, "ignore_eos": True, "temperature": 0}
         body |= {"stream": True, "stream_options": {"include_usage": True}}
-        payload, headers = json.dumps(body), {"Content-Type": "application/json"}
         pieces, times, usage, start = [], [], None, time.perf_counter()
-        with self._connection() as connection:
-            connection.request("POST", "/v1/chat/completions", payload, headers)
-            if (response := connection.getresponse()).status != 200:
-                raise SystemExit(response.read().decode())
+        with self.posted("/v1/chat/completions", body) as response:
             for line in response:
                 event = json.loads(line.removeprefix(b"data:")) if b"{" in line else {}
                 usage = event.get("usage") or usage
