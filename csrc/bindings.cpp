@@ -66,10 +66,14 @@ struct Bank {
     const auto kind = [](const Stored<Matrix>& stored) {
       const Matrix& m = stored.geometry;
       return std::tuple(stored.kernels, m.data != nullptr, m.precision, m.gated, m.inputs,
-                        m.outputs, m.coding.groups);
+                        m.outputs);
+    };
+    // Scratch is sized for the first.
+    const auto fits = [&](const Stored<Matrix>& one, const Stored<Matrix>& first) {
+      return kind(one) == kind(first) && one.geometry.coding.groups <= first.geometry.coding.groups;
     };
     for (size_t e = 0; e < up.size(); ++e) {
-      require(kind(up[e]) == kind(up[0]) && kind(down[e]) == kind(down[0]), "the experts differ");
+      require(fits(up[e], up[0]) && fits(down[e], down[0]), "the experts differ");
     }
   }
 };
@@ -115,7 +119,7 @@ class Recording {
     const int rows = rows_of(x);
     Linear op = product(x, matrix, norm, activation, residual, out);
     op.epilogue.addend = hold(addend, rows, rows_of(op.matrix));
-    op.epilogue.factor = hold(factor, rows, op.matrix.outputs);
+    op.epilogue.factor = hold(factor, rows, 1);
     add_linear(program_, kernels_, rows, op);
   }
 

@@ -91,7 +91,7 @@ struct Operand {
   Word* expanded = nullptr;  // Scratch for a panel of 4-bit weights, and its groups' tables.
 };
 
-// out = residual + factor * activation(product + addend)
+// out = residual + factor * activation(product + addend), with one factor for each row.
 struct Epilogue {
   Activation activation = Activation::none;
   Rows<const float> residual;

@@ -111,7 +111,7 @@ void finish(const Matrix& matrix, int panel, const float* sums, const float* sca
       Floats y = activate<A>(product(c, 0));
       if (gated) y *= product(c, 1);
       if (factor.data) [[unlikely]]
-        y *= load(factor[r] + first + c, count - c);
+        y *= *factor[r];
       if (residual.data) y += load(residual[r] + first + c, count - c);
       store(out[r] + first + c, y, count - c);
     }

@@ -18,6 +18,7 @@ from inlaid.models.family import Listening, Speaking
 from inlaid.prompt import ChatInput, Tool, ToolChoice, read_tools
 from inlaid.results import Delta, Reply, Transcript
 from inlaid.runtime import calls, delivery
+from inlaid.runtime.adapters import LoraOption
 from inlaid.runtime.blueprint import Blueprint
 from inlaid.runtime.embedding import Embedder, EmbedInput
 from inlaid.runtime.narration import Narration
@@ -36,19 +37,24 @@ class _Loaded:
         threads: int | None = None,
         memory: int | str | None = None,
         processor_options: Mapping[str, Any] | None = None,
+        lora: LoraOption = None,
+        tensor_parallel: int = 1,
+        pipeline_parallel: int = 1,
     ) -> None:
         """Load a model from a folder, or by its id on the Hugging Face Hub.
 
         Args:
-            precision: `auto`, `int8`, `bf16` or `fp32`.
+            precision: `auto`, `int4`, `int8`, `bf16` or `fp32`.
             device: `auto`, or a torch device.
             threads: by default, one for each physical core that the process may use.
             memory: the budget for weights and caches, in bytes or as text such as `"4GiB"`.
             processor_options: changes to preprocessing, by the reference processor's names.
+            lora: an adapter to merge, or `{name: path}` for calls to choose from by `adapter`.
+            tensor_parallel: how many processes divide each layer of the decoder.
+            pipeline_parallel: how many divide its layers, for each of those.
         """
-        self._service = Service(
-            Blueprint(model, precision, device, threads, memory, processor_options)
-        )
+        options = precision, device, threads, memory, processor_options, lora
+        self._service = Service(Blueprint(model, *options, tensor_parallel, pipeline_parallel))
         self._worker = self._service.worker
         self._finalizer = weakref.finalize(self, self._worker.close)
 
@@ -73,10 +79,13 @@ class Engine(_Loaded):
         tools: Sequence[Tool] | None = None,
         tool_choice: ToolChoice = None,
         template_options: Mapping[str, Any] | None = None,
+        adapter: str | None = None,
         **sampling: Any,
     ) -> Reply:
         """Answer a string, one message as a list of strings and media, or OpenAI messages."""
-        job = self._service.chat(input, read_tools(tools, tool_choice), template_options, sampling)
+        job = self._service.chat(
+            input, read_tools(tools, tool_choice), template_options, sampling, adapter
+        )
         return delivery.reply(self._worker, job)
 
     def stream(
@@ -86,10 +95,13 @@ class Engine(_Loaded):
         tools: Sequence[Tool] | None = None,
         tool_choice: ToolChoice = None,
         template_options: Mapping[str, Any] | None = None,
+        adapter: str | None = None,
         **sampling: Any,
     ) -> Generator[Delta]:
         """As `chat`, a token at a time. Closing the generator cancels the request."""
-        job = self._service.chat(input, read_tools(tools, tool_choice), template_options, sampling)
+        job = self._service.chat(
+            input, read_tools(tools, tool_choice), template_options, sampling, adapter
+        )
         yield from delivery.stream(self._worker, job)
 
     def generate(
@@ -97,6 +109,7 @@ class Engine(_Loaded):
         prompt: str | Sequence[int] | None = None,
         media: Sequence[Media] = (),
         embeds: ArrayLike | None = None,
+        adapter: str | None = None,
         **sampling: Any,
     ) -> Reply:
         """Continue text or token ids as they are, without a template.
@@ -104,7 +117,9 @@ class Engine(_Loaded):
         Each item of `media` has its placeholder in the prompt, once or already expanded.
         Or `embeds` is the whole prompt, as an `[n, width]` array.
         """
-        return delivery.reply(self._worker, self._service.generate(prompt, media, embeds, sampling))
+        return delivery.reply(
+            self._worker, self._service.generate(prompt, media, embeds, sampling, adapter)
+        )
 
     def embed(
         self,
@@ -170,10 +185,16 @@ class AsyncEngine(_Loaded):
         tools: Sequence[Tool] | None = None,
         tool_choice: ToolChoice = None,
         template_options: Mapping[str, Any] | None = None,
+        adapter: str | None = None,
         **sampling: Any,
     ) -> Reply:
         job = await asyncio.to_thread(
-            self._service.chat, input, read_tools(tools, tool_choice), template_options, sampling
+            self._service.chat,
+            input,
+            read_tools(tools, tool_choice),
+            template_options,
+            sampling,
+            adapter,
         )
         (reply,) = await delivery.replies_async(self._worker, [Request(job)])
         return reply
@@ -185,10 +206,16 @@ class AsyncEngine(_Loaded):
         tools: Sequence[Tool] | None = None,
         tool_choice: ToolChoice = None,
         template_options: Mapping[str, Any] | None = None,
+        adapter: str | None = None,
         **sampling: Any,
     ) -> AsyncGenerator[Delta]:
         job = await asyncio.to_thread(
-            self._service.chat, input, read_tools(tools, tool_choice), template_options, sampling
+            self._service.chat,
+            input,
+            read_tools(tools, tool_choice),
+            template_options,
+            sampling,
+            adapter,
         )
         async with aclosing(delivery.stream_async(self._worker, [Request(job)])) as batches:
             async for batch in batches:
@@ -200,9 +227,12 @@ class AsyncEngine(_Loaded):
         prompt: str | Sequence[int] | None = None,
         media: Sequence[Media] = (),
         embeds: ArrayLike | None = None,
+        adapter: str | None = None,
         **sampling: Any,
     ) -> Reply:
-        job = await asyncio.to_thread(self._service.generate, prompt, media, embeds, sampling)
+        job = await asyncio.to_thread(
+            self._service.generate, prompt, media, embeds, sampling, adapter
+        )
         (reply,) = await delivery.replies_async(self._worker, [Request(job)])
         return reply
 

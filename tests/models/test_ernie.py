@@ -67,7 +67,9 @@ def prompt_of(engine, text, media):
 
 def patches_of(spans, frames=1):
     """As the reference's `pixel_values`, which repeat a frame that lacks a partner."""
-    return torch.cat([p for span in spans for p in (span.payload.patches("cpu") * 2)[:frames]])
+    return torch.cat(
+        [p for span in spans for p in (span.payload.patches(torch.device("cpu")) * 2)[:frames]]
+    )
 
 
 def frames_of(count, width, height):
@@ -227,7 +229,7 @@ def test_bad_requests_are_explained(engine):
 @pytest.mark.parametrize(
     ("changes", "options", "cause"),
     [
-        ({"quantization_config": {"quant_method": "awq"}}, {}, "quantized with 'awq'"),
+        ({"quantization_config": {"quant_method": "wint4"}}, {}, "quantized with 'wint4'"),
         ({"rope_scaling": {"type": "yarn"}}, {}, "'yarn' is not supported"),
         ({"rope_scaling": {"mrope_section": [4, 3, 2]}}, {}, "mrope_section"),
         ({"temporal_conv_size": 3}, {}, "in pairs, not 3"),

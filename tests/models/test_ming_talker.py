@@ -79,7 +79,7 @@ def test_batched_cached_and_preempted_it_answers_as_it_does_alone(ming):
 
     with Engine(ming.folder, device="cpu") as engine:
         alone = [engine.generate(embeds=rows, **SAMPLING) for rows in PROMPTS]
-        assert engine._worker._runner._recordings
+        assert engine._worker._runner._stage._recordings
     assert mean_kl(table(alone[0]), ming.reference.table(PROMPTS[0], alone[0].token_ids)) < 1e-3
 
     with Engine(ming.folder, device="cpu") as engine:

@@ -55,7 +55,11 @@ def reference_inputs(text=TEXT, processor=None):
 
 
 def pixel_values(prompt, modality):
-    canvases = [span.payload.patches("cpu") for span in prompt.spans if span.modality == modality]
+    canvases = [
+        span.payload.patches(torch.device("cpu"))
+        for span in prompt.spans
+        if span.modality == modality
+    ]
     pairs = [torch.stack([frames[0], frames[-1]], dim=1) for frames in canvases]
     return torch.cat(pairs).unflatten(2, (3, -1)).transpose(1, 2).flatten(1)
 

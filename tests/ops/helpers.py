@@ -16,7 +16,7 @@ def error(ours, theirs):
 
 
 def without_near_ties(weight, precision):
-    """On a grid, int4's search sums exactly, so both back ends choose the same of two close fits."""
+    """On a grid, int4's search sums exactly, so both back ends break close ties alike."""
     return (weight * 256).round() / 256 if precision == "int4" else weight
 
 

@@ -42,7 +42,7 @@ def test_fused_linear_equals_its_twin(native, twin, precision, gated, activation
         "activation": activation,
         "residual": torch.randn(13, 101),
         "addend": torch.randn(13, 101 * (1 + gated)),
-        "factor": torch.randn(13, 101),
+        "factor": torch.randn(13, 1),
     }
     expected = twin.linear(x, theirs, **fused)
     assert error(native.linear(x, ours, **fused), expected) < TOLERANCE[precision]

@@ -1,6 +1,5 @@
 """`inlaid batch`"""
 
-from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
@@ -38,7 +37,7 @@ def batch(
     settings = Settings(
         models=model or (),
         defaults=DEFAULTS,
-        engine_options=asdict(engine_flags),
+        engine_options=engine_flags.options(),
         media_hosts=allow_media_host or (),
         media_folder=(allow_media_folder or requests.parent).absolute(),
         max_body=parse_size(max_body, "--max-body"),

@@ -36,11 +36,25 @@ class EngineFlags:
     device: Annotated[str, Option(help="auto, or a torch device.")] = "auto"
     threads: Annotated[int | None, Option(help="By default, one for each core.")] = None
     memory: Annotated[str | None, Option(help="For weights and caches, such as 4GiB.")] = None
+    lora: Annotated[
+        list[str] | None,
+        Option(metavar="[NAME=]PATH", help="An adapter to merge. With names, repeatable."),
+    ] = None
+    tensor_parallel: Annotated[int, Option(min=1, help="Processes that divide each layer.")] = 1
+    pipeline_parallel: Annotated[int, Option(min=1, help="Processes that divide the layers.")] = 1
+
+    def options(self) -> dict[str, Any]:
+        """For `Engine`. In a torchrun job, only the first process returns from here."""
+        if self.tensor_parallel * self.pipeline_parallel > 1:
+            from inlaid.runtime.parallel.follower import follow_in_torchrun
+
+            follow_in_torchrun()
+        return asdict(self) | {"lora": _read_adapters(self.lora or [])}
 
     def open(self, model: str) -> "Engine":
         from inlaid.engine import Engine
 
-        return Engine(model, **asdict(self))
+        return Engine(model, **self.options())
 
     @contextmanager
     def serving(
@@ -51,13 +65,22 @@ class EngineFlags:
         from inlaid.runtime.service import Service
 
         with progress_bar():
-            blueprint = (plan or Blueprint)(model, **asdict(self))
+            blueprint = (plan or Blueprint)(model, **self.options())
             blueprint.require(ability)
             service = Service(blueprint)
         try:
             yield service
         finally:
             service.worker.close()
+
+
+def _read_adapters(given: list[str]) -> str | dict[str, str] | None:
+    if len(given) == 1 and ("=" not in given[0] or Path(given[0]).is_dir()):
+        return given[0]
+    named = {name: path for name, _, path in (entry.partition("=") for entry in given) if path}
+    if len(named) < len(given):
+        raise InputError("several adapters need a name each, as in --lora a=PATH --lora b=PATH")
+    return named or None
 
 
 @dataclass
@@ -83,6 +106,7 @@ class SamplingFlags:
     ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past the answer's end.")] = False
     top_logprobs: Annotated[int | None, Option(help="Alternatives per token, with --json.")] = None
     schema: Annotated[str | None, Option(help="A JSON schema, or its file, for the answer.")] = None
+    adapter: Annotated[str | None, Option(help="Which --lora NAME to answer with.")] = None
 
     def keywords(self) -> dict[str, Any]:
         if not all("=" in entry for entry in self.logit_bias or ()):

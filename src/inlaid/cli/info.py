@@ -37,7 +37,7 @@ def info(
         "families": model_types(),
     }
     if model:
-        blueprint = Blueprint(model, **asdict(engine_flags))
+        blueprint = Blueprint(model, **engine_flags.options())
         plan = blueprint.plan
         facts |= {
             "model": model,

@@ -49,7 +49,7 @@ def search(
         embedder = Embedder(service, role="document", **asdict(vector_flags))
         blueprint = service.blueprint
         options = blueprint.precisions, asdict(vector_flags), asdict(media_flags)
-        key = json.dumps([blueprint.checkpoint.revision(), *options], sort_keys=True)
+        key = json.dumps([blueprint.revision(), *options], sort_keys=True)
         with closing(VectorStore(index or default_location(), key)) as store:
             paths = list(files_under(folder, note_skipped))
             ranking = rank(vector, paths, media_flags.open, embedder, store, note_skipped)

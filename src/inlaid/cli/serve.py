@@ -1,6 +1,5 @@
 """`inlaid serve`"""
 
-from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -52,7 +51,7 @@ def serve(
         models=named or list(DEFAULTS.values()),
         lazy=not named,
         defaults={} if named else DEFAULTS,
-        engine_options=asdict(engine_flags),
+        engine_options=engine_flags.options(),
         host=host,
         port=port,
         api_key=api_key,

@@ -29,7 +29,7 @@ def verify(
 
     media = [(path, media_flags.open(path)) for path in files or ()]
     stages = []
-    for stage in compare(model, media, asdict(engine_flags), asdict(media_flags), note):
+    for stage in compare(model, media, engine_flags.options(), asdict(media_flags), note):
         stages.append(stage)
         if not as_json:
             print(_line(stage), flush=True)

@@ -1,12 +1,14 @@
 """The one decoder. It holds no request's state: all of that arrives in a `Batch`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
+from inlaid.layers.feedforward import Feedforward, Ranks
 from inlaid.ops import (
     PAGE_TOKENS,
     Activation,
@@ -20,7 +22,7 @@ from inlaid.ops import (
     pages_for,
     unquantized,
 )
-from inlaid.weights import Source, Weights
+from inlaid.weights import Share, Source, Weights
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,7 @@ class DecoderConfig:
     width: int
     mlp_width: int
     attention: Sequence[AttentionConfig]  # One for each layer.
-    # From positions, `[tokens, axes]`, to what the layers need of them: usually a `Rotation`.
+    # From positions, `[tokens, axes]` on the host, to what layers need: usually a `Rotation`.
     positional: Callable[[Tensor], tuple[Tensor, ...]]
     eps: float
     activation: Activation = "silu"
@@ -77,9 +79,9 @@ class Batch:
     window_layout: Layout  # Of the pages that are held only while they are near a sequence's end.
     cross_layout: Layout
     positional: tuple[Tensor, ...]
-    caches: Sequence[Any]  # What each layer's `new_cache` made.
+    caches: Mapping[int, Any]  # By layer, what its `new_cache` made.
     outputs: Tensor | None = None  # The rows whose results are wanted; None for all.
-    modalities: Tensor | None = None  # [tokens]; None if all are text, as in any recorded step.
+    modalities: Tensor | None = None  # [tokens], on the host; None if all are text, as in decode.
     deepstack: Sequence[Tensor] = ()  # [tokens, width] to add after each of the first layers.
     pause: Callable[[], None] | None = None  # Between the layers of a long step.
 
@@ -94,28 +96,28 @@ class Mlp(Protocol):
 
 class GatedMlp:
     def __init__(self, weights: Weights, config: DecoderConfig, index: int) -> None:
-        self.ops = weights.ops
-        self.activation = config.activation
         width, hidden, bias = config.width, config.mlp_width, config.mlp_bias
         self.norm = weights.rms_norm("post_attention_layernorm", width, config.eps)
-        own = weights.at("mlp")
-        self.up = own.linear({"gate_proj": hidden, "up_proj": hidden}, width, bias=bias, gated=True)
-        self.down = own.linear({"down_proj": width}, hidden, bias=bias, scale=config.residual_scale)
-        self.working_floats = 2 * hidden
+        self.feedforward = Feedforward.gated(
+            weights.at("mlp"), width, hidden, config.activation, bias, config.residual_scale
+        )
+        self.working_floats = self.feedforward.working_floats
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        return self.ops.mlp(
-            x, self.up, self.down, norm=self.norm, activation=self.activation, residual=x
-        )
+        return self.feedforward(x, self.norm, residual=x)
 
 
 class Layer:
     """What the runtime knows of a layer: how much it keeps of a sequence, and for how long."""
 
     def __init__(self, weights: Weights, config: DecoderConfig, index: int) -> None:
-        self.ops = weights.ops
+        self.ops, self.ranks = weights.ops, Ranks(weights)
         self.attention = attention = config.attention[index]
-        self.heads = Heads(attention.kv_heads, attention.head_size, unquantized(weights.precision))
+        kv_heads = attention.kv_heads // weights.share.ranks
+        self.heads = Heads(kv_heads, attention.head_size, unquantized(weights.precision))
+        # Of the queries, keys and values that this process computes.
+        kv = kv_heads * attention.head_size
+        self.widths = [kv * attention.heads // attention.kv_heads, kv, kv]
         self.scale = attention.scale or attention.head_size**-0.5
         self.window = attention.window or 0
         self.page_bytes = 0 if attention.window else self.heads.page_bytes
@@ -127,6 +129,10 @@ class Layer:
 
     def layout_of(self, batch: Batch) -> Layout:
         return batch.window_layout if self.attention.window else batch.layout
+
+    def project(self, mixed: Tensor, out: Matrix, residual: Tensor | None = None) -> Tensor:
+        """The product that ends attention. `out` is of `weights.narrowing()`."""
+        return self.ranks.total(self.ops.linear(mixed, out, residual=self.ranks.once(residual)))
 
     def remember(self, rows: Tensor, layout: Layout, cache: Any) -> None:
         """Store the keys and values of rows that it attends across to."""
@@ -149,13 +155,11 @@ class Block(Layer):
         super().__init__(weights, config, index)
         attention, width, eps = self.attention, config.width, config.eps
         size, own = attention.head_size, weights.at("self_attn").sensitive()
-        self.widths = [attention.heads * size, attention.kv_heads * size, attention.kv_heads * size]
+        widths = [attention.heads * size, attention.kv_heads * size, attention.kv_heads * size]
 
         def projections(kind: str, *inputs: int) -> list[Source]:
             names = (f"{name}_proj.{kind}" for name in "qkv")
-            q, k, v = (
-                own.source(name, n, *inputs) for name, n in zip(names, self.widths, strict=True)
-            )
+            q, k, v = (own.source(name, n, *inputs) for name, n in zip(names, widths, strict=True))
             if attention.rotates_neighbours:  # Scores do not mind the order of channels.
                 q, k = q.evens_then_odds(size), k.evens_then_odds(size)
             return [q, k, v]
@@ -163,9 +167,9 @@ class Block(Layer):
         self.causal = config.causal
         self.norm = weights.rms_norm("input_layernorm", width, eps)
         biases = projections("bias") if attention.qkv_bias else ()
-        self.qkv = own.pack(*projections("weight", width), bias=biases)
-        self.out = own.linear(
-            {"o_proj": width}, self.widths[0], bias=attention.out_bias, scale=config.residual_scale
+        self.qkv = own.widening().pack(*projections("weight", width), bias=biases)
+        self.out = own.narrowing().linear(
+            {"o_proj": width}, widths[0], bias=attention.out_bias, scale=config.residual_scale
         )
         self.q_norm = own.rms_norm("q_norm", size, eps) if attention.qk_norm else None
         self.k_norm = own.rms_norm("k_norm", size, eps) if attention.qk_norm else None
@@ -181,7 +185,7 @@ class Block(Layer):
         mixed = ops.attend(
             q, cache, layout, scale=self.scale, causal=self.causal, window=self.attention.window
         )
-        return self.mlp(ops.linear(mixed, self.out, residual=x), batch)
+        return self.mlp(self.project(mixed, self.out, x), batch)
 
 
 class BareDecoder:
@@ -189,6 +193,7 @@ class BareDecoder:
     that were inlaid: all that a model of encoders alone needs."""
 
     layers: Sequence[Layer] = ()
+    share = Share()
     window = 0
     head: Matrix | None = None  # Without one, it makes vectors but no tokens.
 
@@ -200,6 +205,15 @@ class BareDecoder:
     def choices(self) -> int:
         """How many tokens it can produce."""
         return self.head.outputs if self.head else 0
+
+    @property
+    def stages(self) -> list[range]:
+        return self.share.layers_by_stage(len(self.config.attention))
+
+    @property
+    def held(self) -> range:
+        """The layers that this process runs. The others are there without their weights."""
+        return self.stages[self.share.stage]
 
     def working_bytes(self, tokens: int, outputs: int) -> int:
         widest = max([2 * self.config.width, *(layer.working_floats for layer in self.layers)])
@@ -221,14 +235,25 @@ class BareDecoder:
         raise NotImplementedError
 
     def _through_layers(self, batch: Batch) -> Tensor:
-        x = batch.rows
-        for index, layer in enumerate(self.layers):
-            x = layer(x, batch, batch.caches[index])
+        """Rows go from stage to stage, and their outputs back to the process that leads. In the
+        others, the result has no rows."""
+        x, share, links = batch.rows, self.share, self.share.links
+        last = (share.stages - 1) * share.ranks  # The first process of the last stage.
+        if links and share.stage:
+            self.ops.on_host(partial(links.receive, x, share.process - share.ranks))
+        for index in self.held:
+            x = self.layers[index](x, batch, batch.caches[index])
             if index < len(batch.deepstack):
                 x += batch.deepstack[index]
             if batch.pause:
                 batch.pause()
-        return x if batch.outputs is None else x[batch.outputs]
+        if links and share.process < last:
+            self.ops.on_host(partial(links.send, x, share.process + share.ranks))
+        x = x if batch.outputs is None else x[batch.outputs]
+        if links and last and len(x) and share.process in (0, last):
+            hop = partial(links.send, x, 0) if share.process else partial(links.receive, x, last)
+            self.ops.on_host(hop)
+        return x[:0] if share.process else x
 
 
 class Decoder(BareDecoder):
@@ -244,12 +269,14 @@ class Decoder(BareDecoder):
         """`body` is the prefix of every tensor but the head."""
         super().__init__(weights.ops, config)
         own = weights.at(body) if body else weights
-        self.embeddings = own.table(embedding, config.vocab_size, config.width)
+        self.share, leads = weights.share, weights.share.process == 0
+        self.embeddings = own.held(leads).table(embedding, config.vocab_size, config.width)
         self.embedding_norm = (
             own.rms_norm("embed_norm", config.width, config.eps) if config.embedding_norm else None
         )
         self.layers = [
-            layer(own.at(f"layers.{i}"), config, i) for i in range(len(config.attention))
+            layer(own.at(f"layers.{i}").held(i in self.held), config, i)
+            for i in range(len(config.attention))
         ]
         self.window = max(layer.window for layer in self.layers)
         self.norm = self.final_norm(own)
@@ -258,6 +285,7 @@ class Decoder(BareDecoder):
         if config.tied_head:
             weights.tie(f"{head}.weight", f"{body}.{embedding}.weight")
         used = min(config.unpadded_vocab_size or config.vocab_size, config.vocab_size)
+        weights = weights.held(leads).merged_only()
         rows = weights.padded(f"{head}.weight", used, config.vocab_size, config.width)
         self.head = weights.sensitive().pack(rows * config.logit_scale)
 

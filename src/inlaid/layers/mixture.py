@@ -1,57 +1,69 @@
 """The one mixture of experts. A family says where its tensors are, and how it routes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
 from inlaid.layers.decoder import Batch
-from inlaid.ops import Activation, Experts, Matrix, Norm, Ops, upload
+from inlaid.layers.feedforward import Feedforward, Ranks
+from inlaid.ops import Experts, Norm, upload
+from inlaid.weights import Source, Weights
 
 
-@dataclass(frozen=True)
 class Bank:
-    router: Matrix  # In fp32, since a changed choice changes much.
-    experts: Experts
+    def __init__(
+        self,
+        weights: Weights,
+        router: Source,
+        ups: Sequence[Sequence[Source]],
+        downs: Sequence[Source],
+        **rule: Any,
+    ) -> None:
+        """An entry of `ups` is an expert's gate rows and up rows, in one part or two. `rule` is
+        the rest of `Experts`."""
+        self.ops, self.ranks = weights.ops, Ranks(weights)
+        weights = weights.merged_only()
+        self.router = weights.exact().pack(router)  # A changed choice changes much.
+        if downs[0].coded:  # A bank multiplies in one type, even if it was published in two.
+            weights = weights.unquantized()
+        self.experts = experts = Experts(
+            up=[weights.widening().pack(*parts, gated=True) for parts in ups],
+            down=[weights.narrowing().pack(rows) for rows in downs],
+            **rule,
+        )
+        pair_floats = experts.up[0].outputs + 2 * self.router.inputs
+        self.working_floats = (experts.chosen + experts.shared) * pair_floats
 
-    @property
-    def working_floats(self) -> int:
-        experts = self.experts
-        return (experts.chosen + experts.shared) * (experts.up[0].outputs + 2 * self.router.inputs)
+    def partial(self, x: Tensor, norm: Norm, residual: Tensor | None) -> Tensor:
+        logits = self.ops.linear(x, self.router, norm=norm)
+        return self.ops.experts(x, logits, self.experts, norm=norm, residual=residual)
 
-    def __call__(self, ops: Ops, x: Tensor, norm: Norm, residual: Tensor | None) -> Tensor:
-        logits = ops.linear(x, self.router, norm=norm)
-        return ops.experts(x, logits, self.experts, norm=norm, residual=residual)
+    def __call__(self, x: Tensor, norm: Norm) -> Tensor:
+        return self.ranks.total(self.partial(x, norm, None))
 
 
 class Mixture:
-    """A token uses the bank of its modality, and the `shared` MLP (up, down) unweighted."""
+    """A token uses the bank of its modality, and the `shared` MLP unweighted."""
 
     def __init__(
-        self,
-        ops: Ops,
-        norm: Norm,
-        banks: Sequence[Bank],
-        shared: tuple[Matrix, Matrix] | None = None,
-        shared_activation: Activation | None = None,  # By default, that of the experts.
+        self, norm: Norm, banks: Sequence[Bank], shared: Feedforward | None = None
     ) -> None:
-        self.ops = ops
         self.norm = norm
         self.banks = banks
         self.shared = shared
-        self.shared_activation = shared_activation or banks[0].experts.activation
+        self.ranks = banks[0].ranks
         self.working_floats = max(bank.working_floats for bank in banks)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        y = x
+        y = self.ranks.once(x)
         if self.shared:
-            activation = self.shared_activation
-            y = self.ops.mlp(x, *self.shared, norm=self.norm, activation=activation, residual=x)
+            y = self.shared.partial(x, self.norm, y)
         if batch.modalities is None:
-            return self.banks[0](self.ops, x, self.norm, y)
+            return self.ranks.total(self.banks[0].partial(x, self.norm, y))
         out = x.new_empty(x.shape)
         for modality, bank in enumerate(self.banks):
-            if len(found := (batch.modalities == modality).nonzero()):  # On the host.
+            if len(found := (batch.modalities == modality).nonzero()):
                 rows = upload(found[:, 0], x.device)
-                out[rows] = bank(self.ops, x[rows], self.norm, y[rows])
-        return out
+                out[rows] = bank.partial(x[rows], self.norm, None if y is None else y[rows])
+        return self.ranks.total(out)

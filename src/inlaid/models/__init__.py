@@ -40,23 +40,14 @@ def model_types() -> list[str]:
 
 def family_of(checkpoint: Checkpoint) -> type[Family]:
     model_type = _type_of(checkpoint)
-    family: type[Family]
     if model_type in BUILT_IN:
-        family = EntryPoint(model_type, BUILT_IN[model_type], GROUP).load()
-    elif outside := entry_points(group=GROUP, name=model_type):
-        family = outside[model_type].load()
-    else:
-        raise CheckpointError(
-            f"model {checkpoint.name!r} has the architecture {model_type!r}, which is not "
-            f"supported; these are: {', '.join(model_types())}"
-        )
-    if scheme := checkpoint.config.get("quantization_config"):
-        method = scheme.get("quant_method") if isinstance(scheme, dict) else scheme
-        raise CheckpointError(
-            f"model {checkpoint.name!r} is quantized with {method!r}, which is not supported; "
-            "use the original checkpoint"
-        )
-    return family
+        return EntryPoint(model_type, BUILT_IN[model_type], GROUP).load()
+    if outside := entry_points(group=GROUP, name=model_type):
+        return outside[model_type].load()
+    raise CheckpointError(
+        f"model {checkpoint.name!r} has the architecture {model_type!r}, which is not "
+        f"supported; these are: {', '.join(model_types())}"
+    )
 
 
 def _type_of(checkpoint: Checkpoint) -> str:

@@ -78,6 +78,9 @@ class Model:
     speaker: Speaker | None = None
     release: Callable[[], None] = lambda: None  # Frees what is not Python's, as the engine closes.
 
+    def decoder_for(self, adapter: str) -> BareDecoder:
+        return self.adapted.get(adapter, self.decoder)
+
     def embed_generated(self, rows: Tensor) -> Tensor:
         """What the decoder is fed for tokens that it generated, given their embeddings."""
         return rows

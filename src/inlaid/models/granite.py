@@ -9,7 +9,6 @@ from inlaid.layers.decoder import Block, Decoder, DecoderConfig, Mlp
 from inlaid.layers.mixture import Bank, Mixture
 from inlaid.models.family import Family, Model
 from inlaid.models.llama import decoder_config
-from inlaid.ops import Experts
 from inlaid.weights import Checkpoint, Weights
 
 # transformers' names in memory, which it can also save, and the published ones.
@@ -46,13 +45,13 @@ class GraniteMoe(Family):
         own, width, hidden = weights.at("block_sparse_moe"), config.width, config.mlp_width
         up = own.source("input_linear.weight", self.count, 2 * hidden, width)
         down = own.source("output_linear.weight", self.count, width, hidden)
-        experts = Experts(
-            up=[own.pack(expert, gated=True) for expert in up.unstacked()],
-            down=[own.pack(expert) for expert in down.unstacked()],
+        bank = Bank(
+            weights,
+            router=own.source("router.layer.weight", self.count, width),
+            ups=[[expert] for expert in up.unstacked()],
+            downs=down.unstacked(),
             chosen=self.chosen,
             activation=config.activation,
             scale=config.residual_scale,
         )
-        router = own.exact().linear({"router.layer": self.count}, width)
-        norm = weights.rms_norm("post_attention_layernorm", width, config.eps)
-        return Mixture(weights.ops, norm, [Bank(router, experts)])
+        return Mixture(weights.rms_norm("post_attention_layernorm", width, config.eps), [bank])

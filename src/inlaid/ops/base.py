@@ -4,8 +4,9 @@ Activations are float32 `[rows, width]` tensors. A row's result never depends on
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
@@ -49,6 +50,8 @@ class Matrix:
     inputs: int
     precision: Precision
     gated: bool = False
+    # By adapter, two matrices whose product is added to this one. See `Ops.adapting`.
+    updates: Mapping[str, tuple["Matrix", "Matrix"]] = field(default_factory=dict)
     packed: Any = None  # The back end's own.
 
 
@@ -136,6 +139,7 @@ class Ops(ABC):
     name: str
     device: torch.device
     fast_precisions: tuple[Precision, ...]  # Those that `auto` may pick; the first is the fallback.
+    _adapters: Mapping[str, Tensor | None] = {}
 
     @abstractmethod
     def pack(self, shape: Matrix, blocks: Iterable[Tensor], bias: Tensor | None = None) -> Matrix:
@@ -167,7 +171,8 @@ class Ops(ABC):
     ) -> Tensor:
         """`residual + factor * activation(matrix @ norm(x) + addend)`.
 
-        A gated matrix gives `activation(gate) * up`; its addend holds gates, then ups.
+        A gated matrix gives `activation(gate) * up`; its addend holds gates, then ups. `factor`
+        is `[rows, 1]`.
         """
 
     def mlp(
@@ -267,3 +272,27 @@ class Ops(ABC):
         `step` may only call ops and take views. Its result is valid until the next call.
         """
         return step
+
+    def on_host(self, call: Callable[[], None]) -> None:
+        """Makes `call` one of the ops of a step, so that a recording repeats it."""
+        call()
+
+    @contextmanager
+    def adapting(self, adapters: Mapping[str, Tensor | None]) -> Iterator[None]:
+        """Meanwhile, `linear` and `mlp` add these adapters' updates, each times its factor."""
+        self._adapters = adapters
+        try:
+            yield
+        finally:
+            self._adapters = {}
+
+    def _updated(
+        self, x: Tensor, matrix: Matrix, norm: Norm | None, addend: Tensor | None
+    ) -> Tensor | None:
+        for name, factor in self._adapters.items():
+            if name in matrix.updates:
+                a, b = matrix.updates[name]
+                addend = self.linear(
+                    self.linear(x, a, norm=norm, factor=factor), b, residual=addend
+                )
+        return addend

@@ -42,7 +42,8 @@ class NativeOps(Ops):
         self._threads = threads
         self._arena = Arena()
         self._banks: WeakKeyDictionary[Experts, Any] = WeakKeyDictionary()
-        self._recording: Any = None
+        self._recording: Any = None  # The program that is being written.
+        self._recorded: list[Callable[[], None]] = []
         self._pool = Pool()
 
     def pack(self, shape: Matrix, blocks: Iterable[Tensor], bias: Tensor | None = None) -> Matrix:
@@ -84,6 +85,7 @@ class NativeOps(Ops):
         addend: Tensor | None = None,
         factor: Tensor | None = None,
     ) -> Tensor:
+        addend = self._updated(x, matrix, norm, addend)
         out, function = self._pool.tensor(len(x), matrix.outputs), _native.Activation[activation]
         self._call("linear", x, matrix.packed, norm, function, residual, addend, factor, out)
         return out
@@ -98,6 +100,8 @@ class NativeOps(Ops):
         norm: Norm | None = None,
         residual: Tensor | None = None,
     ) -> Tensor:
+        if self._adapters:
+            return super().mlp(x, up, down, activation=activation, norm=norm, residual=residual)
         hidden, out = (
             self._pool.tensor(x.shape[0], up.outputs),
             self._pool.tensor(x.shape[0], down.outputs),
@@ -207,18 +211,31 @@ class NativeOps(Ops):
         return out
 
     def record(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        program = self._recording = _native.Program(self._isa, self._threads)
+        calls = self._recorded
+        self._open_program()
         shared, self._pool = self._pool, Pool()  # A recording keeps its buffers to itself.
         try:
             result = step()
         finally:
-            self._recording, self._pool = None, shared
+            self._recording, self._recorded, self._pool = None, [], shared
 
         def replay() -> Tensor:
-            program.run()
+            for call in calls:
+                call()
             return result
 
         return replay
+
+    def on_host(self, call: Callable[[], None]) -> None:
+        if self._recording is None:
+            call()
+        else:
+            self._recorded.append(call)
+            self._open_program()
+
+    def _open_program(self) -> None:
+        self._recording = _native.Program(self._isa, self._threads)
+        self._recorded.append(self._recording.run)
 
     def _new_matrix(self, shape: Matrix, coding: object) -> Any:
         precision, sizes = _native.Precision[shape.precision], (shape.outputs, shape.inputs)

@@ -109,6 +109,7 @@ class TorchOps(Ops):
         addend: Tensor | None = None,
         factor: Tensor | None = None,
     ) -> Tensor:
+        addend = self._updated(x, matrix, norm, addend)
         weight, scales, bias = matrix.packed
         if isinstance(weight, Nibbles):
             weight = weight.decoded()

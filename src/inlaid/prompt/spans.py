@@ -25,6 +25,7 @@ class Span:
     length: int
     payload: Any
     start: int = 0
+    adapter: str = ""  # If one changes the encoder.
 
     @property
     def end(self) -> int:
@@ -39,7 +40,7 @@ class Prompt:
     positions: NDArray[np.int64] | None = None
     # [tokens], for decoders that treat some tokens apart. Text, and so the answer, is 0.
     modalities: NDArray[np.int64] | None = None
-    adapter: str = ""  # Which of the model's adapted decoders reads it, if any.
+    adapter: str = ""  # One of the engine's adapters, or of the model's adapted decoders.
 
     def spans_in(self, start: int, end: int) -> Sequence[Span]:
         first = bisect_right(self.spans, start, key=lambda span: span.end)

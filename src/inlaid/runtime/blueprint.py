@@ -2,6 +2,8 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from inlaid.errors import CheckpointError, InputError, one_line
@@ -9,9 +11,12 @@ from inlaid.models import Family, Model, family_of
 from inlaid.models.jina.compiled import CompiledJina
 from inlaid.npu import PackageFiles, is_package
 from inlaid.ops import BYTES, Ops, Precision, select_ops
+from inlaid.runtime.adapters import Adapters, LoraOption
 from inlaid.runtime.machine import default_threads
 from inlaid.runtime.memory import format_size, plan_memory
-from inlaid.weights import Checkpoint, load, survey
+from inlaid.runtime.parallel import placement
+from inlaid.weights import Checkpoint, Manifest, Share, Weights, load, survey
+from inlaid.weights.quantized import scheme_of
 
 MAX_THREADS = 1024
 
@@ -25,27 +30,49 @@ class Blueprint:
         threads: int | None = None,
         memory: int | str | None = None,
         processor_options: Mapping[str, Any] | None = None,
+        lora: LoraOption = None,
+        tensor_parallel: int = 1,
+        pipeline_parallel: int = 1,
+        process: int = 0,
     ) -> None:
         if precision not in ("auto", *BYTES):
             raise InputError(f"precision must be auto, {', '.join(BYTES)}; not {precision!r}")
-        self.threads = choose_threads(threads)
-        self.ops = select_ops(device, self.threads)
+        options, degrees = dict(processor_options or {}), (tensor_parallel, pipeline_parallel)
+        # From these, the other processes make theirs.
+        self.arguments = model, precision, device, threads, memory, options, lora, *degrees
+        self.share = share = placement.read_share(*degrees, process)
+        self.is_divided = share.ranks * share.stages > 1
+        self.threads = placement.threads_for(share, choose_threads(threads))
+        self.ops = select_ops(placement.device_for(share, device), self.threads)
         self.checkpoint, family = _identify(model)
+        self.adapters = Adapters(lora)
+        if family is CompiledJina and (self.adapters or self.is_divided):
+            raise InputError("an NPU package runs as it was compiled: in one process, without lora")
+        self._scheme = scheme_of(self.checkpoint)
         self.precisions = {
             part: _precision_for(self.ops, part, precision, preferred)
             for part, preferred in family.precisions.items()
         }
         try:
-            self.family = family(self.checkpoint, processor_options or {})
-            outline, self.manifest = survey(self.family.build, self.ops, self.precisions)
+            self.family = family(self.checkpoint, options)
+            outline, self.manifest = self._survey(Share())
             self.config, self.choices = outline.decoder.config, outline.decoder.choices
-            self.plan = plan_memory(outline, self.manifest.nbytes, memory)
+            weights = self.manifest.nbytes
+            if self.is_divided:
+                placement.require_divisible(self.config, share)
+                firsts = range(0, share.ranks * share.stages, share.ranks)
+                surveys = [self._survey(replace(share, process=first)) for first in firsts]
+                outline, weights = surveys[0][0], max(manifest.nbytes for _, manifest in surveys)
+            weights += self.adapters.nbytes
+            self.plan = plan_memory(outline, weights, memory, placement.neighbours(share))
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
             cause = f"{error} is missing" if isinstance(error, KeyError) else one_line(error)
             given = " with these processor_options" if processor_options else ""
             raise CheckpointError(
                 f"the config of model {self.checkpoint.name!r} cannot be used{given}: {cause}"
             ) from error
+        if self.adapters.named and "generate" not in self.abilities:
+            raise InputError("only chat and generate choose an adapter; give one path, to merge it")
 
     @property
     def abilities(self) -> list[str]:
@@ -67,11 +94,23 @@ class Blueprint:
                 f"{format_size(plan.budget)}; raise memory, or use a smaller model or precision"
             )
 
-    def load(self) -> Model:
+    def revision(self) -> str:
+        """Changes whenever the weights may have."""
+        merged = self.adapters.merged
+        return self.checkpoint.revision() + (merged.stamp() if merged else "")
+
+    def load(self, share: Share | None = None) -> Model:
         family = self.family
         if isinstance(family, CompiledJina):
             return family.load(self.ops)
-        return load(family.build, self.ops, self.precisions, self.checkpoint, family.rename)
+        build = partial(self._build, share or self.share)
+        return load(build, self.ops, self.precisions, self.checkpoint, family.rename)
+
+    def _survey(self, share: Share) -> tuple[Model, Manifest]:
+        return survey(partial(self._build, share), self.ops, self.precisions, self._scheme)
+
+    def _build(self, share: Share, weights: Weights) -> Model:
+        return self.family.build(self.adapters.applied(replace(weights, share=share)))
 
 
 def _identify(model: str | os.PathLike[str]) -> tuple[Checkpoint, type[Family]]:

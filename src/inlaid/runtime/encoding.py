@@ -9,6 +9,7 @@ from torch import Tensor
 from inlaid.errors import InlaidError
 from inlaid.layers.encoder import Encoding
 from inlaid.models import Encoder
+from inlaid.ops import Ops
 from inlaid.prompt import Span
 
 # How long an encode runs before other streams get a token, and newcomers a look.
@@ -16,7 +17,8 @@ SLICE_SECONDS = 0.03
 
 
 class EncoderCache:
-    def __init__(self, encoders: Mapping[str, Encoder], capacity: int) -> None:
+    def __init__(self, encoders: Mapping[str, Encoder], capacity: int, ops: Ops) -> None:
+        self._ops = ops
         self._encoders = encoders
         self._capacity = capacity
         self._rows: OrderedDict[bytes, Tensor] = OrderedDict()  # Least recently used first.
@@ -40,9 +42,10 @@ class EncoderCache:
         encoding = paused[1] if paused and resumes else self._encoders[span.modality](span.payload)
         deadline = time.perf_counter() + SLICE_SECONDS
         try:
-            next(encoding)
-            while time.perf_counter() < deadline:
+            with self._ops.adapting({span.adapter: None} if span.adapter else {}):
                 next(encoding)
+                while time.perf_counter() < deadline:
+                    next(encoding)
         except StopIteration as finished:
             self._keep(span, finished.value)
             return True

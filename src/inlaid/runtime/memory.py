@@ -44,10 +44,15 @@ class MemoryPlan:
         return self.total <= self.budget
 
 
-def plan_memory(model: Model, weights: int, memory: int | str | None) -> MemoryPlan:
-    """If the model does not fit, the plan is the least that it would need."""
+def plan_memory(
+    model: Model, weights: int, memory: int | str | None, processes: int = 1
+) -> MemoryPlan:
+    """If the model does not fit, the plan is the least that it would need. Where several
+    `processes` on this machine hold it, it is for the fullest."""
     decoder = model.decoder
-    budget = _default_budget(decoder.ops.device) if memory is None else parse_size(memory)
+    budget = (
+        _default_budget(decoder.ops.device, processes) if memory is None else parse_size(memory)
+    )
 
     def plan(span: int) -> MemoryPlan:
         return _divide(model, weights, budget, span, fill=memory is not None)
@@ -70,7 +75,8 @@ def _divide(model: Model, weights: int, budget: int, span: int, fill: bool) -> M
     media_cache = min(MEDIA_CACHE_BYTES, spare // 8) if model.encoders else 0
 
     # Windows get room for as many sequences as half of what is left will hold.
-    window_page = sum(layer.window_page_bytes for layer in decoder.layers)
+    stages = [decoder.layers[own.start : own.stop] for own in decoder.stages]
+    window_page = max(sum(layer.window_page_bytes for layer in stage) for stage in stages)
     sizes = {
         n: window_page * Windows.pages_needed(decoder.window, n, STEP_TOKENS)
         for n in range(1, MAX_RUNNING + 1)
@@ -78,7 +84,7 @@ def _divide(model: Model, weights: int, budget: int, span: int, fill: bool) -> M
     sequences = max((n for n, size in sizes.items() if size <= spare // 2), default=1)
 
     # The encoder cache has a row for each token of the KV cache.
-    kv_page = sum(layer.page_bytes for layer in decoder.layers)
+    kv_page = max(sum(layer.page_bytes for layer in stage) for stage in stages)
     encoder_page = PAGE_TOKENS * decoder.config.width * 4 if model.encoders else 0
     context = decoder.config.context
     pages = (spare - media_cache - sizes[sequences]) // max(1, kv_page + encoder_page)
@@ -111,6 +117,10 @@ def format_size(size: int) -> str:
     return f"{size / 2**30:,.2f} GiB" if size >= 2**30 else f"{size / 2**20:,.1f} MiB"
 
 
-def _default_budget(device: torch.device) -> int:
-    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else available_memory()
+def _default_budget(device: torch.device, processes: int) -> int:
+    free = (
+        torch.cuda.mem_get_info(device)[0]
+        if device.type == "cuda"
+        else available_memory() // processes
+    )
     return int(free * SHARE_OF_AVAILABLE)

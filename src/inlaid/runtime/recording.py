@@ -12,6 +12,7 @@ from inlaid.layers.encoder import Encoding
 from inlaid.models import Encoder, Model
 from inlaid.prompt import Prompt
 from inlaid.runtime.blueprint import Blueprint
+from inlaid.weights import Share
 
 
 @dataclass(frozen=True)
@@ -34,8 +35,8 @@ class RecordingBlueprint(Blueprint):
         """By the identity of the payload."""
         return {}
 
-    def load(self) -> Model:
-        model = super().load()
+    def load(self, share: Share | None = None) -> Model:
+        model = super().load(share)
         recorders = {name: _Recorder(own, self._rows) for name, own in model.encoders.items()}
         return replace(model, encoders=recorders)
 

@@ -21,6 +21,7 @@ from inlaid.prompt import (
 )
 from inlaid.runtime.blueprint import Blueprint
 from inlaid.runtime.grammar import Vocabulary
+from inlaid.runtime.parallel.crew import Crew
 from inlaid.runtime.request import Job
 from inlaid.runtime.sampling import Sampling, read_sampling
 from inlaid.runtime.worker import Worker
@@ -48,7 +49,14 @@ class Service:
         self._generation_config = checkpoint.read_json("generation_config.json")
         self._eos_ids = self._find_eos_ids()
         self.vocabulary = Vocabulary(self.tokenizer, blueprint.choices, self._eos_ids)
-        self.worker = Worker(blueprint.load(), plan, blueprint.threads)
+        self.crew = crew = Crew(blueprint) if blueprint.is_divided else None
+        try:
+            model = blueprint.load(crew.share if crew else None)
+            self.worker = Worker(model, plan, blueprint.threads, crew)
+        except BaseException:
+            if crew:
+                crew.close()
+            raise
 
     def chat(
         self,
@@ -56,12 +64,15 @@ class Service:
         tools: Tools,
         template_options: Mapping[str, Any] | None,
         keywords: Mapping[str, Any],
+        adapter: str | None = None,
     ) -> Job:
         self.blueprint.require("chat")
+        self.blueprint.adapters.require(adapter)
         started, sampling = time.perf_counter(), self._sampling(keywords)
         if not isinstance(template_options, Mapping | None):
             raise InputError("template_options must be a dictionary")
         prompt = self.prompts.from_chat(conversation, template_options or {}, tools)
+        prompt = self.blueprint.adapters.marked(prompt, adapter)
         return self._job(prompt, sampling, started, self.template.dialect, tools)
 
     def generate(
@@ -70,8 +81,10 @@ class Service:
         media: Media | Sequence[Media],
         embeds: ArrayLike | None,
         keywords: Mapping[str, Any],
+        adapter: str | None = None,
     ) -> Job:
         self.blueprint.require("generate")
+        self.blueprint.adapters.require(adapter)
         started, sampling = time.perf_counter(), self._sampling(keywords)
         items: list[Any] = list(media) if isinstance(media, list | tuple) else [media]
         if embeds is None:
@@ -80,6 +93,7 @@ class Service:
             raise InputError("embeds is the whole prompt; give no text, ids or media beside it")
         else:
             built = self.prompts.from_rows(embeds)
+        built = self.blueprint.adapters.marked(built, adapter)
         return self._job(built, sampling, started, Dialect(), Tools())
 
     def _sampling(self, keywords: Mapping[str, Any]) -> Sampling:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Generator
 from functools import partial
 from queue import SimpleQueue
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -18,10 +18,14 @@ from inlaid.models import Model
 from inlaid.prompt import Span
 from inlaid.runtime.encoding import SLICE_SECONDS, EncoderCache
 from inlaid.runtime.memory import MemoryPlan
-from inlaid.runtime.runner import Runner, kind
+from inlaid.runtime.runner import Runner
 from inlaid.runtime.scheduler import Chunk, Scheduler
 from inlaid.runtime.sequence import Sequence
+from inlaid.runtime.stage import Stage
 from inlaid.runtime.turns import turn
+
+if TYPE_CHECKING:
+    from inlaid.runtime.parallel.crew import Crew
 
 log = logging.getLogger("inlaid")
 
@@ -45,13 +49,18 @@ Sink = Callable[[Any], None]
 
 
 class Worker:
-    def __init__(self, model: Model, plan: MemoryPlan, threads: int) -> None:
+    def __init__(
+        self, model: Model, plan: MemoryPlan, threads: int, crew: "Crew | None" = None
+    ) -> None:
         window, causal = model.decoder.window, model.decoder.config.causal
         self.scheduler = Scheduler(
             plan.pages, max_running=plan.sequences, window=window, causal=causal
         )
-        self.encoded = EncoderCache(model.encoders, plan.encoder_cache)
-        self._runner = Runner(model, plan.pages, self.scheduler.windows.pool.size, self.encoded)
+        self.encoded = EncoderCache(model.encoders, plan.encoder_cache, model.decoder.ops)
+        pages = plan.pages, self.scheduler.windows.pool.size
+        self._runner = Runner(model, Stage(model, *pages), self.encoded, crew)
+        if crew:
+            crew.begin(*pages)
         self.speaker = model.speaker  # For callers' threads to compose with.
         self._release = model.release
         self._threads = threads
@@ -96,6 +105,7 @@ class Worker:
                 self._fail(list(self._active), error)
         self._fail(list(self._active), InlaidError("the engine was closed before the answer ended"))
         self._release()
+        self._runner.close()
         del self._runner, self.encoded
         self.speaker = None
 
@@ -113,7 +123,9 @@ class Worker:
         batches: dict[object, list[Chunk]] = {}
         for chunk in plan.chunks:
             alone = chunk.sequence in suspects
-            batches.setdefault(chunk.sequence if alone else kind(chunk), []).append(chunk)
+            batches.setdefault(chunk.sequence if alone else self._runner.kind(chunk), []).append(
+                chunk
+            )
         for chunks in batches.values():
             self._decode(chunks)
         self._encode(plan.encode)

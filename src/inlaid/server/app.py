@@ -71,9 +71,7 @@ def create_app(settings: Settings) -> FastAPI:
 
     async def choose(request: Request, model: str | None, ability: str) -> tuple[str, Service]:
         name = request.scope["record"].model = catalog.resolve(model, ability)
-        service = await catalog.get(name)
-        service.blueprint.require(ability)
-        return name, service
+        return name, await catalog.get(name, ability)
 
     def describe(name: str) -> dict[str, Any]:
         return {
@@ -138,6 +136,8 @@ def create_app(settings: Settings) -> FastAPI:
     @app.get("/health")
     @app.head("/health", include_in_schema=False)
     async def health() -> Response:
+        if failures := catalog.failures():
+            raise ApiError(503, failures[0])
         return json_response({"status": "ok"})
 
     @app.get("/metrics", response_class=PlainTextResponse)

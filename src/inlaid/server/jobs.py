@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
+from functools import partial
 from typing import Any, TypeVar
 
 from inlaid.prompt import read_tools
@@ -56,7 +57,7 @@ class Preparer:
         def prepare() -> list[Job]:
             if body.logprobs:
                 service.vocabulary.load()
-            return [service.chat(messages, tools, options, keywords)]
+            return [service.chat(messages, tools, options, keywords, _adapter(service, body))]
 
         return await _run(self._media if has_media else self._text, prepare)
 
@@ -78,9 +79,10 @@ class Preparer:
         def prepare() -> list[Job]:
             if body.logprobs is not None:
                 service.vocabulary.load()
+            generate = partial(service.generate, keywords=keywords, adapter=_adapter(service, body))
             if embeds:
-                return [service.generate(None, (), read_prompt_embeds(e), keywords) for e in embeds]
-            return [service.generate(prompt, (), None, keywords) for prompt in prompts]
+                return [generate(None, (), read_prompt_embeds(given)) for given in embeds]
+            return [generate(prompt, (), None) for prompt in prompts]
 
         return await _run(self._media if embeds else self._text, prepare)
 
@@ -107,6 +109,10 @@ class Preparer:
 
 async def _run(pool: Executor, function: Callable[..., T], *arguments: Any) -> T:
     return await asyncio.get_running_loop().run_in_executor(pool, function, *arguments)
+
+
+def _adapter(service: Service, body: Generation) -> str | None:
+    return body.model if body.model in service.blueprint.adapters.named else None
 
 
 def _keywords(body: Generation) -> dict[str, Any]:

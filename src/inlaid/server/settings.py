@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from inlaid.errors import InputError
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -24,3 +26,15 @@ class Settings:
     client_seconds: float = 60.0  # For a client to send its body, or to take more of its answer.
     download_seconds: float = 30.0
     drain_seconds: float = 60.0
+
+    def __post_init__(self) -> None:
+        if self.engine_options.get("lora") and len(set(self.models)) != 1:
+            raise InputError("an adapter belongs to one model; name that model, and no other")
+        if set(self.adapters) & set(self.models):
+            raise InputError("an adapter has the model's name; give it another")
+
+    @property
+    def adapters(self) -> list[str]:
+        """Requests choose them as they do models."""
+        lora = self.engine_options.get("lora")
+        return list(lora) if isinstance(lora, Mapping) else []

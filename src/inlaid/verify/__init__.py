@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Any
 
-from inlaid.errors import CheckpointError, InlaidError, one_line
+from inlaid.errors import CheckpointError, InlaidError, InputError, one_line
 from inlaid.media import Media
 from inlaid.runtime.recording import RecordingBlueprint
 from inlaid.verify import stages
@@ -26,6 +26,8 @@ def compare(
     """Each named file is a prompt of its own. Without any, `media_options` go to made-up ones."""
     if not find_spec("transformers"):
         raise InlaidError(f"verify needs transformers; {REMEDY}")
+    if engine_options.get("lora"):
+        raise InputError("verify checks a checkpoint as it is; leave out --lora")
     blueprint = RecordingBlueprint(model, **engine_options)
     blueprint.require_fit()
     with _using_transformers(f"read model {model!r}"):

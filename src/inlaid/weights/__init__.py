@@ -5,20 +5,23 @@ from typing import TYPE_CHECKING
 
 from inlaid.weights.checkpoint import Checkpoint
 
-__all__ = ["Checkpoint", "Manifest", "Source", "Weights", "load", "survey"]
+__all__ = ["Checkpoint", "Manifest", "Share", "Source", "Weights", "load", "survey"]
 
 # Imported at first use, so that a config and a tokenizer can be read without torch.
 _LAZY = {
-    "Manifest": "loader",
+    "Manifest": "view",
+    "Share": "share",
     "Source": "source",
-    "Weights": "loader",
+    "Weights": "view",
     "load": "loader",
     "survey": "loader",
 }
 
 if TYPE_CHECKING:
-    from inlaid.weights.loader import Manifest, Weights, load, survey
+    from inlaid.weights.loader import load, survey
+    from inlaid.weights.share import Share
     from inlaid.weights.source import Source
+    from inlaid.weights.view import Manifest, Weights
 else:
 
     def __getattr__(name: str) -> object:

@@ -34,6 +34,18 @@ class Coded:
     def from_row(self, first: int) -> "Coded":
         return replace(self, read=lambda a, b: self.read(first + a, first + b))
 
+    def columns(self, first: int, end: int) -> "Coded":
+        used, places = self.group_of[first:end].unique(return_inverse=True)
+        group_of = places.int()
+
+        def cut(x: Codes) -> Codes:
+            zeros = None if x.zeros is None else x.zeros[:, used]
+            return Codes(x.codes[:, first:end], x.levels, group_of, x.scales[:, used], zeros)
+
+        return replace(
+            self, group_of=group_of, groups=len(used), read=lambda a, b: map(cut, self.read(a, b))
+        )
+
     def reordered(self, rows: int, reorder: Callable[[Tensor], Tensor]) -> "Coded":
         """`reorder` moves the rows of whatever it is given."""
 

@@ -22,18 +22,16 @@ class _NoBar(tqdm):
 
 
 class HubRepository:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, config_file: str = "config.json") -> None:
         self._name = name
         self._listing: set[str] | None = None
-        with self._explaining("config.json"):
-            config = hub.try_to_load_from_cache(name, "config.json")
+        with self._explaining(config_file):
+            config = hub.try_to_load_from_cache(name, config_file)
             if isinstance(config, str):
                 self._snapshot = Path(config).parent  # Named after its commit.
                 self._listing = self._cached_listing()
             if self._listing is None:
-                folder = hub.snapshot_download(
-                    name, allow_patterns="config.json", tqdm_class=_NoBar
-                )
+                folder = hub.snapshot_download(name, allow_patterns=config_file, tqdm_class=_NoBar)
                 self._snapshot = Path(folder)
                 # Still None if the Hub is out of reach: then the cache is all there is.
                 self._listing = self._cached_listing()

@@ -32,7 +32,7 @@ class Stored(NamedTuple):
     name: str
     shape: tuple[int, ...]
     dtype: str
-    file: Path
+    file: Path = Path()
 
 
 class Tensors(ABC):

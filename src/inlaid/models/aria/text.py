@@ -6,9 +6,9 @@ from functools import partial
 from typing import Any
 
 from inlaid.layers.decoder import Block, Decoder, DecoderConfig, Mlp
+from inlaid.layers.feedforward import Feedforward
 from inlaid.layers.mixture import Bank, Mixture
 from inlaid.models.llama import decoder_config
-from inlaid.ops import Experts
 from inlaid.weights import Weights
 
 
@@ -45,19 +45,16 @@ def _mixture(text: TextConfig, weights: Weights, config: DecoderConfig, index: i
     # Unlike a Linear, each expert is stored with its inputs first.
     up = own.source("experts.fc1.weight", text.experts, width, 2 * hidden)
     down = own.source("experts.fc2.weight", text.experts, hidden, width)
-    experts = Experts(
-        up=[own.pack(expert.transposed(), gated=True) for expert in up.unstacked()],
-        down=[own.pack(expert.transposed()) for expert in down.unstacked()],
+    bank = Bank(
+        weights,
+        router=own.source("router.weight", text.experts, width),
+        ups=[[expert.transposed()] for expert in up.unstacked()],
+        downs=[expert.transposed() for expert in down.unstacked()],
         chosen=text.chosen,
         activation="silu",  # `hidden_act` is the shared MLP's alone.
     )
-    router = own.exact().linear({"router": text.experts}, width)
-    norm = weights.rms_norm("post_attention_layernorm", width, config.eps)
     shared = None
     if wide := text.shared * hidden:
-        mlp, bias = own.at("shared_experts"), config.mlp_bias
-        shared = (
-            mlp.linear({"gate_proj": wide, "up_proj": wide}, width, bias=bias, gated=True),
-            mlp.linear({"down_proj": width}, wide, bias=bias),
-        )
-    return Mixture(weights.ops, norm, [Bank(router, experts)], shared, config.activation)
+        mlp = own.at("shared_experts")
+        shared = Feedforward.gated(mlp, width, wide, config.activation, config.mlp_bias)
+    return Mixture(weights.rms_norm("post_attention_layernorm", width, config.eps), [bank], shared)

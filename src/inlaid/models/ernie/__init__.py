@@ -52,7 +52,7 @@ class Ernie(Family):
         )
 
     def build(self, weights: Weights) -> Model:
-        tower = Tower(weights.part("encoder"), self.config, self.processor.most_tokens)
+        tower = Tower(weights.part("encoder").unadapted(), self.config, self.processor.most_tokens)
         layer = partial(Block, mlp=self._mlp)
         decoder = Decoder(weights.part("decoder"), self.config.text, layer=layer)
         return Model(decoder, {"image": tower, "video": tower})

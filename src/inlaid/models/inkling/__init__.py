@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any, ClassVar
 
-from inlaid.errors import CheckpointError
 from inlaid.layers.decoder import Decoder
 from inlaid.models.family import Encoder, Family, Model
 from inlaid.models.inkling.config import InklingConfig
@@ -50,11 +49,6 @@ class Inkling(Family):
 
     def __init__(self, checkpoint: Checkpoint, processor_options: Mapping[str, Any]) -> None:
         super().__init__(checkpoint, processor_options)
-        if checkpoint.find("hf_quant_config.json"):
-            raise CheckpointError(
-                f"model {checkpoint.name!r} is quantized (hf_quant_config.json), which is not "
-                "supported; use the bf16 checkpoint"
-            )
         self.config = InklingConfig.read(checkpoint.config)
         self.processor = InklingProcessor(checkpoint, self.config, processor_options)
 

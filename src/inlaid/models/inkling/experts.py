@@ -3,20 +3,23 @@
 Published, the rows of gate and up alternate. transformers parts them in memory, and can save that.
 """
 
+from inlaid.layers.feedforward import Feedforward
 from inlaid.layers.mixture import Bank
 from inlaid.models.inkling.config import InklingConfig
-from inlaid.ops import Experts, Matrix
 from inlaid.weights import Source, Weights
 
 
-def dense_mlp(weights: Weights, config: InklingConfig) -> tuple[Matrix, Matrix]:
+def dense_mlp(weights: Weights, config: InklingConfig) -> Feedforward:
     width, hidden = config.decoder.width, config.decoder.mlp_width
     if weights.has("gate_proj.weight"):
-        up = weights.linear({"gate_proj": hidden, "up_proj": hidden}, width, gated=True)
+        up = weights.widening().linear({"gate_proj": hidden, "up_proj": hidden}, width, gated=True)
     else:
         rows = weights.source("w13_dn.weight", 2 * hidden, width)
-        up = weights.pack(rows.evens_then_odds(2 * hidden), gated=True)
-    return up, weights.linear({"w2_md": width}, hidden, scale=weights.number("global_scale"))
+        up = weights.widening().pack(rows.evens_then_odds(2 * hidden), gated=True)
+    down = weights.narrowing().linear(
+        {"w2_md": width}, hidden, scale=weights.number("global_scale")
+    )
+    return Feedforward(weights, up, down, config.decoder.activation)
 
 
 def expert_bank(weights: Weights, config: InklingConfig) -> Bank:
@@ -42,9 +45,11 @@ def expert_bank(weights: Weights, config: InklingConfig) -> Bank:
         ups = [(rows.evens_then_odds(2 * hidden),) for rows in woven]
     downs = routed("w2_weight", width, hidden) + shared("shared_w2_weight", width, hidden)
 
-    experts = Experts(
-        up=[weights.pack(*parts, gated=True) for parts in ups],
-        down=[weights.pack(rows) for rows in downs],
+    return Bank(
+        weights,
+        weights.source("gate.weight", config.routed + config.shared, width),
+        ups,
+        downs,
         chosen=config.chosen,
         activation=config.decoder.activation,
         scores="sigmoid",
@@ -52,4 +57,3 @@ def expert_bank(weights: Weights, config: InklingConfig) -> Bank:
         shared=config.shared,
         scale=config.route_scale * weights.number("gate.global_scale"),
     )
-    return Bank(weights.exact().linear({"gate": config.routed + config.shared}, width), experts)

@@ -1,16 +1,18 @@
 """Inkling's layer. It has no rotary: order comes from convolutions and a bias by distance."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from inlaid.layers.decoder import Batch, DecoderConfig, Layer
+from inlaid.layers.feedforward import Feedforward
 from inlaid.layers.mixture import Bank
 from inlaid.models.inkling.config import InklingConfig
 from inlaid.models.inkling.experts import dense_mlp, expert_bank
 from inlaid.ops import Cache
-from inlaid.weights import Weights
+from inlaid.weights import Source, Weights
 
 
 class State(NamedTuple):
@@ -27,32 +29,31 @@ class InklingLayer(Layer):
         attn, size = weights.at("attn").sensitive(), attention.head_size
         q, kv = attention.heads * size, attention.kv_heads * size
         extent = attention.window or own.relative_extent
-        self.widths = [q, kv, kv]
-        self.activation = config.activation
 
         self.norm = weights.rms_norm("attn_norm", width, eps)
-        self.qkv = attn.linear({"wq_du": q, "wk_dv": kv, "wv_dv": kv}, width)
+        self.qkv = attn.widening().linear({"wq_du": q, "wk_dv": kv, "wv_dv": kv}, width)
         self.q_norm, self.k_norm = (attn.rms_norm(f"{name}_norm", size, eps) for name in "qk")
-        self.relative = attn.linear({"wr_du": attention.heads * own.relative_width}, width)
+        self.relative = attn.widening().linear(
+            {"wr_du": attention.heads * own.relative_width}, width
+        )
         profiles = attn.source("rel_logits_proj.proj", own.relative_width, extent)
         self.profiles = attn.exact().pack(profiles.transposed())
-        self.out = attn.linear({"wo_ud": width}, q)
+        self.out = attn.narrowing().linear({"wo_ud": width}, q)
         self.mlp_norm = weights.rms_norm("mlp_norm", width, eps)
-        self.mlp = (dense_mlp if own.dense[index] else expert_bank)(weights.at("mlp"), own)
+        build: Callable[..., Feedforward | Bank] = dense_mlp if own.dense[index] else expert_bank
+        self.mlp = build(weights.at("mlp"), own)
 
-        channels = {"attn.k_sconv": kv, "attn.v_sconv": kv, "attn_sconv": width, "mlp_sconv": width}
+        def stored(name: str, channels: int) -> Source:
+            return weights.source(f"{name}_sconv.weight", channels, 1, own.taps)
+
+        filters = [weights.own_rows(stored(name, kv)) for name in ("attn.k", "attn.v")]
+        filters += [stored(name, width) for name in ("attn", "mlp")]
         self.filters = [  # [taps, channels]
-            weights.keep(
-                weights.source(f"{name}.weight", n, 1, own.taps).changed(_by_tap, own.taps, n)
-            )
-            for name, n in channels.items()
+            weights.keep(source.changed(_by_tap, own.taps, source.shape[0])) for source in filters
         ]
         self.window = max(self.window, own.taps)
-        self.window_page_bytes += 4 * (own.taps - 1) * sum(channels.values())
-        self.working_floats += attention.heads * extent
-        self.working_floats += (
-            self.mlp.working_floats if isinstance(self.mlp, Bank) else 2 * config.mlp_width
-        )
+        self.window_page_bytes += 4 * (own.taps - 1) * sum(source.shape[0] for source in filters)
+        self.working_floats += attention.heads * extent + self.mlp.working_floats
 
     def new_cache(self, pages: int, window_pages: int) -> State:
         states = [self.ops.new_state(window_pages, *taps.shape) for taps in self.filters]
@@ -84,13 +85,8 @@ class InklingLayer(Layer):
         bias = ops.linear(by_head, self.profiles).view(len(x), -1)
         gain = None if window else batch.positional[0]
         mixed = ops.attend(q, cache, layout, scale=self.scale, window=window, bias=bias, gain=gain)
-        x = convolved(2, ops.linear(mixed, self.out), residual=x)
-
-        if isinstance(self.mlp, Bank):
-            y = self.mlp(ops, x, self.mlp_norm, None)
-        else:
-            y = ops.mlp(x, *self.mlp, norm=self.mlp_norm, activation=self.activation)
-        return convolved(3, y, residual=x)
+        x = convolved(2, self.project(mixed, self.out), residual=x)
+        return convolved(3, self.mlp(x, self.mlp_norm), residual=x)
 
 
 def _by_tap(weight: Tensor) -> Tensor:

@@ -111,7 +111,7 @@ class TaskDecoder(Decoder):
 
     def embed(self, token_ids: Tensor) -> Tensor:
         rows = super().embed(token_ids)
-        places, own = torch.nonzero(token_ids[:, None] == self.retrained, as_tuple=True)
-        if len(places):
-            rows[places] = self.rows[own]
-        return rows
+        if not len(self.retrained):
+            return rows
+        found, own = (token_ids[:, None] == self.retrained).max(1)
+        return torch.where(found[:, None], self.rows[own], rows)

@@ -62,10 +62,10 @@ class MingTalker(Family):
             self.missing = [*dict.fromkeys([*self.missing, "vp_head tensors"])]
         if self.missing:
             return TalkerModel(talker, text_pad=pad)
-        files, precision = vocoder.VocoderFiles(self._checkpoint), weights.precisions["vocoder"]
-        outline, nbytes = files.survey(weights.ops, precision)
-        weights.manifest.nbytes += nbytes
-        sound = files.load(weights.ops, precision) if weights.read else outline
+        files, own = vocoder.VocoderFiles(self._checkpoint), weights.part("vocoder")
+        outline, nbytes = files.survey(own.ops, own.precision)
+        own.manifest.nbytes += nbytes
+        sound = files.load(own.ops, own.precision) if own.read else outline
         book = codes.CodeBook(self._checkpoint)
         speech_ids = self._stated.get("audio_vocab_size") or book.size
         first = self._stated.get("text_vocab_size") or self.config.vocab_size - speech_ids

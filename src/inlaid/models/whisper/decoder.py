@@ -8,6 +8,7 @@ from torch import Tensor
 from inlaid.layers.activations import activation_named
 from inlaid.layers.decoder import AttentionConfig, Batch, Decoder, DecoderConfig, Layer
 from inlaid.layers.encoder import projections
+from inlaid.layers.feedforward import Feedforward
 from inlaid.ops import PAGE_TOKENS, Cache, Layout, Norm, pages_for
 from inlaid.weights import Weights
 
@@ -35,16 +36,16 @@ class CrossBlock(Layer):
         width, hidden, eps = config.width, config.mlp_width, config.eps
         own, across = (weights.at(name).sensitive() for name in ("self_attn", "encoder_attn"))
         self.norm = weights.layer_norm("self_attn_layer_norm", width, eps)
-        self.qkv = projections(own, "qkv", width, key_bias=False)
-        self.out = own.linear({"out_proj": width}, width, bias=True)
+        self.qkv = projections(own.widening(), "qkv", width, key_bias=False)
+        self.out = own.narrowing().linear({"out_proj": width}, width, bias=True)
         self.cross_norm = weights.layer_norm("encoder_attn_layer_norm", width, eps)
-        self.cross_q = projections(across, "q", width, key_bias=False)
-        self.cross_kv = projections(across, "kv", width, key_bias=False)
-        self.cross_out = across.linear({"out_proj": width}, width, bias=True)
+        self.cross_q = projections(across.widening(), "q", width, key_bias=False)
+        self.cross_kv = projections(across.widening(), "kv", width, key_bias=False)
+        self.cross_out = across.narrowing().linear({"out_proj": width}, width, bias=True)
         self.mlp_norm = weights.layer_norm("final_layer_norm", width, eps)
-        self.up = weights.linear({"fc1": hidden}, width, bias=True)
-        self.down = weights.linear({"fc2": width}, hidden, bias=True)
-        self.activation = config.activation
+        up = weights.widening().linear({"fc1": hidden}, width, bias=True)
+        down = weights.narrowing().linear({"fc2": width}, hidden, bias=True)
+        self.mlp = Feedforward(weights, up, down, config.activation)
         self.working_floats += hidden
 
     def remember(self, rows: Tensor, layout: Layout, cache: Cache) -> None:
@@ -55,13 +56,11 @@ class CrossBlock(Layer):
         ops, scale = self.ops, self.scale
         q, k, v = ops.linear(x, self.qkv, norm=self.norm).chunk(3, dim=1)
         ops.write_cache(None, k, v, cache, batch.layout)
-        x = ops.linear(ops.attend(q, cache, batch.layout, scale=scale), self.out, residual=x)
+        x = self.project(ops.attend(q, cache, batch.layout, scale=scale), self.out, x)
         q = ops.linear(x, self.cross_q, norm=self.cross_norm)
         heard = ops.attend(q, cache, batch.cross_layout, scale=scale, causal=False)
-        x = ops.linear(heard, self.cross_out, residual=x)
-        return ops.mlp(
-            x, self.up, self.down, norm=self.mlp_norm, activation=self.activation, residual=x
-        )
+        x = self.project(heard, self.cross_out, x)
+        return self.mlp(x, self.mlp_norm, residual=x)
 
 
 class SpeechDecoder(Decoder):

@@ -21,7 +21,7 @@ class GpuOps(TorchOps):
         super().__init__(device)
         self.name = f"triton ({device})"
         self._banks: WeakKeyDictionary[Experts, list[mixture.Bank]] = WeakKeyDictionary()
-        self._waits = False  # Whether any experts have run on torch's op, which no graph can hold.
+        self._waits = False  # Whether a step has waited on the host, which no graph can hold.
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         if norm.centered:
@@ -100,6 +100,10 @@ class GpuOps(TorchOps):
     ) -> Tensor:
         own = cast(DeviceLayout, layout)
         return attention.attend(q, cache, own, scale, causal, window or 0, bias, gain)
+
+    def on_host(self, call: Callable[[], None]) -> None:
+        self._waits = True
+        call()
 
     def record(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
         graph = Graph(step, self.device)

@@ -1,0 +1,113 @@
+"""The followers, as their leader sees them."""
+
+import os
+import pickle
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+
+from torch import Tensor
+
+from inlaid.errors import InlaidError, InputError, one_line
+from inlaid.runtime.blueprint import Blueprint
+from inlaid.runtime.parallel.children import Children
+from inlaid.runtime.parallel.follower import follow_in_torchrun
+from inlaid.runtime.parallel.links import PATIENCE, Links, in_torchrun, torchrun_store
+from inlaid.runtime.stage import Stage, Step
+
+
+class Crew:
+    """After any failure the processes are out of step, so every later call fails too."""
+
+    def __init__(self, blueprint: Blueprint) -> None:
+        """Returns once they are connected, and have begun to load."""
+        share = blueprint.share
+        self._followers = range(1, share.ranks * share.stages)
+        self._links: Links | None = None
+        self._children: Children | None = None
+        self._failure = ""
+        if in_torchrun():
+            _require_size(len(self._followers) + 1)
+            follow_in_torchrun()
+            store, _ = torchrun_store()
+            if store.add("engines", 1) > 1:
+                raise InputError("a torchrun job holds one model; start another job for this one")
+        else:
+            self._children = Children(self._followers, self._abort)
+            store = self._children.store
+
+        with self._together():
+            store.set("blueprint", pickle.dumps(blueprint.arguments))
+            keys = [f"ready {process}" for process in self._followers]
+            self._await(lambda: store.check(keys))
+            self._require_silence(lambda process: store.get(f"ready {process}").decode())
+            self._links = Links(store, share, blueprint.ops.device, local=bool(self._children))
+        self.share = replace(share, links=self._links)
+
+    @property
+    def failure(self) -> str:
+        cause = self._failure or (self._children.cause if self._children else "")
+        return cause and f"the model's processes have stopped: {cause}; load it again"
+
+    def begin(self, pages: int, window_pages: int) -> None:
+        """Returns once they have loaded, and made their caches."""
+        with self._together():
+            assert self._links
+            self._links.tell((pages, window_pages), *self._followers)
+            self._require_silence(self._links.hear)
+
+    def run(self, stage: Stage, step: Step, pause: Callable[[], None] | None) -> Tensor:
+        with self._together():
+            assert self._links
+            self._links.tell(step.moved(lambda x: x.cpu().numpy()), *self._followers)
+            return stage.run(step, pause).cpu()
+
+    def close(self) -> None:
+        if self._children:
+            self._children.close()
+        elif self._links and not self._failure:
+            with suppress(RuntimeError):
+                self._links.tell(None, *self._followers)
+        self._failure = self._failure or "they were closed"
+
+    @contextmanager
+    def _together(self) -> Iterator[None]:
+        if self.failure:
+            raise InlaidError(self.failure)
+        try:
+            yield
+        except BaseException as error:
+            cause = one_line(error)
+            if self._children and isinstance(error, RuntimeError):  # Perhaps a closed socket.
+                self._children.wait(1)
+                cause = self._children.cause or cause
+            self._failure = cause
+            self.close()
+            if isinstance(error, Exception):
+                raise InlaidError(self.failure) from error
+            raise
+
+    def _await(self, has_happened: Callable[[], bool]) -> None:
+        deadline = time.monotonic() + PATIENCE.total_seconds()
+        while not has_happened():
+            if (self._children and self._children.cause) or time.monotonic() > deadline:
+                raise RuntimeError("not all of them have started")
+            time.sleep(0.02)
+
+    def _require_silence(self, complaint_of: Callable[[int], str]) -> None:
+        for process in self._followers:
+            if complaint := complaint_of(process):
+                raise InlaidError(f"process {process} says: {complaint}")
+
+    def _abort(self) -> None:
+        if self._links:
+            self._links.abort()
+
+
+def _require_size(needed: int) -> None:
+    if (started := int(os.environ["WORLD_SIZE"])) != needed:
+        raise InputError(
+            f"torchrun started {started} processes, but tensor_parallel times pipeline_parallel "
+            f"is {needed}"
+        )

@@ -1,0 +1,82 @@
+"""bitsandbytes' 4 bits: the flattened tensor in blocks, each a table's levels times its peak."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from math import gcd
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from inlaid.ops import Codes
+from inlaid.weights.coded import Coded
+from inlaid.weights.quantized.scheme import FLOATS, Parts, Scheme, in_groups, source_of
+from inlaid.weights.source import Shape, Source
+from inlaid.weights.tensors import in_blocks
+
+OCTETS = ("U8",)
+USUAL_BLOCK = 64
+
+
+class Nf4(Scheme):
+    def __init__(self, settings: Mapping[str, Any]) -> None:
+        super().__init__(settings)
+        if settings.get("load_in_8bit"):
+            raise ValueError("in 8 bits")
+
+    def outline(self, shape: Shape) -> Coded | None:
+        return _coding(torch.zeros(16), shape[1], USUAL_BLOCK) if len(shape) == 2 else None
+
+    def assemble(self, parts: Parts) -> Iterator[tuple[str, Source]]:
+        for kind in ("nf4", "fp4"):  # They differ only in the table, which is stored.
+            for name in parts.prefixes(suffix := f".quant_state.bitsandbytes__{kind}"):
+                state = parts.read(parts.take(name + suffix, OCTETS))
+                yield name, _source(parts, name, json.loads(state.numpy().tobytes()))
+
+
+def _coding(levels: Tensor, inputs: int, block: int) -> Coded:
+    """Blocks run on from row to row, so a group is what always lies within both."""
+    return in_groups(levels, inputs, gcd(inputs, block))
+
+
+def _source(parts: Parts, name: str, state: Mapping[str, Any]) -> Source:
+    (outputs, inputs), block = state["shape"], state["blocksize"]
+    weight = parts.take(name, OCTETS, (-(-outputs * inputs // 2), 1))
+    levels = parts.read(parts.take(f"{name}.quant_map", FLOATS, (16,))).float().clone()
+    coding = _coding(levels, inputs, block)
+    peaks_at = _peaks(parts, name, state, -(-outputs * inputs // block))
+
+    def read(first: int, end: int) -> Iterator[Codes]:
+        for rows in in_blocks(first, end, inputs):
+            start, stop = rows.start * inputs, rows.stop * inputs
+            pairs = parts.read(weight, slice(start // 2, -(-stop // 2)))
+            codes = torch.cat([pairs >> 4, pairs & 15], dim=1).flatten()[start % 2 :]
+            peaks = peaks_at(torch.arange(start, stop, inputs // coding.groups) // block)
+            yield Codes(
+                codes[: stop - start].view(-1, inputs),
+                levels,
+                coding.group_of,
+                peaks.view(-1, coding.groups),
+            )
+
+    return source_of((outputs, inputs), replace(coding, read=read))
+
+
+def _peaks(
+    parts: Parts, name: str, state: Mapping[str, Any], count: int
+) -> Callable[[Tensor], Tensor]:
+    """From blocks' numbers to their peaks, which may be quantized in turn."""
+    if "nested_offset" not in state:
+        peaks = parts.take(f"{name}.absmax", FLOATS, (count,))
+        return lambda blocks: parts.read(peaks)[blocks].float()
+    size, offset = state["nested_blocksize"], state["nested_offset"]
+    codes = parts.take(f"{name}.absmax", OCTETS, (count,))
+    levels = parts.take(f"{name}.nested_quant_map", FLOATS, (256,))
+    scales = parts.take(f"{name}.nested_absmax", FLOATS, (-(-count // size),))
+
+    def peaks_at(blocks: Tensor) -> Tensor:
+        shares = parts.read(levels).float()[parts.read(codes)[blocks].int()]
+        return shares * parts.read(scales)[blocks // size] + offset
+
+    return peaks_at
