@@ -9,7 +9,7 @@ import torch
 from inlaid import Engine
 from inlaid.prompt import Tools
 from tests import families, tiny
-from tests.compare import OBSERVED
+from tests.compare import OBSERVED, mean_kl, table
 
 
 @pytest.mark.parametrize("name", families.NAMES)
@@ -38,3 +38,18 @@ def test_rows_stand_for_their_tokens(tmp_path, name):
         rows = engine._worker._runner._decoder.embed(torch.tensor(prompt))
         plain, given = engine.generate(prompt, **OBSERVED), engine.generate(embeds=rows, **OBSERVED)
     assert (given.logprobs, given.cached_tokens) == (plain.logprobs, 0)
+
+
+@pytest.mark.parametrize("name", families.NAMES)
+def test_int4_is_smaller_and_still_the_same_model(tmp_path, name):
+    import_module(f"tests.families.{name}").write(tmp_path)
+
+    def first_steps(precision):
+        with Engine(tmp_path, precision=precision, device="cpu") as engine:
+            prompts = [tiny.token_ids(20, seed) for seed in range(8)]
+            replies = [engine.generate(p, **OBSERVED | {"max_tokens": 1}) for p in prompts]
+            return torch.cat(list(map(table, replies))), engine._service.blueprint.plan.weights
+
+    (exact, _), (eight, large), (four, small) = map(first_steps, ("fp32", "auto", "int4"))
+    assert small < large
+    assert mean_kl(eight, exact) < mean_kl(four, exact) < 0.1 * mean_kl(exact.roll(1, 0), exact)

@@ -38,7 +38,7 @@ class Crew:
             store = self._children.store
 
         with self._together():
-            store.set("blueprint", pickle.dumps(blueprint.arguments))
+            store.set("blueprint", pickle.dumps(blueprint.arguments))  # type: ignore[arg-type]
             keys = [f"ready {process}" for process in self._followers]
             self._await(lambda: store.check(keys))
             self._require_silence(lambda process: store.get(f"ready {process}").decode())
