@@ -101,7 +101,8 @@ struct Epilogue {
 
 // One layer's keys and values. Each head of each page holds keys as [key_steps][kPageTokens] words,
 // then values as [kPageTokens / per_word][value_width] words: both ready to be multiplied.
-// In int8 there follow each key's unit and offset, and the units of the values' channels.
+// In int8 there follow each key's unit and offset, and kValueRows numbers for each channel.
+constexpr int kValueRows = 3;
 struct Cache {
   Word* data;
   Precision precision;

@@ -102,7 +102,7 @@ Cache describe_cache(const Kernels& kernels, Precision precision, int pages, int
                      int head_dim) {
   const int key_steps = ceil_div(head_dim, per_word(precision));
   const int value_width = round_up(head_dim, kernels.lanes);
-  const int units = precision == Precision::int8 ? 2 * kPageTokens + value_width : 0;
+  const int units = precision == Precision::int8 ? 2 * kPageTokens + kValueRows * value_width : 0;
   return {.data = nullptr,
           .precision = precision,
           .pages = pages,

@@ -76,6 +76,11 @@ template <class Format, int Height, int Width>
 [[gnu::noinline]] void weigh_values(const Cache& cache, const int* pages, int head, KeyRange keys,
                                     const Word* weights, int column, Rows<float> out) {
   Tile<Format, Height, Width> tile;
+  if constexpr (Format::kPerWord == 4) {
+    const Word* offsets =
+        value_row(cache, pages[keys.begin / kPageTokens], head, kOffsets) + column;
+    tile.start([&](int c) { return load<Ints>(offsets + c * kLanes); });
+  }
   for (int first = keys.begin; first < keys.end; first += kPageTokens) {
     const Word* values = values_at(cache, pages[first / kPageTokens], head) + column;
     const Word* columns[Width];
@@ -85,7 +90,7 @@ template <class Format, int Height, int Width>
                     cache.value_width, steps);
   }
   if constexpr (Format::kPerWord == 4) {
-    const Word* units = value_units_at(cache, pages[0], head) + column;
+    const Word* units = value_row(cache, pages[0], head, kUnits) + column;
     tile.write({out.data + column, out.stride}, [&](int c) { return load(units + c * kLanes); });
   } else {
     tile.write({out.data + column, out.stride});
@@ -122,24 +127,24 @@ INLAID_INLINE Softmax exponentiate(float* scores, int count, float factor) {
   return {top, sum_of(sum)};
 }
 
-// The chunk's best key gets the largest byte that the dot product takes.
+// The chunk's best key gets nearly the largest byte. Many weights round to 0, so the sum is taken
+// before rounding: what they lose then goes to the values' mean.
 template <>
 INLAID_INLINE Softmax exponentiate<Int8>(float* scores, int count, float factor) {
-  constexpr float kBits = Int8::kInputOffset ? 7.99f : 6.99f, kExponent = 0x1p23f;
+  constexpr float kBits = 7.99f, kExponent = 0x1p23f;
   const float top = top_score(scores, count) * factor;
   const Floats slope = splat(factor * kExponent), shift = splat((127 + kBits - top) * kExponent);
-  Ints sum{};
+  Floats sum{};
   for (int i = 0; i < count; i += 4 * kLanes) {
     Floats weights[4];
     for (int j = 0; j < 4; ++j) {
       const Floats biased = fma(load(scores + i + j * kLanes), slope, shift);
-      weights[j] = rough_exp2(biased, -Int8::kInputOffset);
+      weights[j] = rough_exp2(biased, -128);
     }
-    const Words bytes = Int8::encode(weights) ^ Int8::kInputOffset * Int8::kOnes;
-    sum = Int8::dot(sum, bytes, splat(Int8::kOnes));
-    store(scores + i / 4, bytes);
+    sum += (weights[0] + weights[1]) + (weights[2] + weights[3]);
+    store(scores + i / 4, Int8::encode(weights) ^ Int8::kInputOffset * Int8::kOnes);
   }
-  return {top, sum_of(__builtin_convertvector(sum, Floats))};
+  return {top, sum_of(sum) + count * 128};
 }
 
 // Returns what one unit of the words is worth.
@@ -233,11 +238,16 @@ inline void attend(const Attention& op, const Block& block, int head, int first_
 inline void conclude(const Attention& op, const Block& block, int head, float* partials, int sets) {
   const int count = block.tokens * op.group, dim = op.cache.head_dim, width = op.cache.value_width;
   const Rows<float> state{partials, width + kPartialTail};
+  const bool centered = op.cache.precision == Precision::int8;
+  const Word* means = centered ? value_row(op.cache, block.pages[0], head, kMeans) : nullptr;
   for (int i = 0; i < count; ++i) {
     for (int set = 1; set < sets; ++set) merge(state[i], state[set * count + i], width);
     float* out = op.out[block.row + i / op.group] + (head * op.group + i % op.group) * dim;
     const float factor = 1 / softmax_of(state[i], width).sum;
-    for (int d = 0; d < dim; d += kLanes) store(out + d, load(state[i] + d) * factor, dim - d);
+    for (int d = 0; d < dim; d += kLanes) {
+      const Floats mixed = load(state[i] + d) * factor;
+      store(out + d, means ? mixed + load(means + d) : mixed, dim - d);
+    }
   }
 }
 

@@ -13,14 +13,17 @@ inline Word* values_at(const Cache& cache, ptrdiff_t page, int head) {
   return keys_at(cache, page, head) + cache.key_steps * kPageTokens;
 }
 
-// From a key in int8 to its unit. Its offset lies kPageTokens further on.
-inline int key_units_offset(const Cache& cache) {
-  return cache.head_words - cache.value_width - 2 * kPageTokens;
+// What int8 keeps for each channel of the values: units and means in a sequence's first page, and
+// in each chunk's first page what makes up for weights that are multiplied less 128.
+enum ValueRow { kUnits, kMeans, kOffsets };
+
+inline Word* value_row(const Cache& cache, ptrdiff_t page, int head, ValueRow row) {
+  return keys_at(cache, page, head) + cache.head_words - (kValueRows - row) * cache.value_width;
 }
 
-// Only a sequence's first page has them.
-inline Word* value_units_at(const Cache& cache, ptrdiff_t page, int head) {
-  return keys_at(cache, page, head) + cache.head_words - cache.value_width;
+// From a key in int8 to its unit. Its offset lies kPageTokens further on.
+inline int key_units_offset(const Cache& cache) {
+  return cache.head_words - kValueRows * cache.value_width - 2 * kPageTokens;
 }
 
 // Normalises one head in place, then turns the pairs (i, i + head_dim / 2).

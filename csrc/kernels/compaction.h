@@ -1,7 +1,7 @@
 // From one head of a finished sequence in a bf16 cache, to the same in an int8 one.
 //
-// Keys lose their mean, which no softmax notices, and get a scale each. Values get a scale for
-// each channel.
+// Keys lose their mean, which no softmax notices, and get a scale each. Values lose theirs too,
+// which is added to the result, and get a scale for each channel.
 #pragma once
 
 #include "kernels/cache.h"
@@ -49,21 +49,32 @@ inline void compact_keys(const Cache& from, const Cache& to, const Block& block,
 inline void compact_values(const Cache& from, const Cache& to, const Block& block, int head) {
   const int width = to.value_width;
   for (int c = 0; c < width; c += kLanes) {
+    Floats mean{}, sum{}, peak{};
     const auto value = [&](int token) {
       if (token >= block.length) return Floats{};
       const Word* values = values_at(from, block.pages[token / kPageTokens], head) + c;
-      return Bf16::half(load<Words>(values + token % kPageTokens / 2 * width), token % 2);
+      return Bf16::half(load<Words>(values + token % kPageTokens / 2 * width), token % 2) - mean;
     };
-    Floats peak{};
+    for (int token = 0; token < block.length; ++token) sum += value(token);
+    mean = sum / float(block.length);
     for (int token = 0; token < block.length; ++token) peak = max(peak, abs(value(token)));
     const Floats unit = int8_unit(peak), factor = 1 / unit;
-    store(value_units_at(to, block.pages[0], head) + c, unit);
+    store(value_row(to, block.pages[0], head, kUnits) + c, unit);
+    store(value_row(to, block.pages[0], head, kMeans) + c, mean);
 
-    for (int token = 0; token < round_up(block.length, kPageTokens); token += 4) {
-      Floats four[4];
-      for (int j = 0; j < 4; ++j) four[j] = value(token + j) * factor;
-      Word* values = values_at(to, block.pages[token / kPageTokens], head) + c;
-      store(values + token % kPageTokens / 4 * width, Int8::stack(four));
+    for (int first = 0; first < block.length; first += kKeyChunk) {
+      const int end = min(first + kKeyChunk, round_up(block.length, kPageTokens));
+      Ints total{};
+      for (int token = first; token < end; token += 4) {
+        Floats four[4];
+        for (int j = 0; j < 4; ++j) four[j] = value(token + j) * factor;
+        const Words word = Int8::stack(four);
+        Word* values = values_at(to, block.pages[token / kPageTokens], head) + c;
+        store(values + token % kPageTokens / 4 * width, word);
+        total = Int8::dot(total, splat(Int8::kOnes), word);
+      }
+      store(value_row(to, block.pages[first / kPageTokens], head, kOffsets) + c,
+            total * (128 - Int8::kInputOffset));
     }
   }
 }
