@@ -35,6 +35,9 @@ double operations_per_second(int threads) {
 
 extern "C" double peak_int8(int threads) { return operations_per_second<Int8>(threads); }
 extern "C" double peak_bf16(int threads) { return operations_per_second<Bf16>(threads); }
+extern "C" double peak_attention(int threads) {
+  return operations_per_second<Bf16Cache::Input>(threads);
+}
 extern "C" double peak_fp32(int threads) { return operations_per_second<Fp32>(threads); }
 
 extern "C" double peak_reading(int threads, const Word* words, long count) {
@@ -47,7 +50,7 @@ extern "C" double peak_reading(int threads, const Word* words, long count) {
       __builtin_prefetch(words + i + kStreamAhead, 0, 2);
       all |= load<Words>(words + i);
     }
-    [[maybe_unused]] volatile Words kept = all;
+    asm volatile("" : : "m"(all));
   }
   return sizeof(Word) * count / (omp_get_wtime() - start);
 }

@@ -3,6 +3,9 @@
 // Each chunk of keys gets a softmax of its own, and chunks are merged in order. Hidden keys add
 // exact zeros. So a query's result is the same to the bit in any block, and whether one thread
 // walks its chunks or several share them.
+//
+// Decoding waits on memory, so reading a chunk's keys fetches its values, and reading those fetches
+// the next chunk's keys.
 #pragma once
 
 #include "kernels/cache.h"
@@ -65,7 +68,8 @@ template <class Format, int Height>
       tile.accumulate(queries, columns, kPageTokens, cache.key_steps);
       tile.write(out, [&](int c) { return load(columns[c] + units); });
     } else {
-      tile.accumulate(queries, columns, kPageTokens, cache.key_steps);
+      tile.accumulate(queries, columns, kPageTokens, cache.key_steps,
+                      Beside{cache.key_steps * kPageTokens});
       tile.write(out);
     }
   }
@@ -74,7 +78,7 @@ template <class Format, int Height>
 // out[r] = the sum of weights[r][key - keys.begin] * value, for Width vectors from `column` on.
 template <class Format, int Height, int Width>
 [[gnu::noinline]] void weigh_values(const Cache& cache, const int* pages, int head, KeyRange keys,
-                                    const Word* weights, int column, Rows<float> out) {
+                                    int length, const Word* weights, int column, Rows<float> out) {
   Tile<Format, Height, Width> tile;
   if constexpr (Format::kPerWord == 4) {
     const Word* offsets =
@@ -86,8 +90,12 @@ template <class Format, int Height, int Width>
     const Word* columns[Width];
     for (int c = 0; c < Width; ++c) columns[c] = values + c * kLanes;
     const int steps = ceil_div(min(kPageTokens, keys.end - first), Format::kPerWord);
-    tile.accumulate({weights + (first - keys.begin) / Format::kPerWord, kKeyChunk}, columns,
-                    cache.value_width, steps);
+    const int later = first + kKeyChunk;
+    const ptrdiff_t page = first / kPageTokens,
+                    next = (later < length ? later : first) / kPageTokens;
+    const Beside fetch{keys_at(cache, pages[next], head) - values_at(cache, pages[page], head)};
+    tile.accumulate({weights + (first - keys.begin) / Format::Input::kPerWord, kKeyChunk}, columns,
+                    cache.value_width, steps, fetch);
   }
   if constexpr (Format::kPerWord == 4) {
     const Word* units = value_row(cache, pages[0], head, kUnits) + column;
@@ -131,7 +139,7 @@ INLAID_INLINE Softmax exponentiate(float* scores, int count, float factor) {
 // before rounding: what they lose then goes to the values' mean.
 template <>
 INLAID_INLINE Softmax exponentiate<Int8>(float* scores, int count, float factor) {
-  constexpr float kBits = 7.99f, kExponent = 0x1p23f;
+  constexpr float kBits = kMiddleWeight == 128 ? 7.99f : 7.57f, kExponent = 0x1p23f;
   const float top = top_score(scores, count) * factor;
   const Floats slope = splat(factor * kExponent), shift = splat((127 + kBits - top) * kExponent);
   Floats sum{};
@@ -139,12 +147,12 @@ INLAID_INLINE Softmax exponentiate<Int8>(float* scores, int count, float factor)
     Floats weights[4];
     for (int j = 0; j < 4; ++j) {
       const Floats biased = fma(load(scores + i + j * kLanes), slope, shift);
-      weights[j] = rough_exp2(biased, -128);
+      weights[j] = rough_exp2(biased, -kMiddleWeight);
     }
     sum += (weights[0] + weights[1]) + (weights[2] + weights[3]);
-    store(scores + i / 4, Int8::encode(weights) ^ Int8::kInputOffset * Int8::kOnes);
+    store(scores + i / 4, Int8::plus(Int8::encode(weights), Int8::kInputs.offset));
   }
-  return {top, sum_of(sum) + count * 128};
+  return {top, sum_of(sum) + count * kMiddleWeight};
 }
 
 // Returns what one unit of the words is worth.
@@ -154,8 +162,8 @@ INLAID_INLINE float encode_query(const float* q, int size, Word* out) {
     Floats peaks{};
     for (int i = 0; i < size; i += kLanes) peaks = max(peaks, abs(load(q + i, size - i)));
     const float peak = max_of(peaks) + 1e-20f;
-    encode_row<Int8>(q, size, out, 127 / peak, Int8::kInputOffset * Int8::kOnes);
-    return peak / 127;
+    encode_row<Int8>(q, size, out, Int8::kInputs.peak / peak, Int8::kInputs.offset);
+    return peak / Int8::kInputs.peak;
   }
   encode_row<Format>(q, size, out);
   return 1;
@@ -165,17 +173,17 @@ INLAID_INLINE float encode_query(const float* q, int size, Word* out) {
 template <class Format>
 void attend_as(const Attention& op, const Block& block, int head, int first_chunk, int end_chunk,
                float* partials, float* scratch) {
+  using Input = typename Format::Input;
   const Cache& cache = op.cache;
   const int count = block.tokens * op.group, dim = cache.head_dim, width = cache.value_width;
   const Rows<float> state{partials, width + kPartialTail};
   const Rows<float> fresh{scratch, state.stride};
   const Rows<Word> queries{reinterpret_cast<Word*>(fresh[kTileRows]),
-                           round_up(cache.key_steps, kLanes)};
+                           round_up(ceil_div(dim, Input::kPerWord), kLanes)};
   for (int i = 0; i < count; ++i) {
     const float* q = op.q[block.row + i / op.group] + (head * op.group + i % op.group) * dim;
     const float gain = op.gain.data ? *op.gain[block.row + i / op.group] : 1;
-    factor_of(state[i], width) =
-        encode_query<Format>(q, dim, queries[i]) * op.scale * gain * kLog2E;
+    factor_of(state[i], width) = encode_query<Input>(q, dim, queries[i]) * op.scale * gain * kLog2E;
     softmax_of(state[i], width) = {kHidden, 0};
   }
 
@@ -188,7 +196,7 @@ void attend_as(const Attention& op, const Block& block, int head, int first_chun
                     visible_keys(op, block, (first + height - 1) / op.group, chunk).end};
       if (keys.begin >= keys.end) continue;
       keys.begin -= keys.begin % kPageTokens;
-      const int padded = round_up(keys.end - keys.begin, kScoreUnit<Format>);
+      const int padded = round_up(keys.end - keys.begin, kScoreUnit<Input>);
 
       with_constant<kTileRows>(height, [&](auto kHeight) {
         score_keys<Format, kHeight>(cache, block.pages, head, keys,
@@ -209,15 +217,15 @@ void attend_as(const Attention& op, const Block& block, int head, int first_chun
         for (int i = 0; i < min(seen.begin - keys.begin, padded); ++i) row[i] = kHidden;
         for (int i = max(seen.end - keys.begin, 0); i < padded; ++i) row[i] = kHidden;
         softmax_of(fresh[r], width) =
-            exponentiate<Format>(row, padded, factor_of(state[first + r], width));
+            exponentiate<Input>(row, padded, factor_of(state[first + r], width));
       }
       for (int done = 0, vectors = width / kLanes; done < vectors;) {
         const int span = ceil_div(vectors - done, ceil_div(vectors - done, kTileVectors));
         with_constant<kTileRows>(height, [&](auto kHeight) {
           with_constant<kTileVectors>(span, [&](auto kWidth) {
-            weigh_values<Format, decltype(kHeight){}, kWidth>(cache, block.pages, head, keys,
-                                                              reinterpret_cast<Word*>(scores),
-                                                              done * kLanes, fresh);
+            weigh_values<Format, decltype(kHeight){}, kWidth>(
+                cache, block.pages, head, keys, block.length, reinterpret_cast<Word*>(scores),
+                done * kLanes, fresh);
           });
         });
         done += span;
@@ -230,7 +238,7 @@ void attend_as(const Attention& op, const Block& block, int head, int first_chun
 inline void attend(const Attention& op, const Block& block, int head, int first_chunk,
                    int end_chunk, float* partials, float* scratch) {
   const auto body = op.cache.precision == Precision::int8   ? attend_as<Int8>
-                    : op.cache.precision == Precision::bf16 ? attend_as<Bf16>
+                    : op.cache.precision == Precision::bf16 ? attend_as<Bf16Cache>
                                                             : attend_as<Fp32>;
   body(op, block, head, first_chunk, end_chunk, partials, scratch);
 }

@@ -14,8 +14,9 @@ inline Word* values_at(const Cache& cache, ptrdiff_t page, int head) {
 }
 
 // What int8 keeps for each channel of the values: units and means in a sequence's first page, and
-// in each chunk's first page what makes up for weights that are multiplied less 128.
+// in each chunk's first page what makes up for weights that are multiplied less kMiddleWeight.
 enum ValueRow { kUnits, kMeans, kOffsets };
+constexpr int kMiddleWeight = Int8::kInputs.offset ? Int8::kInputs.offset : 128;
 
 inline Word* value_row(const Cache& cache, ptrdiff_t page, int head, ValueRow row) {
   return keys_at(cache, page, head) + cache.head_words - (kValueRows - row) * cache.value_width;

@@ -29,7 +29,9 @@ inline void compact_keys(const Cache& from, const Cache& to, const Block& block,
   for (int first = 0; first < round_up(block.length, kPageTokens); first += kLanes) {
     const auto centered = [&](int d) { return channel(first, d, mean[d]) - mean[d]; };
     Floats peak{};
-    for (int d = 0; d < channels; ++d) peak = max(peak, abs(centered(d)));
+    for (int d = 0; d < channels; d += 2) {
+      peak = max(peak, Int8::reach(centered(d), centered(d + 1)));
+    }
     const Floats unit = int8_unit(peak), factor = 1 / unit;
 
     Word* keys = keys_at(to, block.pages[first / kPageTokens], head) + first % kPageTokens;
@@ -42,7 +44,7 @@ inline void compact_keys(const Cache& from, const Cache& to, const Block& block,
       total = Int8::dot(total, splat(Int8::kOnes), word);
     }
     store(keys + key_units_offset(to), unit);
-    store(keys + key_units_offset(to) + kPageTokens, total * -Int8::kInputOffset);
+    store(keys + key_units_offset(to) + kPageTokens, total * -Int8::kInputs.offset);
   }
 }
 
@@ -57,7 +59,9 @@ inline void compact_values(const Cache& from, const Cache& to, const Block& bloc
     };
     for (int token = 0; token < block.length; ++token) sum += value(token);
     mean = sum / float(block.length);
-    for (int token = 0; token < block.length; ++token) peak = max(peak, abs(value(token)));
+    for (int token = 0; token < block.length; token += 2) {
+      peak = max(peak, Int8::reach(value(token), value(token + 1)));
+    }
     const Floats unit = int8_unit(peak), factor = 1 / unit;
     store(value_row(to, block.pages[0], head, kUnits) + c, unit);
     store(value_row(to, block.pages[0], head, kMeans) + c, mean);
@@ -74,7 +78,7 @@ inline void compact_values(const Cache& from, const Cache& to, const Block& bloc
         total = Int8::dot(total, splat(Int8::kOnes), word);
       }
       store(value_row(to, block.pages[first / kPageTokens], head, kOffsets) + c,
-            total * (128 - Int8::kInputOffset));
+            total * (kMiddleWeight - Int8::kInputs.offset));
     }
   }
 }

@@ -8,6 +8,7 @@
 namespace inlaid::INLAID_ISA {
 
 struct Fp32 {
+  using Input = Fp32;
   using Sum = Floats;
   static constexpr int kPerWord = 1;
 
@@ -19,6 +20,7 @@ struct Fp32 {
 };
 
 struct Bf16 {
+  using Input = Bf16;
   using Sum = Floats;
   static constexpr int kPerWord = 2;
   static constexpr Word kUpper = 0xFFFF0000u;
@@ -54,17 +56,50 @@ struct Bf16 {
   }
 };
 
+// Where bf16 products are made of fp32 ones, inputs that stay fp32 need not be taken apart again.
+#if defined(__AVX512BF16__)
+using Bf16Cache = Bf16;
+#else
+struct Bf16Cache : Bf16 {
+  using Input = Fp32;
+};
+#endif
+
+// Inputs are rounded to within `peak`, and stored plus `offset`.
+struct InputRange {
+  int peak, offset;
+};
+
 struct Int8 {
+  using Input = Int8;
   using Sum = Ints;
   static constexpr int kPerWord = 4;
   static constexpr Word kOnes = 0x01010101u;
 
-  // VNNI wants unsigned inputs, so they are stored plus 128; `Matrix::kOffset` takes that out.
+  // x86 wants unsigned inputs. Without VNNI it also adds each two neighbouring products in 16 bits.
+  // They fit if neighbouring weights sum to at most `kPairPeak`, which after the rotation they
+  // mostly do anyway, and inputs give up 0.4 bits. Widened 4-bit weights may have any sum.
 #if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
-  static constexpr int kInputOffset = 128;
+  static constexpr InputRange kInputs{127, 128}, kInt4Inputs = kInputs;
+  static constexpr int kPairPeak = 255;
+#elif defined(__AVX2__)
+  static constexpr InputRange kInputs{96, 96}, kInt4Inputs{64, 64};
+  static constexpr int kPairPeak = 168;  // Rounding can add 1.
+  static_assert((kInputs.peak + kInputs.offset) * (kPairPeak + 1) < 1 << 15);
 #else
-  static constexpr int kInputOffset = 0;
+  static constexpr InputRange kInputs{127, 0}, kInt4Inputs = kInputs;
+  static constexpr int kPairPeak = 255;
 #endif
+
+  // What would be rounded to 127, for two neighbouring weights to fit.
+  INLAID_INLINE static Floats reach(Floats a, Floats b) {
+    return max(max(abs(a), abs(b)), abs(a + b) * (127.0f / kPairPeak));
+  }
+
+  INLAID_INLINE static Words plus(Words bytes, int offset) {
+    using Bytes = uint8_t __attribute__((vector_size(sizeof bytes)));
+    return Words(Bytes(bytes) + uint8_t(offset));
+  }
 
   INLAID_INLINE static Words encode(const Floats* x) { return to_bytes(x[0], x[1], x[2], x[3]); }
 
@@ -80,10 +115,10 @@ struct Int8 {
 #elif defined(__AVXVNNI__)
     return Ints(_mm256_dpbusd_avx_epi32(__m256i(sum), __m256i(inputs), __m256i(weights)));
 #elif defined(__AVX2__)
-    // With the inputs' signs moved to the weights, two products stay below 2^15 and never saturate.
-    const auto pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(__m256i(inputs)),
-                                            _mm256_sign_epi8(__m256i(weights), __m256i(inputs)));
-    return sum + Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+    const auto pairs = _mm256_maddubs_epi16(__m256i(inputs), __m256i(weights));
+    sum += Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+    asm("" : "+x"(sum));  // Or GCC forms all of a step's products first, and runs out of registers.
+    return sum;
 #else
     return vdotq_s32(sum, int8x16_t(inputs), int8x16_t(weights));
 #endif
@@ -93,13 +128,13 @@ struct Int8 {
 // Writes `count` floats, times `factor`, as whole vectors of words. `out` may be `x`.
 template <class Format>
 INLAID_INLINE void encode_row(const float* x, int count, Word* out, float factor = 1,
-                              Word flip = 0) {
+                              int offset = 0) {
   for (int i = 0; i < count; i += Format::kPerWord * kLanes, out += kLanes) {
     Floats group[Format::kPerWord];
     for (int j = 0; j < Format::kPerWord; ++j) {
       group[j] = load(x + i + j * kLanes, count - i - j * kLanes) * factor;
     }
-    store(out, Format::encode(group) ^ flip);
+    store(out, Int8::plus(Format::encode(group), offset));
   }
 }
 

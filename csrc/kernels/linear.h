@@ -45,7 +45,7 @@ inline void pack(const Matrix& matrix, int row, const float* weights, float bias
     scale = fit_int4(line, width, column, line + width) / kRotationGain;
     encode_row<Int8>(line, width, words);
   } else {
-    scale = to_words(matrix, weights, 0, words, line);
+    scale = to_words(matrix, weights, Side::weights, words, line);
     for (int step = 0; step < matrix.steps; ++step) *column[step] = words[step];
   }
   Ints total{};
@@ -53,7 +53,7 @@ inline void pack(const Matrix& matrix, int row, const float* weights, float bias
     total = Int8::dot(total, splat(Int8::kOnes), load<Words>(words + step));
   }
   int32_t offset = 0;
-  for (int lane = 0; lane < kLanes; ++lane) offset += total[lane] * Int8::kInputOffset;
+  for (int lane = 0; lane < kLanes; ++lane) offset += total[lane] * input_range(matrix).offset;
   write_trailer(matrix, row, scale, offset, bias);
 }
 
@@ -66,8 +66,7 @@ inline void prepare(const Matrix& matrix, Rows<const float> x, int rows, const N
                     const Operand& out, float* line) {
   for (int r = 0; r < rows; ++r) {
     if (norm.weight) normalize(x[r], matrix.inputs, norm, line);
-    out.scales[r] =
-        to_words(matrix, norm.weight ? line : x[r], Int8::kInputOffset, out.words[r], line);
+    out.scales[r] = to_words(matrix, norm.weight ? line : x[r], Side::inputs, out.words[r], line);
   }
 }
 
@@ -77,7 +76,7 @@ template <class Format, int Height, int Lines>
   const Word* columns[kTileVectors];
   for (int c = 0; c < kTileVectors; ++c) columns[c] = panel + c * kLanes;
   Tile<Format, Height, kTileVectors> tile;
-  tile.template accumulate<Lines>(inputs, columns, kPanelWidth, steps, ahead);
+  tile.accumulate(inputs, columns, kPanelWidth, steps, Walking<Lines>{ahead});
   tile.write({sums, kPanelWidth});
 }
 

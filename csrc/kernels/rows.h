@@ -72,14 +72,32 @@ inline float rotate(const float* x, int width, float* out) {
   return max_of(peak);
 }
 
-// Writes a row of weights or inputs as `matrix.steps` words, and returns what one int8 unit is
-// worth. `offset` is added to each int8. Both `x` and `out` may be `line`.
-inline float to_words(const Matrix& matrix, const float* x, int offset, Word* out, float* line) {
-  const int width = matrix.inputs;
+inline InputRange input_range(const Matrix& matrix) {
+  return matrix.precision == Precision::int4 ? Int8::kInt4Inputs : Int8::kInputs;
+}
+
+// Of a rotated row of weights.
+inline float reach_of(const float* x, int width) {
+  Floats reach{};
+  for (int i = 0; i < width; i += kLanes) {
+    reach = max(reach, Int8::reach(load(x + i), exchange<1>(load(x + i))));
+  }
+  return max_of(reach);
+}
+
+enum class Side { inputs, weights };
+
+// Writes a row as `matrix.steps` words, and returns what one int8 unit is worth. Both `x` and `out`
+// may be `line`.
+inline float to_words(const Matrix& matrix, const float* x, Side side, Word* out, float* line) {
+  const int width = matrix.inputs, padded = matrix.steps * 4;
   if (is_integer(matrix.precision)) {
-    const float peak = rotate(x, width, line) + 1e-30f;  // Never zero, and NaN stays NaN.
-    encode_row<Int8>(line, matrix.steps * 4, out, 127 / peak, offset * Int8::kOnes);
-    return peak / (127 * kRotationGain);
+    const InputRange range = side == Side::inputs ? input_range(matrix) : InputRange{127, 0};
+    float peak = rotate(x, width, line);
+    if (side == Side::weights && Int8::kPairPeak < 254) peak = reach_of(line, padded);
+    peak += 1e-30f;  // Never zero, and NaN stays NaN.
+    encode_row<Int8>(line, padded, out, range.peak / peak, range.offset);
+    return peak / (range.peak * kRotationGain);
   }
   if (matrix.precision == Precision::bf16) {
     encode_row<Bf16>(x, width, out);

@@ -25,7 +25,7 @@ namespace inlaid::INLAID_ISA {
 #if defined(__AVX512F__)
 constexpr int kLanes = 16, kTileRows = 6, kTileVectors = 4;
 #elif defined(__AVX2__)
-constexpr int kLanes = 8, kTileRows = 4, kTileVectors = 2;
+constexpr int kLanes = 8, kTileRows = 5, kTileVectors = 2;
 #else
 constexpr int kLanes = 4, kTileRows = 5, kTileVectors = 4;
 #endif

@@ -5,6 +5,29 @@
 
 namespace inlaid::INLAID_ISA {
 
+// What a step of the loop prefetches: nothing, some cache lines that walk on from a place, or what
+// lies at a distance from each line that it reads.
+struct Nothing {
+  INLAID_INLINE void operator()(ptrdiff_t, int, const Word*) const {}
+};
+
+template <int Lines>
+struct Walking {
+  const Word* from;
+
+  INLAID_INLINE void operator()(ptrdiff_t step, int column, const Word*) const {
+    if (column < Lines) __builtin_prefetch(from + (step * Lines + column) * 16, 0, 2);
+  }
+};
+
+struct Beside {
+  ptrdiff_t distance;
+
+  INLAID_INLINE void operator()(ptrdiff_t, int column, const Word* read) const {
+    if (column * kLanes % 16 == 0) __builtin_prefetch(read + distance, 0, 2);
+  }
+};
+
 // Height x Width vectors of sums, held in registers. Inputs are broadcast, so nothing is summed
 // across lanes, and each sum is the same whatever the tile's shape.
 template <class Format, int Height, int Width>
@@ -20,23 +43,29 @@ struct Tile {
     }
   }
 
-  // inputs: [Height][steps] words. Column c of the weights starts at columns[c] and advances by
-  // `stride` words a step. Each step also prefetches `Lines` cache lines, walking on from `ahead`.
-  template <int Lines = 0>
+  // inputs: Height rows, in Format::Input. Column c of the weights starts at columns[c] and
+  // advances by `stride` words a step.
+  template <class Fetch = Nothing>
   INLAID_INLINE void accumulate(Rows<const Word> inputs, const Word* const (&columns)[Width],
-                                ptrdiff_t stride, int steps, const Word* ahead = nullptr) {
+                                ptrdiff_t stride, int steps, Fetch fetch = {}) {
+    using Input = typename Format::Input;
+    constexpr int kParts = Format::kPerWord / Input::kPerWord;
     for (ptrdiff_t step = 0; step < steps; ++step) {
-      Words weights[Width];
+#pragma GCC unroll 2
+      for (int part = 0; part < kParts; ++part) {
+        Words weights[Width];
 #pragma GCC unroll 4
-      for (int c = 0; c < Width; ++c) weights[c] = load<Words>(columns[c] + step * stride);
-      for (int line = 0; line < Lines; ++line) {
-        __builtin_prefetch(ahead + (step * Lines + line) * 16, 0, 2);
-      }
+        for (int c = 0; c < Width; ++c) {
+          weights[c] = load<Words>(columns[c] + step * stride);
+          if constexpr (kParts == 2) weights[c] = Words(Bf16::half(weights[c], part));
+          if (part == 0) fetch(step, c, columns[c] + step * stride);
+        }
 #pragma GCC unroll 8
-      for (int r = 0; r < Height; ++r) {
-        const Words input = splat(inputs[r][step]);
+        for (int r = 0; r < Height; ++r) {
+          const Words input = splat(inputs[r][step * kParts + part]);
 #pragma GCC unroll 4
-        for (int c = 0; c < Width; ++c) sums[r][c] = Format::dot(sums[r][c], input, weights[c]);
+          for (int c = 0; c < Width; ++c) sums[r][c] = Input::dot(sums[r][c], input, weights[c]);
+        }
       }
     }
   }

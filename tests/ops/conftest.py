@@ -3,6 +3,7 @@ import torch
 
 from inlaid.ops import instruction_sets
 from inlaid.ops.portable import TorchOps
+from inlaid.ops.rounding import Ranges
 
 
 @pytest.fixture(autouse=True)
@@ -18,5 +19,8 @@ def native(request):
 
 
 @pytest.fixture
-def twin():
-    return TorchOps(torch.device("cpu"))
+def twin(native):
+    ops = TorchOps(torch.device("cpu"))
+    if native.name == "avx2":
+        ops.ranges = Ranges(inputs=96, int4_inputs=64, weight_pairs=168)
+    return ops

@@ -23,7 +23,7 @@ from inlaid.ops.base import (
     Rotation,
     float_type,
 )
-from inlaid.ops.rounding import Nibbles, quantize, quantize_int4
+from inlaid.ops.rounding import Nibbles, Ranges, quantize, quantize_int4
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "none": lambda x: x,
@@ -66,6 +66,8 @@ class SlotLayout:
 
 
 class TorchOps(Ops):
+    ranges = Ranges()
+
     def __init__(self, device: torch.device) -> None:
         self.name = f"torch ({device})"
         self.device = device
@@ -79,7 +81,8 @@ class TorchOps(Ops):
             nibbles = Nibbles.joined(codes, self.device)
             return replace(shape, packed=Packed(nibbles, torch.cat(units).T, bias))
         if shape.precision == "int8":
-            parts = [quantize(block.to(self.device, torch.float32)) for block in blocks]
+            pair_peak = self.ranges.weight_pairs
+            parts = [quantize(block.to(self.device, torch.float32), 127, pair_peak) for block in blocks]
             weight, scales = (torch.cat(column) for column in zip(*parts, strict=True))
             return replace(shape, packed=Packed(weight, scales.T, bias))
         dtype = float_type(shape.precision)
@@ -118,7 +121,8 @@ class TorchOps(Ops):
         if norm:
             x = self.norm(x, norm)
         if scales is not None:
-            x, row_scales = quantize(x)
+            is_int4 = matrix.precision == "int4"
+            x, row_scales = quantize(x, self.ranges.int4_inputs if is_int4 else self.ranges.inputs)
             y = F.linear(x.float(), weight.float()) * row_scales * scales
         else:
             dtype = float_type(matrix.precision)

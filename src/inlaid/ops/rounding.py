@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +16,14 @@ INT4_GROUP = 16
 # As in csrc/kernels/four_bits.h, which says where they come from.
 LEVELS = (-127, -106, -82, -65, -49, -35, -21, -9, 3, 14, 26, 39, 52, 67, 86, 111)
 PEAK_LEVELS = (-141, -134, -127, -120, -113, 102, 110, 118)
+
+
+class Ranges(NamedTuple):
+    """How far int8 values go. `Int8` in csrc/kernels/formats.h says why a CPU may need less."""
+
+    inputs: int = 127
+    int4_inputs: int = 127
+    weight_pairs: int = 255
 
 
 @cache
@@ -31,10 +40,13 @@ def rotate(x: Tensor) -> Tensor:
     return (blocks @ hadamard(x.device)).flatten(1)
 
 
-def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
+def quantize(x: Tensor, peak: int = 127, pair_peak: int | None = None) -> tuple[Tensor, Tensor]:
     """Rotate each row, then round it to int8: `[rows, padded width]` and `[rows, 1]` scales."""
     rotated = rotate(x)
-    scales = (rotated.abs().amax(1, keepdim=True) + 1e-30) / 127
+    scales = (rotated.abs().amax(1, keepdim=True) + 1e-30) / peak
+    if pair_peak:
+        pairs = rotated[:, ::2] + rotated[:, 1::2]
+        scales = torch.maximum(scales, pairs.abs().amax(1, keepdim=True) / pair_peak)
     return (rotated / scales).round().to(torch.int8), scales
 
 
