@@ -121,7 +121,7 @@ CASES = {
     "MLP with GELU, int8": ("int8", mlp),
     "Experts, int8": ("int8", experts),
     "Encoder attention, int8": ("int8", encoder_attention),
-    "Prefill attention, bf16": ("attention", causal_attention),
+    "Prefill attention, bf16": ("bf16", causal_attention),
     "Decode linear, int8": ("reading", partial(decode_linear, precision="int8")),
     "Decode linear, int4": ("reading", partial(decode_linear, precision="int4")),
     "Decode attention, bf16": ("reading", decode_attention),

@@ -34,10 +34,7 @@ double operations_per_second(int threads) {
 }  // namespace
 
 extern "C" double peak_int8(int threads) { return operations_per_second<Int8>(threads); }
-extern "C" double peak_bf16(int threads) { return operations_per_second<Bf16>(threads); }
-extern "C" double peak_attention(int threads) {
-  return operations_per_second<Bf16Cache::Input>(threads);
-}
+extern "C" double peak_bf16(int threads) { return operations_per_second<Bf16::Input>(threads); }
 extern "C" double peak_fp32(int threads) { return operations_per_second<Fp32>(threads); }
 
 extern "C" double peak_reading(int threads, const Word* words, long count) {

@@ -133,7 +133,7 @@ void add_experts(Program& program, const Kernels& kernels, int rows, Mixture mix
     const Operand inputs = operand_in(scratch, up, run.count);
     for (int i = 0; i < run.count; ++i) {
       const Operand row = work->prepared(work->row_at[run.first + i]);
-      std::memcpy(inputs.words[i], row.words.data, up.steps * sizeof(Word));
+      std::memcpy(inputs.words[i], row.words.data, up.input_words * sizeof(Word));
       inputs.scales[i] = *row.scales;
     }
     kernels.multiply(work->op.up[run.expert], inputs, run.count, up.panels * slice / slices,

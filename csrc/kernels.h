@@ -74,8 +74,9 @@ struct Matrix {
   Precision precision;
   bool gated;
   int inputs, outputs;
-  int steps;  // Words along the inputs, padding included.
-  int depth;  // The steps, unless the weights are kept in 4 bits.
+  int steps;        // Words along the inputs, padding included.
+  int input_words;  // The steps, or twice that where bf16 weights meet fp32 inputs.
+  int depth;        // The steps, unless the weights are kept in 4 bits.
   int panels;
   Coding coding;
 
@@ -158,6 +159,7 @@ constexpr int kPartialTail = 16;  // Floats set aside for it, which keeps partia
 
 struct Kernels {
   int lanes, panel_width, tile_rows;
+  int bf16_inputs_per_word;
 
   // `line` is scratch for one row of floats, padded to kRotationBlock. `pack` needs two.
   void (*pack)(const Matrix&, int row, const float* weights, float bias, float* line);

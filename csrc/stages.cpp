@@ -23,7 +23,7 @@ struct Split {
 };
 
 // One cache line of padding keeps rows from sharing cache sets.
-int operand_stride(const Matrix& matrix) { return round_up(matrix.steps, 16) + 16; }
+int operand_stride(const Matrix& matrix) { return round_up(matrix.input_words, 16) + 16; }
 
 size_t expansion_floats(const Matrix& matrix) {
   if (!matrix.in_four_bits()) return 0;
@@ -91,6 +91,8 @@ Matrix describe_matrix(const Kernels& kernels, Precision precision, int outputs,
           .inputs = inputs,
           .outputs = outputs,
           .steps = steps,
+          .input_words =
+              precision == Precision::bf16 ? steps * 2 / kernels.bf16_inputs_per_word : steps,
           .depth = precision == Precision::int4 ? code_words + padded / (4 * kInt4Group)
                    : coding.groups              ? code_words + ceil_div(coding.numbers(), 2)
                                                 : steps,

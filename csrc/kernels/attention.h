@@ -90,12 +90,15 @@ template <class Format, int Height, int Width>
     const Word* columns[Width];
     for (int c = 0; c < Width; ++c) columns[c] = values + c * kLanes;
     const int steps = ceil_div(min(kPageTokens, keys.end - first), Format::kPerWord);
-    const int later = first + kKeyChunk;
-    const ptrdiff_t page = first / kPageTokens,
-                    next = (later < length ? later : first) / kPageTokens;
-    const Beside fetch{keys_at(cache, pages[next], head) - values_at(cache, pages[page], head)};
-    tile.accumulate({weights + (first - keys.begin) / Format::Input::kPerWord, kKeyChunk}, columns,
-                    cache.value_width, steps, fetch);
+    const Rows<const Word> inputs{weights + (first - keys.begin) / Format::Input::kPerWord,
+                                  kKeyChunk};
+    if constexpr (Format::kPerWord == 4) {
+      tile.accumulate(inputs, columns, cache.value_width, steps);
+    } else {
+      const int later = first + kKeyChunk < length ? first + kKeyChunk : first;
+      const Word* next = keys_at(cache, pages[later / kPageTokens], head) + column;
+      tile.accumulate(inputs, columns, cache.value_width, steps, Beside{next - values});
+    }
   }
   if constexpr (Format::kPerWord == 4) {
     const Word* units = value_row(cache, pages[0], head, kUnits) + column;
@@ -238,7 +241,7 @@ void attend_as(const Attention& op, const Block& block, int head, int first_chun
 inline void attend(const Attention& op, const Block& block, int head, int first_chunk,
                    int end_chunk, float* partials, float* scratch) {
   const auto body = op.cache.precision == Precision::int8   ? attend_as<Int8>
-                    : op.cache.precision == Precision::bf16 ? attend_as<Bf16Cache>
+                    : op.cache.precision == Precision::bf16 ? attend_as<Bf16>
                                                             : attend_as<Fp32>;
   body(op, block, head, first_chunk, end_chunk, partials, scratch);
 }

@@ -1,5 +1,6 @@
 // The three number formats. Each says how floats become words, and how words are multiplied:
-// `encode` joins neighbouring lanes, `stack` the same lane of neighbouring vectors, and
+// `encode` joins neighbouring lanes, `stack` the same lane of neighbouring vectors.
+// `Input` is the format of what they are multiplied with, and its
 // `dot` adds to each lane of `sum` the dot product of one word of inputs and one word of weights.
 #pragma once
 
@@ -20,7 +21,6 @@ struct Fp32 {
 };
 
 struct Bf16 {
-  using Input = Bf16;
   using Sum = Floats;
   static constexpr int kPerWord = 2;
   static constexpr Word kUpper = 0xFFFF0000u;
@@ -46,24 +46,16 @@ struct Bf16 {
     return Floats(upper ? x & kUpper : x << 16);
   }
 
-  INLAID_INLINE static Sum dot(Sum sum, Words inputs, Words weights) {
 #if defined(__AVX512BF16__)
-    return _mm512_dpbf16_ps(sum, __m512bh(inputs), __m512bh(weights));
-#else
-    sum = fma(half(inputs, true), half(weights, true), sum);
-    return fma(half(inputs, false), half(weights, false), sum);
-#endif
-  }
-};
+  using Input = Bf16;
 
-// Where bf16 products are made of fp32 ones, inputs that stay fp32 need not be taken apart again.
-#if defined(__AVX512BF16__)
-using Bf16Cache = Bf16;
+  INLAID_INLINE static Sum dot(Sum sum, Words inputs, Words weights) {
+    return _mm512_dpbf16_ps(sum, __m512bh(inputs), __m512bh(weights));
+  }
 #else
-struct Bf16Cache : Bf16 {
-  using Input = Fp32;
-};
+  using Input = Fp32;  // The weights are widened for it, so inputs need never be narrowed.
 #endif
+};
 
 // Inputs are rounded to within `peak`, and stored plus `offset`.
 struct InputRange {

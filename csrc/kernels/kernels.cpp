@@ -10,6 +10,7 @@ extern const Kernels kernels = {
     .lanes = kLanes,
     .panel_width = kPanelWidth,
     .tile_rows = kTileRows,
+    .bf16_inputs_per_word = Bf16::Input::kPerWord,
     .pack = pack,
     .pack_codes = pack_codes,
     .normalize = normalize,

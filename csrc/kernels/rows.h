@@ -87,7 +87,7 @@ inline float reach_of(const float* x, int width) {
 
 enum class Side { inputs, weights };
 
-// Writes a row as `matrix.steps` words, and returns what one int8 unit is worth. Both `x` and `out`
+// Writes a row as words, and returns what one int8 unit is worth. Both `x` and `out`
 // may be `line`.
 inline float to_words(const Matrix& matrix, const float* x, Side side, Word* out, float* line) {
   const int width = matrix.inputs, padded = matrix.steps * 4;
@@ -99,7 +99,8 @@ inline float to_words(const Matrix& matrix, const float* x, Side side, Word* out
     encode_row<Int8>(line, padded, out, range.peak / peak, range.offset);
     return peak / (range.peak * kRotationGain);
   }
-  if (matrix.precision == Precision::bf16) {
+  if (matrix.precision == Precision::bf16 &&
+      (side == Side::weights || Bf16::Input::kPerWord == 2)) {
     encode_row<Bf16>(x, width, out);
   } else {
     encode_row<Fp32>(x, width, out);
