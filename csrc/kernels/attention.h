@@ -56,9 +56,12 @@ template <class Format, int Height>
                                   Rows<const Word> queries, float* scores) {
   for (int first = keys.begin; first < keys.end; first += kPanelWidth) {
     const Word* columns[kTileVectors];
+    Abreast values;
     for (int c = 0; c < kTileVectors; ++c) {
       const unsigned key = first + c * kLanes < keys.end ? first + c * kLanes : first;
-      columns[c] = keys_at(cache, pages[key / kPageTokens], head) + key % kPageTokens;
+      const int page = pages[key / kPageTokens], slot = key % kPageTokens;
+      columns[c] = keys_at(cache, page, head) + slot;
+      values.from[c] = values_at(cache, page, head) + slot * cache.key_steps;
     }
     Tile<Format, Height, kTileVectors> tile;
     const Rows<float> out{scores + first - keys.begin, kKeyChunk};
@@ -68,8 +71,7 @@ template <class Format, int Height>
       tile.accumulate(queries, columns, kPageTokens, cache.key_steps);
       tile.write(out, [&](int c) { return load(columns[c] + units); });
     } else {
-      tile.accumulate(queries, columns, kPageTokens, cache.key_steps,
-                      Beside{cache.key_steps * kPageTokens});
+      tile.accumulate(queries, columns, kPageTokens, cache.key_steps, values);
       tile.write(out);
     }
   }
@@ -96,8 +98,12 @@ template <class Format, int Height, int Width>
       tile.accumulate(inputs, columns, cache.value_width, steps);
     } else {
       const int later = first + kKeyChunk < length ? first + kKeyChunk : first;
-      const Word* next = keys_at(cache, pages[later / kPageTokens], head) + column;
-      tile.accumulate(inputs, columns, cache.value_width, steps, Beside{next - values});
+      Abreast next;
+      for (int c = 0; c < Width; ++c) {
+        next.from[c] = keys_at(cache, pages[later / kPageTokens], head) +
+                       (column + c * kLanes) * (kPageTokens / Format::kPerWord);
+      }
+      tile.accumulate(inputs, columns, cache.value_width, steps, next);
     }
   }
   if constexpr (Format::kPerWord == 4) {

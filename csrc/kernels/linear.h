@@ -72,11 +72,11 @@ inline void prepare(const Matrix& matrix, Rows<const float> x, int rows, const N
 
 template <class Format, int Height, int Lines>
 [[gnu::noinline]] void multiply_tile(Rows<const Word> inputs, const Word* panel, int steps,
-                                     const Word* ahead, float* sums) {
+                                     Walking<Lines> ahead, float* sums) {
   const Word* columns[kTileVectors];
   for (int c = 0; c < kTileVectors; ++c) columns[c] = panel + c * kLanes;
   Tile<Format, Height, kTileVectors> tile;
-  tile.accumulate(inputs, columns, kPanelWidth, steps, Walking<Lines>{ahead});
+  tile.accumulate(inputs, columns, kPanelWidth, steps, ahead);
   tile.write({sums, kPanelWidth});
 }
 
@@ -137,6 +137,7 @@ void multiply_as(const Matrix& matrix, const Operand& x, int rows, int first_pan
   constexpr int kLinesPerStep = kPanelWidth / 16;
 
   const int tiles = ceil_div(rows, kTileRows), steps = matrix.steps;
+  const int pace = min(16, ceil_div(matrix.depth * kPanelWidth, tiles * steps));
   alignas(64) float sums[kTileRows * kPanelWidth];
   for (int p = first_panel; p < end_panel; ++p) {
     const bool expands = matrix.in_four_bits();
@@ -146,13 +147,13 @@ void multiply_as(const Matrix& matrix, const Operand& x, int rows, int first_pan
       const int height = ceil_div(rows - row, tiles - t);
       const Rows<const Word> inputs{x.words[row], x.words.stride};
       with_constant<kTileRows>(height, [&](auto kHeight) {
-        // A lone tile streams its panel. Several share the fetching of the next.
+        // A lone tile streams its panel. Several share the fetching of the next, evenly.
         if (tiles == 1 && !expands) {
-          multiply_tile<Format, kHeight, kLinesPerStep>(inputs, panel, steps, panel + kStreamAhead,
-                                                        sums);
+          multiply_tile<Format, kHeight, kLinesPerStep>(inputs, panel, steps,
+                                                        {panel + kStreamAhead}, sums);
         } else {
-          const Word* share = panel_at(matrix, p + 1) + min(t, kLinesPerStep - 1) * steps * 16;
-          multiply_tile<Format, kHeight, 1>(inputs, panel, steps, share, sums);
+          const Word* share = panel_at(matrix, p + 1) + t * steps * pace;
+          multiply_tile<Format, kHeight, 1>(inputs, panel, steps, {share, pace}, sums);
         }
       });
       kFinishers[int(epilogue.activation)](matrix, p, sums, x.scales, row, height, epilogue);

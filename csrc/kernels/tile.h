@@ -5,26 +5,27 @@
 
 namespace inlaid::INLAID_ISA {
 
-// What a step of the loop prefetches: nothing, some cache lines that walk on from a place, or what
-// lies at a distance from each line that it reads.
+// What a step of the loop prefetches: nothing, some cache lines that walk on from one place, or a
+// line from a place of its own for each 16 columns.
 struct Nothing {
-  INLAID_INLINE void operator()(ptrdiff_t, int, const Word*) const {}
+  INLAID_INLINE void operator()(ptrdiff_t, int) const {}
 };
 
 template <int Lines>
 struct Walking {
   const Word* from;
+  int pace = Lines * 16;  // Words a step.
 
-  INLAID_INLINE void operator()(ptrdiff_t step, int column, const Word*) const {
-    if (column < Lines) __builtin_prefetch(from + (step * Lines + column) * 16, 0, 2);
+  INLAID_INLINE void operator()(ptrdiff_t step, int column) const {
+    if (column < Lines) __builtin_prefetch(from + step * pace + column * 16, 0, 2);
   }
 };
 
-struct Beside {
-  ptrdiff_t distance;
+struct Abreast {
+  const Word* from[kTileVectors];
 
-  INLAID_INLINE void operator()(ptrdiff_t, int column, const Word* read) const {
-    if (column * kLanes % 16 == 0) __builtin_prefetch(read + distance, 0, 2);
+  INLAID_INLINE void operator()(ptrdiff_t step, int column) const {
+    if (column * kLanes % 16 == 0) __builtin_prefetch(from[column] + step * 16, 0, 2);
   }
 };
 
@@ -58,7 +59,7 @@ struct Tile {
         for (int c = 0; c < Width; ++c) {
           weights[c] = load<Words>(columns[c] + step * stride);
           if constexpr (kParts == 2) weights[c] = Words(Bf16::half(weights[c], part));
-          if (part == 0) fetch(step, c, columns[c] + step * stride);
+          if (part == 0) fetch(step, c);
         }
 #pragma GCC unroll 8
         for (int r = 0; r < Height; ++r) {

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO, Literal, NamedTuple
 
-import av
 import numpy as np
 from numpy.typing import NDArray
 
@@ -90,6 +89,8 @@ def _writing(
     pieces: Iterable[Speech], form: Format, file: BinaryIO | _Unseekable
 ) -> Generator[None]:
     """Pauses after each piece, and at the end."""
+    import av  # Here, so that a text model starts without FFmpeg.
+
     coding, stream, position = FORMATS[form], None, 0
     with av.open(file, "w", coding.container, container_options=MUXING) as container:
         for piece in pieces:

@@ -82,7 +82,9 @@ class TorchOps(Ops):
             return replace(shape, packed=Packed(nibbles, torch.cat(units).T, bias))
         if shape.precision == "int8":
             pair_peak = self.ranges.weight_pairs
-            parts = [quantize(block.to(self.device, torch.float32), 127, pair_peak) for block in blocks]
+            parts = [
+                quantize(block.to(self.device, torch.float32), 127, pair_peak) for block in blocks
+            ]
             weight, scales = (torch.cat(column) for column in zip(*parts, strict=True))
             return replace(shape, packed=Packed(weight, scales.T, bias))
         dtype = float_type(shape.precision)

@@ -4,8 +4,9 @@ Files are fetched as they are needed, so a model that will be refused costs only
 is cached takes no network, and stays at its commit until `hf download` updates it.
 """
 
+import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -52,6 +53,12 @@ class HubRepository:
             return Path(hub.hf_hub_download(self._name, file, revision=self.commit))
 
     def _cached_listing(self) -> set[str] | None:
+        # The client takes a third of a second to import what reads this file.
+        with suppress(OSError, ValueError):
+            tree = self._snapshot.parents[1] / "trees" / f"{self.commit}.json"
+            match json.loads(tree.read_bytes()):
+                case {"format_version": 1, "files": dict(files)}:
+                    return set(files)
         try:
             return {f.path for f in hub.get_cached_repo_tree(self._name, revision=self.commit)}
         except errors.CachedRepoTreeNotFoundError:
