@@ -80,14 +80,14 @@ template <class Format, int Height, int Lines>
   tile.write({sums, kPanelWidth});
 }
 
-// Turns a tile's sums into outputs: scales, bias, activation, gate, residual.
-template <Activation A>
+// Turns a tile's sums into outputs: scales, bias, activation, gate, residual. The `Usual` case, a
+// full panel without an adapter's terms, unrolls to straight code.
+template <class Format, Activation A, bool Gated, bool Usual>
 void finish(const Matrix& matrix, int panel, const float* sums, const float* scales, int first_row,
             int rows, const Epilogue& epilogue) {
+  constexpr int kWidth = kPanelWidth / (Gated ? 2 : 1);
   const Rows<const Word> trailer = trailer_at(matrix, panel);
-  const bool quantized = is_integer(matrix.precision), gated = matrix.gated;
-  const int width = outputs_per_panel(matrix), first = panel * width;
-  const int count = min(width, matrix.outputs - first);
+  const int first = panel * kWidth, count = Usual ? kWidth : min(kWidth, matrix.outputs - first);
   const Rows<const float> residual = epilogue.residual.from(first_row);
   const Rows<const float> addend = epilogue.addend.from(first_row);
   const Rows<const float> factor = epilogue.factor.from(first_row);
@@ -96,11 +96,12 @@ void finish(const Matrix& matrix, int panel, const float* sums, const float* sca
   for (int r = 0; r < rows; ++r, sums += kPanelWidth) {
     const float scale = scales[first_row + r];
     const auto product = [&](int c, int half) {
-      const int column = half * width + c;
+      const int column = half * kWidth + c;
       Floats bias = load(trailer[Matrix::kBias] + column);
-      if (addend.data) [[unlikely]]
+      if (!Usual && addend.data) {
         bias += load(addend[r] + half * matrix.outputs + first + c, count - c);
-      if (!quantized) return load(sums + column) + bias;
+      }
+      if (Format::kPerWord < 4) return load(sums + column) + bias;
       const Words exact =
           load<Words>(sums + column) - load<Words>(trailer[Matrix::kOffset] + column);
       return fma(__builtin_convertvector(Ints(exact), Floats),
@@ -108,13 +109,31 @@ void finish(const Matrix& matrix, int panel, const float* sums, const float* sca
     };
     for (int c = 0; c < count; c += kLanes) {
       Floats y = activate<A>(product(c, 0));
-      if (gated) y *= product(c, 1);
-      if (factor.data) [[unlikely]]
-        y *= *factor[r];
+      if (Gated) y *= product(c, 1);
+      if (!Usual && factor.data) y *= *factor[r];
       if (residual.data) y += load(residual[r] + first + c, count - c);
       store(out[r] + first + c, y, count - c);
     }
   }
+}
+
+template <class Format, bool Gated, bool Usual>
+constexpr decltype(&finish<Format, Activation::none, Gated, Usual>) kFinishers[] = {
+    finish<Format, Activation::none, Gated, Usual>, finish<Format, Activation::silu, Gated, Usual>,
+    finish<Format, Activation::gelu, Gated, Usual>,
+    finish<Format, Activation::gelu_tanh, Gated, Usual>,
+    finish<Format, Activation::quick_gelu, Gated, Usual>};
+
+template <class Format>
+auto finisher(const Matrix& matrix, int panel, const Epilogue& epilogue) {
+  const bool is_full = (panel + 1) * outputs_per_panel(matrix) <= matrix.outputs;
+  const int activation = int(epilogue.activation);
+  if (is_full && !epilogue.addend.data && !epilogue.factor.data) {
+    return (matrix.gated ? kFinishers<Format, true, true>
+                         : kFinishers<Format, false, true>)[activation];
+  }
+  return (matrix.gated ? kFinishers<Format, true, false>
+                       : kFinishers<Format, false, false>)[activation];
 }
 
 template <class Format>
@@ -131,20 +150,26 @@ const Word* expanded_panel(const Matrix& matrix, int panel, Word* out) {
 template <class Format>
 void multiply_as(const Matrix& matrix, const Operand& x, int rows, int first_panel, int end_panel,
                  const Epilogue& epilogue) {
-  constexpr decltype(&finish<Activation::none>) kFinishers[] = {
-      finish<Activation::none>, finish<Activation::silu>, finish<Activation::gelu>,
-      finish<Activation::gelu_tanh>, finish<Activation::quick_gelu>};
   constexpr int kLinesPerStep = kPanelWidth / 16;
 
   const int tiles = ceil_div(rows, kTileRows), steps = matrix.steps;
+  const int lower = rows / tiles, taller = rows % tiles, width = outputs_per_panel(matrix);
   const int pace = min(16, ceil_div(matrix.depth * kPanelWidth, tiles * steps));
   alignas(64) float sums[kTileRows * kPanelWidth];
   for (int p = first_panel; p < end_panel; ++p) {
     const bool expands = matrix.in_four_bits();
     const Word* panel =
         expands ? expanded_panel<Format>(matrix, p, x.expanded) : panel_at(matrix, p);
+    const auto finish = finisher<Format>(matrix, p, epilogue);
     for (int t = 0, row = 0; t < tiles; ++t) {
-      const int height = ceil_div(rows - row, tiles - t);
+      const int height = lower + (t < taller);
+      // Where the results go is rarely in the cache, and can arrive during the product.
+      for (int r = row; r < row + height; ++r) {
+        for (int c = 0; c < width; c += 16) {
+          __builtin_prefetch(epilogue.out[r] + p * width + c, 1);
+          if (epilogue.residual.data) __builtin_prefetch(epilogue.residual[r] + p * width + c);
+        }
+      }
       const Rows<const Word> inputs{x.words[row], x.words.stride};
       with_constant<kTileRows>(height, [&](auto kHeight) {
         // A lone tile streams its panel. Several share the fetching of the next, evenly.
@@ -156,7 +181,7 @@ void multiply_as(const Matrix& matrix, const Operand& x, int rows, int first_pan
           multiply_tile<Format, kHeight, 1>(inputs, panel, steps, {share, pace}, sums);
         }
       });
-      kFinishers[int(epilogue.activation)](matrix, p, sums, x.scales, row, height, epilogue);
+      finish(matrix, p, sums, x.scales, row, height, epilogue);
       row += height;
     }
   }

@@ -29,7 +29,8 @@ def to_mono(blocks: Iterable[Block], target_rate: int, name: str) -> Iterator[Sa
 
 def _mix_down(samples: NDArray[Any]) -> Samples:
     """The plain mean: FFmpeg's own downmix weights channels by position, and drops some."""
-    mono: Samples = samples.mean(axis=0, dtype=np.float32)
+    mono: Samples = np.add.reduce(samples, dtype=np.float32)  # `mean` costs twice as much a call.
+    mono /= len(samples)
     if samples.dtype.kind == "f":
         return mono
     mono /= 1 << (8 * samples.dtype.itemsize - 1)
