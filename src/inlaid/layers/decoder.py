@@ -85,6 +85,9 @@ class Batch:
     deepstack: Sequence[Tensor] = ()  # [tokens, width] to add after each of the first layers.
     pause: Callable[[], None] | None = None  # Between the layers of a long step.
 
+    def wanted(self, rows: Tensor) -> Tensor:
+        return rows if self.outputs is None else rows[self.outputs]
+
 
 class Mlp(Protocol):
     """With its norm and its residual."""
@@ -141,6 +144,10 @@ class Layer:
     def __call__(self, x: Tensor, batch: Batch, cache: Any) -> Tensor:
         raise NotImplementedError
 
+    def conclude(self, x: Tensor, batch: Batch, cache: Any) -> Tensor:
+        """As the last layer: every row is cached, but only `batch.outputs` are wanted."""
+        return batch.wanted(self(x, batch, cache))
+
 
 class Block(Layer):
     """Rotary attention, then an MLP, each after an RMSNorm."""
@@ -177,15 +184,24 @@ class Block(Layer):
         self.working_floats += self.mlp.working_floats
 
     def __call__(self, x: Tensor, batch: Batch, cache: Cache) -> Tensor:
+        return self.mlp(self.project(self._attend(x, batch, cache), self.out, x), batch)
+
+    def conclude(self, x: Tensor, batch: Batch, cache: Cache) -> Tensor:
+        # Experts' banks and adapters' factors are chosen by rows of the whole batch.
+        if batch.modalities is not None or self.ops.is_adapting:
+            return super().conclude(x, batch, cache)
+        mixed, x = batch.wanted(self._attend(x, batch, cache)), batch.wanted(x)
+        return self.mlp(self.project(mixed, self.out, x), batch) if len(x) else x
+
+    def _attend(self, x: Tensor, batch: Batch, cache: Cache) -> Tensor:
         ops, layout, rotation = self.ops, self.layout_of(batch), Rotation(*batch.positional)
         q, k, v = ops.linear(x, self.qkv, norm=self.norm).split_with_sizes(self.widths, dim=1)
         ops.write_cache(
             q, k, v, cache, layout, rotation=rotation, q_norm=self.q_norm, k_norm=self.k_norm
         )
-        mixed = ops.attend(
+        return ops.attend(
             q, cache, layout, scale=self.scale, causal=self.causal, window=self.attention.window
         )
-        return self.mlp(self.project(mixed, self.out, x), batch)
 
 
 class BareDecoder:
@@ -242,14 +258,16 @@ class BareDecoder:
         if links and share.stage:
             self.ops.on_host(partial(links.receive, x, share.process - share.ranks))
         for index in self.held:
-            x = self.layers[index](x, batch, batch.caches[index])
+            layer, is_last = self.layers[index], index == len(self.layers) - 1
+            x = (layer.conclude if is_last else layer)(x, batch, batch.caches[index])
             if index < len(batch.deepstack):
-                x += batch.deepstack[index]
+                x += batch.wanted(batch.deepstack[index]) if is_last else batch.deepstack[index]
             if batch.pause:
                 batch.pause()
         if links and share.process < last:
             self.ops.on_host(partial(links.send, x, share.process + share.ranks))
-        x = x if batch.outputs is None else x[batch.outputs]
+        if share.process < last or not self.layers:
+            x = batch.wanted(x)
         if links and last and len(x) and share.process in (0, last):
             hop = partial(links.send, x, 0) if share.process else partial(links.receive, x, last)
             self.ops.on_host(hop)

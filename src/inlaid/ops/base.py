@@ -286,6 +286,10 @@ class Ops(ABC):
         finally:
             self._adapters = {}
 
+    @property
+    def is_adapting(self) -> bool:
+        return bool(self._adapters)
+
     def _updated(
         self, x: Tensor, matrix: Matrix, norm: Norm | None, addend: Tensor | None
     ) -> Tensor | None:

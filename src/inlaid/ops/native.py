@@ -100,7 +100,7 @@ class NativeOps(Ops):
         norm: Norm | None = None,
         residual: Tensor | None = None,
     ) -> Tensor:
-        if self._adapters:
+        if self.is_adapting:
             return super().mlp(x, up, down, activation=activation, norm=norm, residual=residual)
         hidden, out = (
             self._pool.tensor(x.shape[0], up.outputs),

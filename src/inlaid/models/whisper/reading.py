@@ -13,6 +13,8 @@ from inlaid.prompt import Prompt, Tokenizer
 
 Scores = NDArray[np.float32]
 
+NEGLIGIBLE = 25  # A whole vocabulary that far below the best score adds less than a millionth.
+
 
 @dataclass(frozen=True, eq=False)
 class Marks:
@@ -25,7 +27,7 @@ class Marks:
     first_time: int
     tasks: Mapping[str, int]
     languages: Mapping[str, int]  # Empty if the model knows only English.
-    banned: list[int]
+    banned: NDArray[np.intp]
     latest_beginning: int  # In steps of the timestamps.
 
     @classmethod
@@ -49,7 +51,7 @@ class Marks:
             first_time=first_time,
             tasks={task: mark(task) for task in ("transcribe", "translate")},
             languages={code: token for code, token in languages.items() if token is not None},
-            banned=[*symbols, *range(end + 1, first_time)],
+            banned=np.array([*symbols, *range(end + 1, first_time)], np.intp),
             latest_beginning=settings.get("max_initial_timestamp_index") or 50,
         )
 
@@ -95,8 +97,10 @@ class Reading:
                 return [codes[self.language], marks.tasks[self._task]]
 
         scores = self._allowed(logits)
-        noise = self._random.gumbel(0, self.temperature, len(scores)) if self.temperature else 0
-        token = int(np.argmax(scores + noise))
+        drawn = scores
+        if self.temperature:
+            drawn = scores + self._random.gumbel(0, self.temperature, len(scores))
+        token = int(drawn.argmax())
         self._logprobs.append(scores[token] - _log_total(scores))
         if token == marks.end:
             return []
@@ -129,4 +133,4 @@ class Reading:
 def _log_total(scores: Scores) -> float:
     if (top := float(scores.max())) == -np.inf:
         return top
-    return top + float(np.log(np.exp(scores - top).sum()))
+    return top + float(np.log(np.exp(scores[scores > top - NEGLIGIBLE] - top).sum()))

@@ -73,7 +73,7 @@ class Trunk:
         self.ops = weights.ops
         width = config.encoder.width
         self.first = weights.unquantized().linear({"conv1": width}, config.bins, 3, bias=True)
-        self.second = weights.unquantized().linear({"conv2": width}, width, 3, bias=True)
+        self.second = weights.linear({"conv2": width}, width, 3, bias=True)
         self.stack = EncoderStack(weights.at("layers"), config.encoder)
 
     def __call__(self, mels: Sequence[Tensor], positions: Tensor) -> Encoding:
