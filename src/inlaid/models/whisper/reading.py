@@ -97,7 +97,7 @@ class Reading:
                 return [codes[self.language], marks.tasks[self._task]]
 
         scores = self._allowed(logits)
-        drawn = scores
+        drawn: NDArray[Any] = scores
         if self.temperature:
             drawn = scores + self._random.gumbel(0, self.temperature, len(scores))
         token = int(drawn.argmax())
