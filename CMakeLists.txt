@@ -22,7 +22,9 @@ if(INLAID_WERROR)
   target_compile_options(flags INTERFACE -Werror)
 endif()
 if(INLAID_SANITIZE)
-  target_compile_options(flags INTERFACE -g1 -fsanitize=${INLAID_SANITIZE} -fno-sanitize-recover=all)
+  # At -O3, instrumented kernels take minutes to compile.
+  target_compile_options(flags INTERFACE
+    -O1 -g1 -fsanitize=${INLAID_SANITIZE} -fno-sanitize-recover=all)
   target_link_options(flags INTERFACE -fsanitize=${INLAID_SANITIZE})
 endif()
 

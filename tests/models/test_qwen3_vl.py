@@ -275,7 +275,7 @@ def test_a_bad_prompt_is_refused(engine, prompt, media, cause):
     ("config", "options", "cause"),
     [
         ({"model_type": "qwen3_vl_moe"}, {}, "'qwen3_vl_moe', which is not supported"),
-        ({"quantization_config": {"quant_method": "fp8"}}, {}, "quantized with 'fp8'"),
+        ({"quantization_config": {"quant_method": "hqq"}}, {}, "quantized with 'hqq'"),
         ({"vision_config": family.VISION | {"in_channels": 1}}, {}, "only RGB"),
         ({"vision_config": family.VISION | {"num_heads": 2}}, {}, "multiple of 4"),
         ({"vision_config": family.VISION | {"out_hidden_size": 8}}, {}, "out_hidden_size is 8"),

@@ -32,9 +32,9 @@ def misread(monkeypatch, checkpoint, family, pattern, factor):
     )
     load = RecordingBlueprint.load
 
-    def load_changed(blueprint):
+    def load_changed(blueprint, share):
         blueprint.checkpoint = type(blueprint.checkpoint)(changed)
-        return load(blueprint)
+        return load(blueprint, share)
 
     monkeypatch.setattr(RecordingBlueprint, "load", load_changed)
     return checkpoint(family)
