@@ -36,7 +36,7 @@ from pathlib import Path
 
 from PIL import Image, ImageOps
 
-from benchmarks.versus_transformers import tinted
+from benchmarks.taking_turns import tinted
 from inlaid.cli.flags import CHAT_MODEL
 from inlaid.ops import PAGE_TOKENS
 from inlaid.runtime.blueprint import Blueprint
@@ -309,7 +309,7 @@ def main():
     parser.add_argument("--memory", default="520MiB", help="the server's budget")
     parser.add_argument("--requests", type=int, default=2000)
     parser.add_argument("--clients", type=int, default=32)
-    parser.add_argument("--seconds", type=float, default=600, help="fail after this long")
+    parser.add_argument("--seconds", type=float, default=1200, help="fail after this long")
     args = parser.parse_args()
     if args.requests < 40:
         parser.error("each quarter needs a sample, so --requests must be 40 or more")

@@ -50,9 +50,10 @@ def print_ratios(peer, ours, theirs):
         )
 
 
-def tinted(path, number):
-    """The picture as a JPEG that differs everywhere for each number, so no cache can answer."""
-    picture = ImageOps.exif_transpose(Image.open(path)).convert("RGB")
+def tinted(source, number):
+    """A picture or its file, as a JPEG that differs for each number, so no cache can answer."""
+    opened = source if isinstance(source, Image.Image) else Image.open(source)
+    picture = ImageOps.exif_transpose(opened).convert("RGB")
     tint = Image.new("RGB", picture.size, (number * 47 % 256, number * 91 % 256, number // 8 % 256))
     file = io.BytesIO()
     Image.blend(picture, tint, 0.06).save(file, "JPEG", quality=92)
