@@ -150,7 +150,8 @@ def ask(server, body, stream=False):
         require(done == b"[DONE]" and b'"usage"' in last, f"the stream ended with {last[:200]}")
         choices, usage = [json.loads(c)["choices"][0] for c in chunks], json.loads(last)["usage"]
         text = "".join(choice["delta"].get("content", "") for choice in choices)
-        require(len(chunks) == usage["completion_tokens"], "the stream lost a token")
+        # The first chunk holds only the role.
+        require(len(chunks) == 1 + usage["completion_tokens"], "the stream lost a token")
     else:
         response = server.call(CHAT, body)
         require(response.status == 200, f"status {response.status}: {response.text[:200]}")

@@ -24,7 +24,7 @@ def with_span(request, **changes):
 
 
 def test_a_stream_goes_on_between_the_layers_of_an_encode(engine, monkeypatch):
-    monkeypatch.setattr(encoding, "SLICE_SECONDS", 0)
+    monkeypatch.setattr(encoding, "LONGEST_SLICE_SECONDS", 0)
     requests = [
         chat_request(engine, [shade(1)], max_tokens=1),
         chat_request(engine, "talk", max_tokens=20, ignore_eos=True),

@@ -94,7 +94,7 @@ def test_no_page_leaks_or_is_misread_under_arrivals_and_cancellations(step_token
 
 
 def test_a_step_mixes_decodes_with_short_and_long_prompts():
-    scheduler = Scheduler(100, step_tokens=41)
+    scheduler = Scheduler(100, step_tokens=80)  # A decode halves what prompts get.
     for length in (500, 300, 1, 12):
         scheduler.add(sequence_of(length))
     sizes = {len(c.sequence.token_ids): c.end - c.start for c in scheduler.schedule(()).chunks}

@@ -1,6 +1,5 @@
 """The command line. Commands import the engine only when they run, so that `--help` is quick."""
 
-import gc
 import os
 import sys
 import warnings
@@ -50,7 +49,6 @@ def _options(
 
 
 def main() -> NoReturn:
-    gc.set_threshold(100_000)  # At the default, imports spend a tenth of their time collecting.
     warnings.showwarning = lambda message, *_, **__: note(f"inlaid: warning: {message}")
     try:
         status = app(sys.argv[1:] or ["--help"], prog_name="inlaid", standalone_mode=False)

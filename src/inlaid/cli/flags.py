@@ -1,6 +1,7 @@
 """Flags that mean the same in every command. A group is a dataclass, spread into a signature."""
 
 import functools
+import gc
 import inspect
 import json
 from collections.abc import Callable, Iterator
@@ -52,9 +53,13 @@ class EngineFlags:
         return asdict(self) | {"lora": _read_adapters(self.lora or [])}
 
     def open(self, model: str) -> "Engine":
-        from inlaid.engine import Engine
+        gc.disable()  # Importing torch would spend much of its time collecting.
+        try:
+            from inlaid.engine import Engine
 
-        return Engine(model, **self.options())
+            return Engine(model, **self.options())
+        finally:
+            gc.enable()
 
     @contextmanager
     def serving(

@@ -13,7 +13,7 @@ from inlaid.ops import Ops
 from inlaid.prompt import Span
 
 # How long an encode runs before other streams get a token, and newcomers a look.
-SLICE_SECONDS = 0.03
+SLICE_SECONDS, LONGEST_SLICE_SECONDS = 0.03, 0.1
 
 
 class EncoderCache:
@@ -33,14 +33,17 @@ class EncoderCache:
         self._rows.move_to_end(span.digest)
         return self._rows[span.digest]
 
-    def advance(self, span: Span | None) -> bool:
-        """Work on `span`, dropping any other encode. True once its rows are in the cache."""
+    def advance(self, span: Span | None, owed: float = 0.0) -> bool:
+        """Work on `span`, dropping any other encode. True once its rows are in the cache.
+
+        `owed` is the time that the decoder has just had. Given less, encodes starve under load.
+        """
         paused, self._paused = self._paused, None
         if span is None:
             return False
         resumes = paused and paused[0] is span
         encoding = paused[1] if paused and resumes else self._encoders[span.modality](span.payload)
-        deadline = time.perf_counter() + SLICE_SECONDS
+        deadline = time.perf_counter() + min(max(owed, SLICE_SECONDS), LONGEST_SLICE_SECONDS)
         try:
             with self._ops.adapting({span.adapter: None} if span.adapter else {}):
                 next(encoding)

@@ -173,7 +173,8 @@ class Scheduler:
         the shortest, so that none waits behind a long one."""
         grants = {sequence: 1 for sequence in ready if sequence.remaining == 1}
         prompts = [sequence for sequence in ready if sequence.remaining > 1]
-        left = self.step_tokens - len(grants)
+        # Whoever is being answered waits for the whole step, so it is then half as long.
+        left = min(self.step_tokens - len(grants), self.step_tokens // (2 if grants else 1))
         claims = [(oldest, (left + 1) // 2) for oldest in prompts[:1]]
         claims += [(sequence, left) for sequence in sorted(prompts, key=lambda s: s.remaining)]
         for sequence, most in claims:

@@ -126,9 +126,10 @@ class Worker:
             batches.setdefault(chunk.sequence if alone else self._runner.kind(chunk), []).append(
                 chunk
             )
+        started = time.perf_counter()
         for chunks in batches.values():
             self._decode(chunks)
-        self._encode(plan.encode)
+        self._encode(plan.encode, owed=time.perf_counter() - started)
         if self._epilogues:
             self._conclude(next(iter(self._epilogues)))
 
@@ -160,9 +161,9 @@ class Worker:
             except Exception as error:
                 self._fail([sequence], error)
 
-    def _encode(self, span: Span | None) -> None:
+    def _encode(self, span: Span | None, owed: float) -> None:
         try:
-            if not self.encoded.advance(span):
+            if not self.encoded.advance(span, owed):
                 return
         except Exception as error:
             self._fail(list(self._waiting_for(span)), error)
