@@ -286,6 +286,8 @@ def test_full_size_configs_build_without_weights(tmp_path, legacy, context):
     assert facts["precision"] == {"decoder": "int8", "encoder": "bf16"}
     assert 25.3e9 < facts["memory_plan"]["weights"] < 26.3e9
     assert (facts["memory_plan"]["fits"], facts["memory_plan"]["context"]) == (True, context)
+    small = Blueprint(tmp_path, "int4", "cpu", memory="23GB").plan  # With 1 GB for the runtime.
+    assert (small.fits, small.context >= 8192) == (True, True)
 
 
 def test_ids_need_no_markers_and_the_canvas_follows_the_projector(tmp_path):

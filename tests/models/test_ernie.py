@@ -354,3 +354,10 @@ def test_published_configs_expect_the_published_tensors(tmp_path, name, dense_la
     result = CliRunner().invoke(app, ["info", "-m", str(tmp_path), "--precision", "int8", "--json"])
     parameters = sum(map(math.prod, stored.values()))
     assert 1 < json.loads(result.stdout)["memory_plan"]["weights"] / parameters < 1.1
+
+
+def test_the_28b_fits_in_24_gigabytes_at_int4(tmp_path):
+    tiny.write_json(tmp_path / "config.json", **PUBLISHED["28B"])
+    plan = Blueprint(tmp_path, "int4", "cpu", memory="23GB").plan  # With 1 GB for the runtime.
+    assert plan.fits
+    assert plan.context >= 8192
