@@ -15,6 +15,10 @@ struct Stage {
   size_t scratch_floats;
   // The tasks of a stage are independent, and never throw. `scratch` is the thread's own.
   std::function<void(int task, float* scratch)> run;
+  // Neighbouring tasks may need the same things in `scratch`. A thread calls this before the first
+  // of each `group_tasks` that it runs.
+  std::function<void(int group, float* scratch)> set_up = {};
+  int group_tasks = 1;
 };
 
 class Program {

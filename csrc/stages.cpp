@@ -1,20 +1,19 @@
 #include "stages.h"
 
 #include <algorithm>
-#include <numeric>
 
 namespace inlaid {
 namespace {
 
-// A product is cut into blocks of rows; and into slices of panels too, if threads would lack work.
+// A product is cut into blocks of rows. A thread prepares a block for itself, which costs less than
+// a barrier.
 struct Split {
-  int rows, block_rows, blocks, slices;
+  int rows, block_rows, blocks;
 
-  Split(const Kernels& kernels, const Matrix& matrix, int rows, int threads) : rows(rows) {
+  Split(const Kernels& kernels, int rows, int threads) : rows(rows) {
     blocks = ceil_div(rows, kBlockRows);
     if (blocks >= threads) blocks = round_up(blocks, threads);
     block_rows = round_up(ceil_div(rows, blocks), kernels.tile_rows);
-    slices = std::min(matrix.panels, threads / std::gcd(blocks, threads));
     blocks = ceil_div(rows, block_rows);
   }
 
@@ -42,13 +41,13 @@ void add_packing(Program& program, int rows, size_t scratch_floats, Body body) {
                }});
 }
 
-Linear from_row(Linear op, int row) {
-  op.x = op.x.from(row);
-  op.epilogue.residual = op.epilogue.residual.from(row);
-  op.epilogue.addend = op.epilogue.addend.from(row);
-  op.epilogue.factor = op.epilogue.factor.from(row);
-  op.epilogue.out = op.epilogue.out.from(row);
-  return op;
+Epilogue from_row(const Epilogue& all, int row) {
+  return {all.activation, all.residual.from(row), all.out.from(row), all.addend.from(row),
+          all.factor.from(row)};
+}
+
+Linear from_row(const Linear& op, int row) {
+  return {op.matrix, op.x.from(row), op.norm, from_row(op.epilogue, row)};
 }
 
 }  // namespace
@@ -66,7 +65,6 @@ Operand operand_in(float* scratch, const Matrix& matrix, int rows) {
   return {words, reinterpret_cast<float*>(words[rows]), expanded};
 }
 
-// Each slice prepares its rows for itself, which costs less than a barrier.
 void run_linear(const Kernels& kernels, const Linear& op, int rows, int slice, int slices,
                 float* scratch) {
   const Matrix& matrix = op.matrix;
@@ -145,20 +143,31 @@ void add_norm(Program& program, const Kernels& kernels, int rows, int width, Row
 }
 
 void add_linear(Program& program, const Kernels& kernels, int rows, const Linear& op) {
-  const Split split(kernels, op.matrix, rows, program.threads());
-  program.add({[=] { return split.blocks * split.slices; },
-               linear_scratch(op.matrix, split.block_rows),
-               [=, &kernels](int task, float* scratch) {
-                 const int block = task % split.blocks;
-                 run_linear(kernels, from_row(op, split.first_row(block)), split.rows_in(block),
-                            task / split.blocks, split.slices, scratch);
-               }});
+  // Slices of the weights are small, so that threads end together even if one is held up.
+  constexpr int kSliceWords = 8192, kSlicesPerThread = 4;
+  const Split split(kernels, rows, program.threads());
+  const int panels = op.matrix.panels, by_size = int(words_in(kernels, op.matrix) / kSliceWords);
+  const int slices = std::min(panels, std::max(by_size, kSlicesPerThread * program.threads()));
+  const auto multiply = [=, &kernels](int task, float* scratch) {
+    const int block = task / slices;
+    const int64_t slice = task % slices;
+    kernels.multiply(op.matrix, operand_in(scratch, op.matrix, split.block_rows),
+                     split.rows_in(block), int(panels * slice / slices),
+                     int(panels * (slice + 1) / slices),
+                     from_row(op.epilogue, split.first_row(block)));
+  };
+  const auto prepare = [=, &kernels](int block, float* scratch) {
+    kernels.prepare(op.matrix, op.x.from(split.first_row(block)), split.rows_in(block), op.norm,
+                    operand_in(scratch, op.matrix, split.block_rows), scratch);
+  };
+  program.add({[=] { return split.blocks * slices; }, linear_scratch(op.matrix, split.block_rows),
+               multiply, prepare, slices});
 }
 
 void add_mlp(Program& program, const Kernels& kernels, int rows, const Linear& up,
              const Linear& down) {
-  const Split split(kernels, up.matrix, rows, program.threads());
-  if (split.slices > 1) {
+  const Split split(kernels, rows, program.threads());
+  if (split.blocks < 4 * program.threads()) {
     add_linear(program, kernels, rows, up);
     add_linear(program, kernels, rows, down);
     return;
