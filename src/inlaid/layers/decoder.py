@@ -311,7 +311,9 @@ class Decoder(BareDecoder):
         return weights.rms_norm("norm", self.config.width, self.config.eps)
 
     def embed(self, token_ids: Tensor) -> Tensor:
-        rows = self.embeddings.index_select(0, token_ids).float() * self.config.embedding_scale
+        rows = self.embeddings.index_select(0, token_ids).float()
+        if self.config.embedding_scale != 1:
+            rows *= self.config.embedding_scale
         return self.ops.norm(rows, self.embedding_norm) if self.embedding_norm else rows
 
     def states(self, batch: Batch) -> Tensor:

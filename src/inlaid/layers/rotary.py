@@ -22,7 +22,10 @@ class Rotary:
         if positions.shape[1] > 1:
             positions = positions[:, self.axes]
         angles = positions.float() * self.frequencies.to(positions.device)
-        return Rotation(angles.cos() * self.amplitude, angles.sin() * self.amplitude)
+        cos, sin = angles.cos(), angles.sin()
+        if self.amplitude != 1:
+            cos, sin = cos * self.amplitude, sin * self.amplitude
+        return Rotation(cos, sin)
 
 
 def geometric_frequencies(head_size: int, base: float) -> Tensor:

@@ -30,11 +30,17 @@ class Sampler:
         self._seen = set(prompt_ids) if sampling.repetition_penalty != 1 else set()
         self._counts: Counter[int] = Counter()
         self._generated = 0
+        penalties = (
+            sampling.repetition_penalty - 1,
+            sampling.presence_penalty,
+            sampling.frequency_penalty,
+        )
+        self._adjusts = any(penalties) or bool(sampling.logit_bias)
 
     def __call__(self, logits: Logits, allowed: NDArray[np.bool_] | None = None) -> int:
         scores = self._adjust(logits)
         if allowed is not None:
-            scores[~allowed] = -np.inf
+            scores = np.where(allowed, scores, -np.inf)
         token = int(scores.argmax())  # Or the first NaN.
         if not np.isfinite(scores[token]):
             if np.isfinite(logits).all():
@@ -48,7 +54,10 @@ class Sampler:
         return token
 
     def _adjust(self, logits: Logits) -> Logits:
-        sampling, scores = self._sampling, logits.copy()
+        sampling = self._sampling
+        if not self._adjusts and self._generated >= sampling.min_tokens:
+            return logits
+        scores = logits.copy()
         if (penalty := sampling.repetition_penalty) != 1:
             seen = [token for token in self._seen if token < len(scores)]
             scores[seen] *= np.where(scores[seen] > 0, 1 / penalty, penalty)

@@ -18,6 +18,8 @@ from inlaid.server.gate import Record, reported
 from inlaid.server.schemas import Generation
 from inlaid.server.shapes import Json, Shape
 
+# A stream is written to this often at most. Its first token and its last go out at once.
+WRITE_SECONDS = 0.05
 STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -66,8 +68,9 @@ class Answer(Response):
             body = "".join(f"data: {event}\n\n" for event in events).encode()
             await send({"type": "http.response.body", "body": body, "more_body": more})
 
+        batches = delivery.stream_async(self._worker, self._requests, rest_seconds=WRITE_SECONDS)
         try:
-            async with aclosing(delivery.stream_async(self._worker, self._requests)) as batches:
+            async with aclosing(batches):
                 async for batch in batches:
                     replies |= {index: delta.reply for index, delta in batch if delta.reply}
                     await write(
