@@ -38,14 +38,16 @@ extern "C" double peak_bf16(int threads) { return operations_per_second<Bf16::In
 extern "C" double peak_fp32(int threads) { return operations_per_second<Fp32>(threads); }
 
 extern "C" double peak_reading(int threads, const Word* words, long count) {
+  constexpr int kStreams = 6;  // One reads a third slower.
   const double start = omp_get_wtime();
 #pragma omp parallel num_threads(threads)
   {
     Words all{};
 #pragma omp for
-    for (long i = 0; i < count; i += 16) {
-      __builtin_prefetch(words + i + kStreamAhead, 0, 2);
-      all |= load<Words>(words + i);
+    for (long i = 0; i < count / kStreams; i += 16) {
+      for (int stream = 0; stream < kStreams; ++stream) {
+        all |= load<Words>(words + count / kStreams * stream + i);
+      }
     }
     asm volatile("" : : "m"(all));
   }

@@ -21,6 +21,14 @@ struct Split {
   int rows_in(int block) const { return std::min(block_rows, rows - first_row(block)); }
 };
 
+// Slices of the panels are small, so that threads end together even if one is held up.
+int slices_of(const Kernels& kernels, const Matrix& matrix, int rows, int threads) {
+  constexpr int kSliceWords = 8192;
+  const int least = ceil_div(kSliceWords, matrix.depth * kernels.panel_width);
+  const int slices = ceil_div(matrix.panels, round_up(least, panels_at_once(rows)));
+  return std::min(matrix.panels, round_up(slices, threads));
+}
+
 // One cache line of padding keeps rows from sharing cache sets.
 int operand_stride(const Matrix& matrix) { return round_up(matrix.input_words, 16) + 16; }
 
@@ -143,11 +151,9 @@ void add_norm(Program& program, const Kernels& kernels, int rows, int width, Row
 }
 
 void add_linear(Program& program, const Kernels& kernels, int rows, const Linear& op) {
-  // Slices of the weights are small, so that threads end together even if one is held up.
-  constexpr int kSliceWords = 8192, kSlicesPerThread = 4;
   const Split split(kernels, rows, program.threads());
-  const int panels = op.matrix.panels, by_size = int(words_in(kernels, op.matrix) / kSliceWords);
-  const int slices = std::min(panels, std::max(by_size, kSlicesPerThread * program.threads()));
+  const int panels = op.matrix.panels,
+            slices = slices_of(kernels, op.matrix, rows, program.threads());
   const auto multiply = [=, &kernels](int task, float* scratch) {
     const int block = task / slices;
     const int64_t slice = task % slices;

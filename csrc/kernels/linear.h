@@ -80,6 +80,28 @@ template <class Format, int Height, int Lines>
   tile.write({sums, kPanelWidth});
 }
 
+// The same for neighbouring panels at once. Near their ends, it fetches the beginnings of as many
+// more. `sums` is [Height][Panels][kPanelWidth].
+template <class Format, int Height, int Panels>
+[[gnu::noinline]] void multiply_panels(const Matrix& matrix, Rows<const Word> inputs, int first,
+                                       float* sums) {
+  constexpr int kLeadSteps = 8, kWidth = Panels * kTileVectors;
+  const Word* columns[kWidth];
+  for (int c = 0; c < kWidth; ++c) {
+    columns[c] = panel_at(matrix, first + c / kTileVectors) + c % kTileVectors * kLanes;
+  }
+  Tile<Format, Height, kWidth> tile;
+  const int early = max(0, matrix.steps + Matrix::kTrailerRows - kLeadSteps);
+  ptrdiff_t lead = kLeadSteps * kPanelWidth;
+  tile.accumulate(inputs, columns, kPanelWidth, early, Leading{columns, lead});
+
+  inputs.data += early * Format::kPerWord / Format::Input::kPerWord;
+  for (const Word*& column : columns) column += early * kPanelWidth;
+  lead += panel_at(matrix, Panels - 1) - matrix.data;
+  tile.accumulate(inputs, columns, kPanelWidth, matrix.steps - early, Leading{columns, lead});
+  tile.write({sums, Panels * kPanelWidth});
+}
+
 // Turns a tile's sums into outputs: scales, bias, activation, gate, residual. The `Usual` case, a
 // full panel without an adapter's terms, unrolls to straight code.
 template <class Format, Activation A, bool Gated, bool Usual>
@@ -147,10 +169,34 @@ const Word* expanded_panel(const Matrix& matrix, int panel, Word* out) {
   return out;
 }
 
+template <class Format, int Height>
+void stream(const Matrix& matrix, const Operand& x, int first_panel, int end_panel,
+            const Epilogue& epilogue) {
+  constexpr int kMost = panels_at_once(Height);
+  alignas(64) float sums[Height * kMost * kPanelWidth];
+  for (int p = first_panel; p < end_panel;) {
+    const int count = ceil_div(end_panel - p, ceil_div(end_panel - p, kMost));
+    with_constant<kMost>(count, [&](auto kPanels) {
+      multiply_panels<Format, Height, kPanels>(matrix, {x.words.data, x.words.stride}, p, sums);
+    });
+    for (int i = 0; i < count; ++i, ++p) {
+      for (int r = 0; r < Height; ++r) {
+        const float* own = sums + (r * count + i) * kPanelWidth;
+        finisher<Format>(matrix, p, epilogue)(matrix, p, own, x.scales, r, 1, epilogue);
+      }
+    }
+  }
+}
+
 template <class Format>
 void multiply_as(const Matrix& matrix, const Operand& x, int rows, int first_panel, int end_panel,
                  const Epilogue& epilogue) {
   constexpr int kLinesPerStep = kPanelWidth / 16;
+  if (panels_at_once(rows) > 1 && !matrix.in_four_bits()) {
+    return with_constant<2>(rows, [&](auto kHeight) {
+      stream<Format, kHeight>(matrix, x, first_panel, end_panel, epilogue);
+    });
+  }
 
   const int tiles = ceil_div(rows, kTileRows), steps = matrix.steps;
   const int lower = rows / tiles, taller = rows % tiles, width = outputs_per_panel(matrix);

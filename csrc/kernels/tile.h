@@ -21,6 +21,16 @@ struct Walking {
   }
 };
 
+// Further on in each column, by `lead` words.
+struct Leading {
+  const Word* const* columns;
+  ptrdiff_t lead;
+
+  INLAID_INLINE void operator()(ptrdiff_t step, int column) const {
+    if (column * kLanes % 16 == 0) __builtin_prefetch(columns[column] + step * kPanelWidth + lead);
+  }
+};
+
 struct Abreast {
   const Word* from[kTileVectors];
 
@@ -39,7 +49,7 @@ struct Tile {
   INLAID_INLINE void start(const Column& offsets) {
 #pragma GCC unroll 8
     for (int r = 0; r < Height; ++r) {
-#pragma GCC unroll 4
+#pragma GCC unroll 16
       for (int c = 0; c < Width; ++c) sums[r][c] = offsets(c);
     }
   }
@@ -54,18 +64,30 @@ struct Tile {
     for (ptrdiff_t step = 0; step < steps; ++step) {
 #pragma GCC unroll 2
       for (int part = 0; part < kParts; ++part) {
-        Words weights[Width];
-#pragma GCC unroll 4
-        for (int c = 0; c < Width; ++c) {
-          weights[c] = load<Words>(columns[c] + step * stride);
-          if constexpr (kParts == 2) weights[c] = Words(Bf16::half(weights[c], part));
+        const auto input = [&](int r) { return splat(inputs[r][step * kParts + part]); };
+        const auto weights = [&](int c) {
           if (part == 0) fetch(step, c);
-        }
-#pragma GCC unroll 8
-        for (int r = 0; r < Height; ++r) {
-          const Words input = splat(inputs[r][step * kParts + part]);
+          const Words words = load<Words>(columns[c] + step * stride);
+          return kParts == 2 ? Words(Bf16::half(words, part)) : words;
+        };
+        // One side is held in registers while the other passes.
+        if constexpr (Width <= kTileVectors) {
+          Words held[Width];
 #pragma GCC unroll 4
-          for (int c = 0; c < Width; ++c) sums[r][c] = Input::dot(sums[r][c], input, weights[c]);
+          for (int c = 0; c < Width; ++c) held[c] = weights(c);
+#pragma GCC unroll 8
+          for (int r = 0; r < Height; ++r) {
+            const Words row = input(r);
+#pragma GCC unroll 4
+            for (int c = 0; c < Width; ++c) sums[r][c] = Input::dot(sums[r][c], row, held[c]);
+          }
+        } else {
+#pragma GCC unroll 16
+          for (int c = 0; c < Width; ++c) {
+            const Words column = weights(c);
+#pragma GCC unroll 8
+            for (int r = 0; r < Height; ++r) sums[r][c] = Input::dot(sums[r][c], input(r), column);
+          }
         }
       }
     }
@@ -74,7 +96,7 @@ struct Tile {
   INLAID_INLINE void write(Rows<float> out) const {
 #pragma GCC unroll 8
     for (int r = 0; r < Height; ++r) {
-#pragma GCC unroll 4
+#pragma GCC unroll 16
       for (int c = 0; c < Width; ++c) store(out[r] + c * kLanes, sums[r][c]);
     }
   }
@@ -82,7 +104,7 @@ struct Tile {
   // Integer sums as floats, each times its column's unit.
   template <class Column>
   INLAID_INLINE void write(Rows<float> out, const Column& units) const {
-#pragma GCC unroll 4
+#pragma GCC unroll 16
     for (int c = 0; c < Width; ++c) {
       const Floats unit = units(c);
 #pragma GCC unroll 8
