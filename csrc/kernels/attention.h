@@ -5,7 +5,7 @@
 // walks its chunks or several share them.
 //
 // Decoding waits on memory, so reading a chunk's keys fetches its values, and reading those fetches
-// the next chunk's keys.
+// the next chunk's keys. Only a block's first tile of queries does so.
 #pragma once
 
 #include "kernels/cache.h"
@@ -50,18 +50,30 @@ inline void merge(float* into, float* from, int width) {
   ours = {top, ours.sum * a[0] + theirs.sum * b[0]};
 }
 
+// Four neighbouring pages are fetched together: those around `key`, of the keys before `end`, from
+// `offset` words into the head on.
+constexpr unsigned kFetchedKeys = 4 * kPageTokens;
+
+inline Abreast four_pages(const Cache& cache, const int* pages, int head, int key, int end,
+                          int offset) {
+  Abreast fetch;
+  for (int i = 0; i < 4; ++i) {
+    const int page = min(key / kFetchedKeys * 4 + i, (end - 1) / kPageTokens);
+    fetch.from[i] = keys_at(cache, pages[page], head) + offset;
+  }
+  return fetch;
+}
+
 // scores[r][key - keys.begin] = queries[r] . key, in whole panels.
 template <class Format, int Height>
 [[gnu::noinline]] void score_keys(const Cache& cache, const int* pages, int head, KeyRange keys,
-                                  Rows<const Word> queries, float* scores) {
+                                  Rows<const Word> queries, bool fetches, float* scores) {
   for (int first = keys.begin; first < keys.end; first += kPanelWidth) {
     const Word* columns[kTileVectors];
-    Abreast values;
     for (int c = 0; c < kTileVectors; ++c) {
       const unsigned key = first + c * kLanes < keys.end ? first + c * kLanes : first;
       const int page = pages[key / kPageTokens], slot = key % kPageTokens;
       columns[c] = keys_at(cache, page, head) + slot;
-      values.from[c] = values_at(cache, page, head) + slot * cache.key_steps;
     }
     Tile<Format, Height, kTileVectors> tile;
     const Rows<float> out{scores + first - keys.begin, kKeyChunk};
@@ -71,7 +83,13 @@ template <class Format, int Height>
       tile.accumulate(queries, columns, kPageTokens, cache.key_steps);
       tile.write(out, [&](int c) { return load(columns[c] + units); });
     } else {
-      tile.accumulate(queries, columns, kPageTokens, cache.key_steps, values);
+      if (fetches) {
+        const int offset = (kPageTokens + first % kFetchedKeys / 4) * cache.key_steps;
+        tile.accumulate(queries, columns, kPageTokens, cache.key_steps,
+                        four_pages(cache, pages, head, first, keys.end, offset));
+      } else {
+        tile.accumulate(queries, columns, kPageTokens, cache.key_steps);
+      }
       tile.write(out);
     }
   }
@@ -80,7 +98,8 @@ template <class Format, int Height>
 // out[r] = the sum of weights[r][key - keys.begin] * value, for Width vectors from `column` on.
 template <class Format, int Height, int Width>
 [[gnu::noinline]] void weigh_values(const Cache& cache, const int* pages, int head, KeyRange keys,
-                                    int length, const Word* weights, int column, Rows<float> out) {
+                                    int fetch_end, const Word* weights, int column,
+                                    Rows<float> out) {
   Tile<Format, Height, Width> tile;
   if constexpr (Format::kPerWord == 4) {
     const Word* offsets =
@@ -94,16 +113,13 @@ template <class Format, int Height, int Width>
     const int steps = ceil_div(min(kPageTokens, keys.end - first), Format::kPerWord);
     const Rows<const Word> inputs{weights + (first - keys.begin) / Format::Input::kPerWord,
                                   kKeyChunk};
-    if constexpr (Format::kPerWord == 4) {
-      tile.accumulate(inputs, columns, cache.value_width, steps);
+    if (const int later = first + kKeyChunk; Format::kPerWord < 4 && later < fetch_end) {
+      const int offset =
+          (column * kPageTokens + later % kFetchedKeys / 4 * Width * kLanes) / Format::kPerWord;
+      tile.accumulate(inputs, columns, cache.value_width, steps,
+                      four_pages(cache, pages, head, later, fetch_end, offset));
     } else {
-      const int later = first + kKeyChunk < length ? first + kKeyChunk : first;
-      Abreast next;
-      for (int c = 0; c < Width; ++c) {
-        next.from[c] = keys_at(cache, pages[later / kPageTokens], head) +
-                       (column + c * kLanes) * (kPageTokens / Format::kPerWord);
-      }
-      tile.accumulate(inputs, columns, cache.value_width, steps, next);
+      tile.accumulate(inputs, columns, cache.value_width, steps);
     }
   }
   if constexpr (Format::kPerWord == 4) {
@@ -209,7 +225,7 @@ void attend_as(const Attention& op, const Block& block, int head, int first_chun
 
       with_constant<kTileRows>(height, [&](auto kHeight) {
         score_keys<Format, kHeight>(cache, block.pages, head, keys,
-                                    {queries[first], queries.stride}, scores[0]);
+                                    {queries[first], queries.stride}, first == 0, scores[0]);
       });
       for (int r = 0; r < height; ++r) {
         const int token = (first + r) / op.group;
@@ -233,8 +249,8 @@ void attend_as(const Attention& op, const Block& block, int head, int first_chun
         with_constant<kTileRows>(height, [&](auto kHeight) {
           with_constant<kTileVectors>(span, [&](auto kWidth) {
             weigh_values<Format, decltype(kHeight){}, kWidth>(
-                cache, block.pages, head, keys, block.length, reinterpret_cast<Word*>(scores),
-                done * kLanes, fresh);
+                cache, block.pages, head, keys, first ? 0 : block.length,
+                reinterpret_cast<Word*>(scores), done * kLanes, fresh);
           });
         });
         done += span;

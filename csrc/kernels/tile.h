@@ -5,12 +5,12 @@
 
 namespace inlaid::INLAID_ISA {
 
-// What a step of the loop prefetches: nothing, some cache lines that walk on from one place, or a
-// line from a place of its own for each 16 columns.
+// What a step of the loop prefetches.
 struct Nothing {
   INLAID_INLINE void operator()(ptrdiff_t, int) const {}
 };
 
+// Cache lines that walk on from one place.
 template <int Lines>
 struct Walking {
   const Word* from;
@@ -31,11 +31,13 @@ struct Leading {
   }
 };
 
+// A line for each 16 columns, from four places in turn.
 struct Abreast {
-  const Word* from[kTileVectors];
+  const Word* from[4];
 
   INLAID_INLINE void operator()(ptrdiff_t step, int column) const {
-    if (column * kLanes % 16 == 0) __builtin_prefetch(from[column] + step * 16, 0, 2);
+    const size_t line = step * (kPanelWidth / 16) + column * kLanes / 16;
+    if (column * kLanes % 16 == 0) __builtin_prefetch(from[line % 4] + line / 4 * 16, 0, 2);
   }
 };
 

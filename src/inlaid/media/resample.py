@@ -14,17 +14,32 @@ from inlaid.media.soundtrack import Block
 
 Samples = NDArray[np.float32]
 
+GATHERED_SAMPLES = 1 << 16
+
 
 def to_mono(blocks: Iterable[Block], target_rate: int, name: str) -> Iterator[Samples]:
     """Pieces of about a second, within ±1. The source's rate may change along the way."""
     seconds = 0.0
     for rate, run in groupby(blocks, key=itemgetter(0)):
         limits.check_sample_rate(name, rate)
-        pieces = _by_seconds((_mix_down(samples) for _, samples in run), rate)
+        pieces = _by_seconds(map(_mix_down, _gathered(samples for _, samples in run)), rate)
         for piece in pieces if rate == target_rate else _resample(pieces, rate, target_rate):
             seconds += len(piece) / target_rate
             limits.check_duration(name, seconds)
             yield piece.clip(-1, 1)
+
+
+def _gathered(blocks: Iterable[NDArray[Any]]) -> Iterator[NDArray[Any]]:
+    """A codec's blocks are so short that the calls on them would cost more than the sums."""
+    for _, alike in groupby(blocks, key=lambda block: (block.dtype, len(block))):
+        held, size = [], 0
+        for block in alike:
+            held.append(block)
+            if (size := size + block.size) >= GATHERED_SAMPLES:
+                yield np.concatenate(held, axis=1)
+                held, size = [], 0
+        if held:
+            yield np.concatenate(held, axis=1)
 
 
 def _mix_down(samples: NDArray[Any]) -> Samples:
