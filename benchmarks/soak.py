@@ -48,6 +48,7 @@ MAX_GROWTH = 0.02
 PHOTO_TILES = 13
 FULL = 0.9  # A cache evicts whole entries, so it rarely holds exactly its capacity.
 SETTLE_SECONDS = 10
+PATIENCE_SECONDS = 600  # The openai client's. Photos wait for each other's tiles.
 
 # The shares of the good requests, in thousandths.
 GOOD = {"text": 720, "schema": 100, "picture": 110, "known_picture": 60, "video": 8, "photo": 2}
@@ -219,7 +220,9 @@ class Soak:
             [kind] = choose.choices(list(shares), shares.values())
             body = getattr(self.bodies, kind)(number)
             if role == "good":
-                return {"pages": ask(self.server, body, stream=choose.random() < 0.5)}
+                started = time.monotonic()
+                pages = ask(self.server, body, stream=choose.random() < 0.5)
+                return {"pages": pages, kind: time.monotonic() - started}
             drop(self.server, body, choose.choice(["sending", "waiting", "streaming"]))
         except (WrongAnswerError, OSError, http.client.HTTPException, ValueError) as error:
             return {"fault": f"{type(error).__name__}: {error}"}
@@ -239,6 +242,10 @@ class Soak:
             self.check(not faults, f"{role}: {len(own) - faults.total():,} of {len(own):,} {fate}")
             for fault, times in faults.most_common(5):
                 print(f"{'':10}{times} x {fault}")
+        for kind in GOOD:
+            if waits := [outcome[kind] for outcome in outcomes if kind in outcome]:
+                middle = statistics.median(waits)
+                print(f"{'':8}{kind}: {middle:.1f} s in the median, {max(waits):.1f} s at most")
 
     def _check_rest(self, dropped):
         metric = self.server.metric
@@ -322,6 +329,7 @@ def main():
         # Without the server, every client fails at once.
         time_limit = threading.Timer(args.seconds, server.process.kill)
         time_limit.start()
+        server.patience = PATIENCE_SECONDS
         soak = Soak(server, bodies, plan)
         try:
             soak.run(args.requests, args.clients)

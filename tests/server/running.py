@@ -18,6 +18,7 @@ CHAT = "/v1/chat/completions"
 class Server:
     def __init__(self, process, log_path):
         self.process, self._log_path = process, log_path
+        self.patience = 120
         found = until(lambda: re.search(r"at (http://.*:(\d+))", self.log) or process.poll())
         assert process.poll() is None, self.log
         self.url, self.port = found[1], int(found[2])
@@ -28,7 +29,7 @@ class Server:
 
     def open(self, path, body=None, headers=()):
         """A connection on which the request has been sent."""
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=self.patience)
         data = json.dumps(body) if isinstance(body, dict | list) else body
         method = "GET" if body is None else "POST"
         connection.request(

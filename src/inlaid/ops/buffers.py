@@ -14,18 +14,22 @@ HUGE_PAGE = 2 << 20
 CACHE_LINE_WORDS = 16
 
 
-def untouched_words(count: int) -> NDArray[np.uint32]:
-    """Zeros that take up memory only once written, on huge pages where the system has them."""
-    huge = 4 * count >= HUGE_PAGE
-    region = mmap.mmap(-1, 4 * count + huge * HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+def untouched_words(count: int, spare: int = 0) -> NDArray[np.uint32]:
+    """`count + spare` zeros that take up memory only once written.
+
+    They lie on huge pages as far as `count` fills those, since one is paid for whole.
+    """
+    size, huge = 4 * (count + spare), 4 * count // HUGE_PAGE * HUGE_PAGE
+    region = mmap.mmap(-1, size + (HUGE_PAGE if huge else 0), flags=mmap.MAP_PRIVATE)
     words = np.frombuffer(region, np.uint32)
     if not huge:
         return words
+    start = -words.ctypes.data % HUGE_PAGE
     if hasattr(mmap, "MADV_HUGEPAGE"):
         with suppress(OSError):
-            region.madvise(mmap.MADV_HUGEPAGE)
-    start = -words.ctypes.data % HUGE_PAGE // 4
-    return words[start : start + count]
+            region.madvise(mmap.MADV_HUGEPAGE, start, huge)
+            region.madvise(mmap.MADV_NOHUGEPAGE, start + huge)
+    return words[start // 4 :][: count + spare]
 
 
 class Arena:
@@ -60,7 +64,7 @@ class Pool:
         if idle := self._idle[size]:
             buffer = idle.pop()
         else:
-            buffer = untouched_words(size)
+            buffer = untouched_words(count, spare=size - count)
             self._buffers[buffer.ctypes.data] = buffer
         lease = buffer[:count]
         weakref.finalize(lease, idle.append, buffer).atexit = False
