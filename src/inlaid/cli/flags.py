@@ -59,6 +59,8 @@ class EngineFlags:
 
             return Engine(model, **self.options())
         finally:
+            gc.freeze()  # Counts all that as old, or the first token would wait for a look at it.
+            gc.unfreeze()
             gc.enable()
 
     @contextmanager

@@ -14,7 +14,7 @@ from inlaid.media.soundtrack import Block
 
 Samples = NDArray[np.float32]
 
-GATHERED_SAMPLES = 1 << 16
+GATHERED_SAMPLES = 1 << 14
 
 
 def to_mono(blocks: Iterable[Block], target_rate: int, name: str) -> Iterator[Samples]:
