@@ -57,7 +57,7 @@ def test_activations_hold_far_from_zero(native, activation):
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
-@pytest.mark.parametrize("rows", [3, 290])
+@pytest.mark.parametrize("rows", [3, 290, 1100])  # The last is enough for the fused stage.
 def test_mlp_is_two_linears(native, precision, rows):
     (up,) = pack_for([native], 139, 70, precision, gated=True)
     (down,) = pack_for([native], 70, 139, precision)

@@ -13,7 +13,7 @@ from inlaid.runtime.blueprint import Blueprint
 from inlaid.weights import tensors
 from tests import tiny
 from tests.compare import OBSERVED, largest_gap, mean_kl, table
-from tests.families import ernie, inkling
+from tests.families import ernie, inkling, qwen3_vl
 from tests.weights import formats
 
 PROMPT = tiny.token_ids(40)
@@ -118,6 +118,12 @@ def test_ranks_divide_codes_in_any_order(plain, tmp_path):
 def test_ernies_experts_and_reordered_heads(tmp_path):
     ernie.write(tmp_path / "plain")
     quantized, twin = twins(tmp_path / "plain", tmp_path, *FORMATS["nested nf4"])
+    assert largest_gap(scores(quantized), scores(twin)) < 0.002
+
+
+def test_qwen3_vl_in_fp8_beside_its_plain_tower(tmp_path):
+    qwen3_vl.write(tmp_path / "plain")
+    quantized, twin = twins(tmp_path / "plain", tmp_path, *FORMATS["fp8 by block"])
     assert largest_gap(scores(quantized), scores(twin)) < 0.002
 
 

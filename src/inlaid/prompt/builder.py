@@ -6,8 +6,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-import torch
 from numpy.typing import ArrayLike
 
 from inlaid.errors import CheckpointError, InputError
@@ -16,6 +14,7 @@ from inlaid.ops import PAGE_TOKENS
 from inlaid.prompt.expansions import Expansion, ExpansionCache
 from inlaid.prompt.messages import ChatInput, read_conversation
 from inlaid.prompt.processor import Processor
+from inlaid.prompt.rows import read_rows
 from inlaid.prompt.spans import ROWS, Prompt, Span, digest_of
 from inlaid.prompt.template import ChatTemplate
 from inlaid.prompt.tokenizer import Tokenizer
@@ -59,17 +58,8 @@ class PromptBuilder:
         return self._from_ids(self.tokenizer.encode(prompt, framed=True), media)
 
     def from_rows(self, embeds: ArrayLike) -> Prompt:
-        try:
-            if isinstance(embeds, torch.Tensor):
-                embeds = embeds.detach().float().cpu().numpy()
-            rows = np.array(embeds, np.float32)
-        except (TypeError, ValueError):
-            raise InputError("embeds must be an array of numbers") from None
-        if rows.ndim != 2 or rows.shape[1] != self.width:
-            raise InputError(f"embeds has the shape {list(rows.shape)}; expected [n, {self.width}]")
+        rows = read_rows("embeds", embeds, self.width)
         self._check_length(len(rows))
-        if not np.isfinite(rows).all():
-            raise InputError("embeds holds NaN or infinite values")
         # A span for each page, so that prompts which begin alike share their pages.
         spans = []
         for start in range(0, len(rows), PAGE_TOKENS):

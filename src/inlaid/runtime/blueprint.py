@@ -38,10 +38,12 @@ class Blueprint:
         if precision not in ("auto", *BYTES):
             raise InputError(f"precision must be auto, {', '.join(BYTES)}; not {precision!r}")
         options, degrees = dict(processor_options or {}), (tensor_parallel, pipeline_parallel)
-        # From these, the other processes make theirs.
-        self.arguments = model, precision, device, threads, memory, options, lora, *degrees
+        # Each other process calls this with its number, to make its own.
+        self.recipe = partial(
+            Blueprint, model, precision, device, threads, memory, options, lora, *degrees
+        )
         self.share = share = placement.read_share(*degrees, process)
-        self.is_divided = share.ranks * share.stages > 1
+        self.is_divided = share.processes > 1
         self.threads = placement.threads_for(share, choose_threads(threads))
         self.ops = select_ops(placement.device_for(share, device), self.threads)
         self.checkpoint, family = _identify(model)
@@ -60,7 +62,7 @@ class Blueprint:
             weights = self.manifest.nbytes
             if self.is_divided:
                 placement.require_divisible(self.config, share)
-                firsts = range(0, share.ranks * share.stages, share.ranks)
+                firsts = range(0, share.processes, share.ranks)
                 surveys = [self._survey(replace(share, process=first)) for first in firsts]
                 outline, weights = surveys[0][0], max(manifest.nbytes for _, manifest in surveys)
             weights += self.adapters.nbytes

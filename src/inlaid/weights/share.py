@@ -30,6 +30,10 @@ class Share:
     links: Links | None = None  # None while a model is only surveyed.
 
     @property
+    def processes(self) -> int:
+        return self.ranks * self.stages
+
+    @property
     def rank(self) -> int:
         return self.process % self.ranks
 

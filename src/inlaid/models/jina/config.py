@@ -6,6 +6,7 @@ from typing import Any
 
 from inlaid.layers.decoder import DecoderConfig
 from inlaid.models.llama import decoder_config
+from inlaid.npu.layout import task_name
 
 TASKS = ("retrieval", "text-matching", "clustering", "classification")
 MAX_TOKENS = 32_768
@@ -32,8 +33,4 @@ def task_folders(config: Mapping[str, Any]) -> dict[str, str]:
     if config["model_type"] != "jina_embeddings_v5_omni":
         return {}
     names = sorted(config.get("task_names") or TASKS, key=lambda name: name != TASKS[0])
-    return {task_key(name): f"adapters/{name.replace('_', '-')}" for name in names}
-
-
-def task_key(name: str) -> str:
-    return name.replace("-", "_")
+    return {task_name(name): f"adapters/{name.replace('_', '-')}" for name in names}

@@ -10,8 +10,8 @@ from inlaid.errors import InputError
 from inlaid.media import Audio, Video
 from inlaid.media.source import is_encoded, opened
 from inlaid.models.family import Embedding, Role
-from inlaid.models.jina.config import task_key
 from inlaid.models.jina.processor import JinaProcessor
+from inlaid.npu.layout import task_name
 from inlaid.prompt import Part, Prompt, PromptBuilder, Span, Tools
 from inlaid.prompt.messages import Message, Verbatim
 
@@ -40,7 +40,7 @@ class JinaEmbedding(Embedding):
     def check_task(self, task: str | None) -> None:
         if not self._tasks:
             super().check_task(task)
-        elif task is not None and not (isinstance(task, str) and task_key(task) in self._tasks):
+        elif task is not None and not (isinstance(task, str) and task_name(task) in self._tasks):
             known = ", ".join(name.replace("_", "-") for name in self._tasks)
             raise InputError(f"this model has no task {task!r:.40}; it has: {known}")
 
@@ -50,7 +50,7 @@ class JinaEmbedding(Embedding):
         prompt = self.for_any_task(prompts, parts, role)
         if not self._tasks:
             return prompt
-        key = task_key(task) if task else self._tasks[0]
+        key = task_name(task) if task else self._tasks[0]
         return replace(prompt, spans=[_for_task(span, key) for span in prompt.spans], adapter=key)
 
     def for_any_task(

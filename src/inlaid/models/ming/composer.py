@@ -4,7 +4,6 @@ speech:  head <audio_bos> the reference's speech ids...
 text:    head transcript sentence <text_eos> <text_pad>...
 """
 
-import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
@@ -13,6 +12,7 @@ from inlaid.errors import CheckpointError, InputError
 from inlaid.models.ming.talker import Talker
 from inlaid.models.ming.voices import Voice
 from inlaid.prompt import PromptBuilder
+from inlaid.prompt.rows import read_rows
 
 END, TEXT_PAD, SLOT = "<audio_eos>", "<text_pad>", "<audio_pad>"
 BEFORE_THINKER = ["<prompt>", "</prompt>", "<thinker_prefix>"]
@@ -87,17 +87,7 @@ class Composer:
     def _project(self, states: ArrayLike, context: int) -> Tensor:
         if (projection := self._talker.thinker) is None:
             raise InputError("this model has no thinker_to_talker_proj; leave out thinker_states")
-        try:
-            if isinstance(states, Tensor):
-                states = states.detach().float().cpu().numpy()
-            rows = np.array(states, np.float32)
-        except (TypeError, ValueError):
-            raise InputError("thinker_states must be an array of numbers") from None
-        if rows.ndim != 2 or rows.shape[1] != projection.inputs or len(rows) >= context:
-            raise InputError(
-                f"thinker_states has the shape {list(rows.shape)}; "
-                f"expected [n, {projection.inputs}], with n below {context:,}"
-            )
-        if not np.isfinite(rows).all():
-            raise InputError("thinker_states holds NaN or infinite values")
+        rows = read_rows("thinker_states", states, projection.inputs)
+        if len(rows) >= context:
+            raise InputError(f"thinker_states has {len(rows):,} rows; expected below {context:,}")
         return projection(torch.from_numpy(rows))

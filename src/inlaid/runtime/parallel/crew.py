@@ -23,12 +23,12 @@ class Crew:
     def __init__(self, blueprint: Blueprint) -> None:
         """Returns once they are connected, and have begun to load."""
         share = blueprint.share
-        self._followers = range(1, share.ranks * share.stages)
+        self._followers = range(1, share.processes)
         self._links: Links | None = None
         self._children: Children | None = None
         self._failure = ""
         if in_torchrun():
-            _require_size(len(self._followers) + 1)
+            _require_size(share.processes)
             follow_in_torchrun()
             store, _ = torchrun_store()
             if store.add("engines", 1) > 1:
@@ -38,7 +38,7 @@ class Crew:
             store = self._children.store
 
         with self._together():
-            store.set("blueprint", pickle.dumps(blueprint.arguments))  # type: ignore[arg-type]
+            store.set("blueprint", pickle.dumps(blueprint.recipe))  # type: ignore[arg-type]
             keys = [f"ready {process}" for process in self._followers]
             self._await(lambda: store.check(keys))
             self._require_silence(lambda process: store.get(f"ready {process}").decode())

@@ -22,7 +22,7 @@ LEADER = 0
 def follow(store: dist.Store, process: int, local: bool) -> None:
     """Until the leader closes."""
     try:
-        blueprint = Blueprint(*pickle.loads(store.get("blueprint")), process)  # type: ignore[call-arg]
+        blueprint: Blueprint = pickle.loads(store.get("blueprint"))(process)
     except Exception as error:
         store.set(f"ready {process}", one_line(error))
         raise

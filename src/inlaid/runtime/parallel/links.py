@@ -47,7 +47,7 @@ class Links:
             options._timeout = timeout
             return dist.ProcessGroupGloo(own, member, size, options)
 
-        process, size, on_gpu = share.process, share.ranks * share.stages, device.type == "cuda"
+        process, size, on_gpu = share.process, share.processes, device.type == "cuda"
         self._all = group("all", process, size, PATIENCE, on_gpu)
         self._stage = group(f"stage {share.stage}", share.rank, share.ranks, PATIENCE, on_gpu)
         self._messages = group("messages", process, size, FOREVER, on_gpu=False)

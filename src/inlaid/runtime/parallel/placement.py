@@ -38,8 +38,9 @@ def require_divisible(config: DecoderConfig, share: Share) -> None:
 
 def neighbours(share: Share) -> int:
     """How many of its processes run on this machine."""
-    size = share.ranks * share.stages
-    return int(os.environ["LOCAL_WORLD_SIZE"]) if size > 1 and in_torchrun() else size
+    if share.processes > 1 and in_torchrun():
+        return int(os.environ["LOCAL_WORLD_SIZE"])
+    return share.processes
 
 
 def threads_for(share: Share, threads: int) -> int:
@@ -49,7 +50,7 @@ def threads_for(share: Share, threads: int) -> int:
 
 def device_for(share: Share, device: str) -> str:
     """Each process takes the next GPU."""
-    if share.ranks * share.stages == 1 or device == "cpu":
+    if share.processes == 1 or device == "cpu":
         return device
     if device == "auto" and not torch.cuda.is_available():
         return "cpu"
