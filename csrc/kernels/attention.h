@@ -64,6 +64,15 @@ inline Abreast four_pages(const Cache& cache, const int* pages, int head, int ke
   return fetch;
 }
 
+// For a sequence's first chunk, whose keys no other fetches.
+INLAID_INLINE void fetch_keys(const Cache& cache, const int* pages, int head, KeyRange keys) {
+  for (int word = 0; word < cache.key_steps * kPageTokens; word += 16) {
+    for (int page = keys.begin / kPageTokens; page < ceil_div(keys.end, kPageTokens); ++page) {
+      __builtin_prefetch(keys_at(cache, pages[page], head) + word, 0, 2);
+    }
+  }
+}
+
 // scores[r][key - keys.begin] = queries[r] . key, in whole panels.
 template <class Format, int Height>
 [[gnu::noinline]] void score_keys(const Cache& cache, const int* pages, int head, KeyRange keys,
@@ -205,6 +214,7 @@ void attend_as(const Attention& op, const Block& block, int head, int first_chun
   const Rows<float> fresh{scratch, state.stride};
   const Rows<Word> queries{reinterpret_cast<Word*>(fresh[kTileRows]),
                            round_up(ceil_div(dim, Input::kPerWord), kLanes)};
+  if (first_chunk == 0) fetch_keys(cache, block.pages, head, visible_keys(op, block, 0, 0));
   for (int i = 0; i < count; ++i) {
     const float* q = op.q[block.row + i / op.group] + (head * op.group + i % op.group) * dim;
     const float gain = op.gain.data ? *op.gain[block.row + i / op.group] : 1;

@@ -1,6 +1,7 @@
 """The server as a process: its socket, its log and its signals."""
 
 import ctypes
+import gc
 import logging
 import platform
 import signal
@@ -21,6 +22,8 @@ def run(settings: Settings, create: Callable[[Settings], FastAPI]) -> None:
     # Bound first, so that a taken port is reported at once; it listens only once the models are in.
     with _bind(settings.host, settings.port) as listener:
         app = create(settings)
+        gc.collect()
+        gc.freeze()  # Or each full collection would walk torch's objects, while all streams wait.
         handler = logging.StreamHandler()
         handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
         log.addHandler(handler)
