@@ -101,6 +101,14 @@ def test_a_step_mixes_decodes_with_short_and_long_prompts():
     assert sizes == {1: 1, 500: 20, 12: 12, 300: 8}
 
 
+def test_a_lone_prompt_fills_a_step_unless_somebody_is_being_answered():
+    for lengths, expected in [([500], 80), ([500, 1], 20)]:
+        scheduler = Scheduler(100, step_tokens=80)
+        for length in lengths:
+            scheduler.add(sequence_of(length))
+        assert max(chunk.end for chunk in scheduler.schedule(()).chunks) == expected
+
+
 def test_equal_prompts_that_arrive_together_share_their_work():
     simulation = Simulation(32)
     twins = [sequence_of(100), sequence_of(100)]

@@ -173,13 +173,16 @@ class Scheduler:
         the shortest, so that none waits behind a long one."""
         grants = {sequence: 1 for sequence in ready if sequence.remaining == 1}
         prompts = [sequence for sequence in ready if sequence.remaining > 1]
-        # Whoever is being answered waits for the whole step, so it is then half as long.
+        # Whoever is being answered waits for the whole step, so it is then half as long. One prompt
+        # gets only half of that, since the tokens of a long one cost more.
         left = min(self.step_tokens - len(grants), self.step_tokens // (2 if grants else 1))
-        claims = [(oldest, (left + 1) // 2) for oldest in prompts[:1]]
-        claims += [(sequence, left) for sequence in sorted(prompts, key=lambda s: s.remaining)]
+        half = (left + 1) // 2
+        each = half if grants else left
+        claims = [(oldest, half) for oldest in prompts[:1]]
+        claims += [(sequence, each) for sequence in sorted(prompts, key=lambda s: s.remaining)]
         for sequence, most in claims:
             granted = grants.get(sequence, 0)
-            if more := min(most, left, sequence.remaining - granted):
+            if more := min(most - granted, left, sequence.remaining - granted):
                 grants[sequence] = granted + more
                 left -= more
         return [Chunk(s, s.computed, s.computed + count) for s, count in grants.items()]
