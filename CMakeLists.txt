@@ -3,6 +3,7 @@ project(inlaid LANGUAGES CXX)
 
 option(INLAID_WERROR "Treat warnings as errors" OFF)
 set(INLAID_SANITIZE "" CACHE STRING "A value for -fsanitize, such as address,undefined")
+set(INLAID_UNUSED "" CACHE STRING "Instruction sets that will not run, to be compiled in haste")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -28,6 +29,9 @@ if(INLAID_SANITIZE)
   target_link_options(flags INTERFACE -fsanitize=${INLAID_SANITIZE})
 endif()
 
+add_library(haste INTERFACE)
+target_compile_options(haste INTERFACE -O0 -g0 -w -fno-sanitize=all)
+
 nanobind_add_module(_native NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS
   csrc/bindings.cpp csrc/dispatch.cpp csrc/experts.cpp
   csrc/layout.cpp csrc/program.cpp csrc/stages.cpp)
@@ -39,6 +43,9 @@ function(add_kernels isa)
   target_compile_definitions(${isa} PRIVATE INLAID_ISA=${isa})
   target_compile_options(${isa} PRIVATE ${ARGN})
   target_link_libraries(${isa} PRIVATE flags)
+  if(isa IN_LIST INLAID_UNUSED)
+    target_link_libraries(${isa} PRIVATE haste)
+  endif()
   target_link_libraries(_native PRIVATE ${isa})
 endfunction()
 
