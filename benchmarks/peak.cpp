@@ -9,6 +9,16 @@ using namespace inlaid::INLAID_ISA;
 namespace {
 
 template <class Format>
+struct Fastest {
+  using Type = Format;
+};
+
+template <HasShortSums Format>
+struct Fastest<Format> {
+  using Type = typename Format::Short;
+};
+
+template <class Format, int PerWord = Format::kPerWord>
 double operations_per_second(int threads) {
   constexpr int kChains = 12, kSteps = 5'000'000;  // Enough chains to hide the latency.
   const double start = omp_get_wtime();
@@ -28,12 +38,14 @@ double operations_per_second(int threads) {
       }
     }
   }
-  return 2.0 * threads * kSteps * kChains * kLanes * Format::kPerWord / (omp_get_wtime() - start);
+  return 2.0 * threads * kSteps * kChains * kLanes * PerWord / (omp_get_wtime() - start);
 }
 
 }  // namespace
 
-extern "C" double peak_int8(int threads) { return operations_per_second<Int8>(threads); }
+extern "C" double peak_int8(int threads) {
+  return operations_per_second<Fastest<Int8>::Type, Int8::kPerWord>(threads);
+}
 extern "C" double peak_bf16(int threads) { return operations_per_second<Bf16::Input>(threads); }
 extern "C" double peak_fp32(int threads) { return operations_per_second<Fp32>(threads); }
 

@@ -18,6 +18,7 @@ enum class Activation { none, silu, gelu, gelu_tanh, quick_gelu };
 
 constexpr int kRotationBlock = 64;  // Channels that one Hadamard matrix mixes.
 constexpr int kInt4Group = 16;      // Inputs that share a scale.
+constexpr int kRunSteps = 8;        // Steps of an int8 product that may be summed in 16 bits.
 constexpr int kPageTokens = 32;
 constexpr int kKeyChunk = 256;  // Keys under one softmax. Chunks start at multiples of this.
 constexpr int kMaxTileRows = 6, kMaxPanelWidth = 64;
@@ -91,8 +92,9 @@ struct Matrix {
 // Rows of activations, ready to be multiplied by one matrix.
 struct Operand {
   Rows<Word> words;
-  float* scales;             // [rows], for int8.
-  Word* expanded = nullptr;  // Scratch for a panel of 4-bit weights, and its groups' tables.
+  float* scales;  // [rows], for int8.
+  // Scratch for one panel: 4-bit weights expanded, with their groups' tables, or its runs' starts.
+  Word* derived = nullptr;
 };
 
 // out = residual + factor * activation(product + addend), with one factor for each row.

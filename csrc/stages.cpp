@@ -32,8 +32,8 @@ int slices_of(const Kernels& kernels, const Matrix& matrix, int rows, int thread
 // One cache line of padding keeps rows from sharing cache sets.
 int operand_stride(const Matrix& matrix) { return round_up(matrix.input_words, 16) + 16; }
 
-size_t expansion_floats(const Matrix& matrix) {
-  if (!matrix.in_four_bits()) return 0;
+size_t derived_words(const Matrix& matrix) {
+  if (!matrix.in_four_bits()) return size_t(matrix.steps / kRunSteps) * kMaxPanelWidth;
   return size_t(matrix.steps + 2 * matrix.coding.groups) * kMaxPanelWidth;
 }
 
@@ -63,14 +63,14 @@ Linear from_row(const Linear& op, int row) {
 size_t line_floats(int width) { return round_up(width, kRotationBlock) + kPartialTail; }
 
 size_t linear_scratch(const Matrix& matrix, int rows) {
-  return line_floats(matrix.inputs) + expansion_floats(matrix) +
+  return line_floats(matrix.inputs) + derived_words(matrix) +
          size_t(rows) * (operand_stride(matrix) + 1);
 }
 
 Operand operand_in(float* scratch, const Matrix& matrix, int rows) {
-  Word* expanded = reinterpret_cast<Word*>(scratch + line_floats(matrix.inputs));
-  const Rows<Word> words{expanded + expansion_floats(matrix), operand_stride(matrix)};
-  return {words, reinterpret_cast<float*>(words[rows]), expanded};
+  Word* derived = reinterpret_cast<Word*>(scratch + line_floats(matrix.inputs));
+  const Rows<Word> words{derived + derived_words(matrix), operand_stride(matrix)};
+  return {words, reinterpret_cast<float*>(words[rows]), derived};
 }
 
 void run_linear(const Kernels& kernels, const Linear& op, int rows, int slice, int slices,

@@ -76,8 +76,24 @@ struct Int8 {
   static constexpr int kPairPeak = 255;
 #elif defined(__AVX2__)
   static constexpr InputRange kInputs{96, 96}, kInt4Inputs{64, 64};
-  static constexpr int kPairPeak = 168;  // Rounding can add 1.
+  static constexpr int kPairPeak = 169;  // Rounding can add 1.
   static_assert((kInputs.peak + kInputs.offset) * (kPairPeak + 1) < 1 << 15);
+
+  // The same products, in two 16-bit sums for each lane. They wrap.
+  struct Short {
+    using Sum = uint16_t __attribute__((vector_size(4 * kLanes)));
+
+    INLAID_INLINE static Sum dot(Sum sum, Words inputs, Words weights) {
+      const auto pairs = _mm256_maddubs_epi16(__m256i(inputs), __m256i(weights));
+      // Given a plain sum, GCC reorders those of a run, and runs out of registers.
+      asm volatile("vpaddw %1, %0, %0" : "+x"(sum) : "x"(pairs));
+      return sum;
+    }
+
+    INLAID_INLINE static Ints widen(Sum sum) {
+      return Ints(_mm256_madd_epi16(__m256i(sum), _mm256_set1_epi16(1)));
+    }
+  };
 #else
   static constexpr InputRange kInputs{127, 0}, kInt4Inputs = kInputs;
   static constexpr int kPairPeak = 255;
@@ -107,8 +123,7 @@ struct Int8 {
 #elif defined(__AVXVNNI__)
     return Ints(_mm256_dpbusd_avx_epi32(__m256i(sum), __m256i(inputs), __m256i(weights)));
 #elif defined(__AVX2__)
-    const auto pairs = _mm256_maddubs_epi16(__m256i(inputs), __m256i(weights));
-    sum += Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+    sum += Short::widen(Short::Sum(_mm256_maddubs_epi16(__m256i(inputs), __m256i(weights))));
     asm("" : "+x"(sum));  // Or GCC forms all of a step's products first, and runs out of registers.
     return sum;
 #else
@@ -116,6 +131,9 @@ struct Int8 {
 #endif
   }
 };
+
+template <class Format>
+concept HasShortSums = requires { typename Format::Short; };
 
 // Writes `count` floats, times `factor`, as whole vectors of words. `out` may be `x`.
 template <class Format>

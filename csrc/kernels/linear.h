@@ -4,6 +4,7 @@
 #include "kernels/four_bits.h"
 #include "kernels/functions.h"
 #include "kernels/rows.h"
+#include "kernels/runs.h"
 #include "kernels/tile.h"
 
 namespace inlaid::INLAID_ISA {
@@ -37,12 +38,13 @@ inline void write_trailer(const Matrix& matrix, int row, float scale, int32_t of
 
 inline void pack(const Matrix& matrix, int row, const float* weights, float bias, float* line) {
   const Rows<Word> column = column_of(matrix, row);
-  Word* words = reinterpret_cast<Word*>(line);
+  float* spare = line + round_up(matrix.inputs, kRotationBlock);
+  Word* words = reinterpret_cast<Word*>(spare);
   float scale;
   if (matrix.precision == Precision::int4) {
     const int width = 4 * matrix.steps;
     rotate(weights, matrix.inputs, line);
-    scale = fit_int4(line, width, column, line + width) / kRotationGain;
+    scale = fit_int4(line, width, column, spare) / kRotationGain;
     encode_row<Int8>(line, width, words);
   } else {
     scale = to_words(matrix, weights, Side::weights, words, line);
@@ -205,8 +207,12 @@ void multiply_as(const Matrix& matrix, const Operand& x, int rows, int first_pan
   for (int p = first_panel; p < end_panel; ++p) {
     const bool expands = matrix.in_four_bits();
     const Word* panel =
-        expands ? expanded_panel<Format>(matrix, p, x.expanded) : panel_at(matrix, p);
+        expands ? expanded_panel<Format>(matrix, p, x.derived) : panel_at(matrix, p);
     const auto finish = finisher<Format>(matrix, p, epilogue);
+    const bool in_runs = tiles > 1 && sums_in_runs(matrix);
+    if constexpr (HasShortSums<Format>) {
+      if (in_runs) find_starts<Format>(panel, steps, x.derived);
+    }
     for (int t = 0, row = 0; t < tiles; ++t) {
       const int height = lower + (t < taller);
       // Where the results go is rarely in the cache, and can arrive during the product.
@@ -224,6 +230,13 @@ void multiply_as(const Matrix& matrix, const Operand& x, int rows, int first_pan
                                                         {panel + kStreamAhead}, sums);
         } else {
           const Word* share = panel_at(matrix, p + 1) + t * steps * pace;
+          if constexpr (HasShortSums<Format>) {
+            if (in_runs) {
+              const Word* offsets = trailer_at(matrix, p)[Matrix::kOffset];
+              return multiply_runs<Format, kHeight>(inputs, panel, steps, x.derived, offsets,
+                                                    {share, pace}, sums);
+            }
+          }
           multiply_tile<Format, kHeight, 1>(inputs, panel, steps, {share, pace}, sums);
         }
       });

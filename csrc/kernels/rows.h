@@ -1,7 +1,7 @@
 // What happens to one row before it is multiplied: norm, Hadamard rotation, quantization.
 #pragma once
 
-#include "kernels/formats.h"
+#include "kernels/runs.h"
 
 namespace inlaid::INLAID_ISA {
 
@@ -87,8 +87,7 @@ inline float reach_of(const float* x, int width) {
 
 enum class Side { inputs, weights };
 
-// Writes a row as words, and returns what one int8 unit is worth. Both `x` and `out`
-// may be `line`.
+// Writes a row as words, and returns what one int8 unit is worth. `x` may be `line`.
 inline float to_words(const Matrix& matrix, const float* x, Side side, Word* out, float* line) {
   const int width = matrix.inputs, padded = matrix.steps * 4;
   if (is_integer(matrix.precision)) {
@@ -96,7 +95,14 @@ inline float to_words(const Matrix& matrix, const float* x, Side side, Word* out
     float peak = rotate(x, width, line);
     if (side == Side::weights && Int8::kPairPeak < 254) peak = reach_of(line, padded);
     peak += 1e-30f;  // Never zero, and NaN stays NaN.
-    encode_row<Int8>(line, padded, out, range.peak / peak, range.offset);
+    if (sums_in_runs(matrix)) {
+      const int limit = side == Side::inputs ? kLongestInputs : kLongestWeights;
+      const float needed = longest_run(line, padded, peak) / limit * range.peak;
+      if (needed > peak) peak = needed;
+    }
+    Word* words = sums_in_runs(matrix) ? reinterpret_cast<Word*>(line) : out;
+    encode_row<Int8>(line, padded, words, range.peak / peak, range.offset);
+    if (words != out) deal_into_runs(words, matrix.steps, out);
     return peak / (range.peak * kRotationGain);
   }
   if (matrix.precision == Precision::bf16 &&

@@ -56,6 +56,30 @@ struct Tile {
     }
   }
 
+  // One word of each row, times one vector of each column.
+  template <class Input = Format, class Row, class Column>
+  INLAID_INLINE void add(const Row& input, const Column& weights) {
+    // One side is held in registers while the other passes.
+    if constexpr (Width <= kTileVectors) {
+      Words held[Width];
+#pragma GCC unroll 4
+      for (int c = 0; c < Width; ++c) held[c] = weights(c);
+#pragma GCC unroll 8
+      for (int r = 0; r < Height; ++r) {
+        const Words row = input(r);
+#pragma GCC unroll 4
+        for (int c = 0; c < Width; ++c) sums[r][c] = Input::dot(sums[r][c], row, held[c]);
+      }
+    } else {
+#pragma GCC unroll 16
+      for (int c = 0; c < Width; ++c) {
+        const Words column = weights(c);
+#pragma GCC unroll 8
+        for (int r = 0; r < Height; ++r) sums[r][c] = Input::dot(sums[r][c], input(r), column);
+      }
+    }
+  }
+
   // inputs: Height rows, in Format::Input. Column c of the weights starts at columns[c] and
   // advances by `stride` words a step.
   template <class Fetch = Nothing>
@@ -72,25 +96,7 @@ struct Tile {
           const Words words = load<Words>(columns[c] + step * stride);
           return kParts == 2 ? Words(Bf16::half(words, part)) : words;
         };
-        // One side is held in registers while the other passes.
-        if constexpr (Width <= kTileVectors) {
-          Words held[Width];
-#pragma GCC unroll 4
-          for (int c = 0; c < Width; ++c) held[c] = weights(c);
-#pragma GCC unroll 8
-          for (int r = 0; r < Height; ++r) {
-            const Words row = input(r);
-#pragma GCC unroll 4
-            for (int c = 0; c < Width; ++c) sums[r][c] = Input::dot(sums[r][c], row, held[c]);
-          }
-        } else {
-#pragma GCC unroll 16
-          for (int c = 0; c < Width; ++c) {
-            const Words column = weights(c);
-#pragma GCC unroll 8
-            for (int r = 0; r < Height; ++r) sums[r][c] = Input::dot(sums[r][c], input(r), column);
-          }
-        }
+        add<Input>(input, weights);
       }
     }
   }

@@ -3,7 +3,7 @@ import torch
 
 from inlaid.ops import instruction_sets
 from inlaid.ops.portable import TorchOps
-from inlaid.ops.rounding import Ranges
+from inlaid.ops.rounding import Range, Ranges
 
 
 @pytest.fixture(autouse=True)
@@ -22,5 +22,9 @@ def native(request):
 def twin(native):
     ops = TorchOps(torch.device("cpu"))
     if native.name == "avx2":
-        ops.ranges = Ranges(inputs=96, int4_inputs=64, weight_pairs=168)
+        ops.ranges = Ranges(
+            weights=Range(pair_peak=169, run_length=194),
+            inputs=Range(96, run_length=165),
+            int4_inputs=Range(64),
+        )
     return ops

@@ -94,11 +94,30 @@ def test_int8_survives_outlier_channels_and_zero_rows(native):
     assert error(ours, x @ weight.T) < 0.1
 
 
-def test_int8_sums_never_saturate(native):
-    spikes = torch.zeros(2, 4096)  # A spike rotates to a block at full scale.
-    spikes[0, ::64], spikes[1, ::64] = 1, -1
-    ours = native.linear(spikes, native.pack(Matrix(2, 4096, "int8"), [spikes]))
-    torch.testing.assert_close(ours, spikes @ spikes.T)
+def test_int8_is_far_closer_than_plain_rounding_beside_an_outlier(native):
+    def plainly_rounded(rows):
+        scales = rows.abs().amax(1, keepdim=True) / 127
+        return (rows / scales).round() * scales
+
+    weight, x = torch.randn(2, 512, 512)  # Enough rows that the luck of the draw does not count.
+    x[:, 7] *= 300
+    weight[:, 7] /= 300
+    ours = native.linear(x, native.pack(Matrix(512, 512, "int8"), [weight]))
+    plain = plainly_rounded(x) @ plainly_rounded(weight).T
+    assert error(ours, x @ weight.T) < error(plain, x @ weight.T) / 3
+
+
+@pytest.mark.parametrize("rows", [2, 14])
+@pytest.mark.parametrize("blocks", [1, 8, 16, 24, 64])
+def test_int8_sums_never_overflow(native, twin, rows, blocks):
+    spikes = torch.zeros(rows, 4096)  # A spike rotates to a block at full scale.
+    spikes[:, : 64 * blocks : 64] = 1
+    spikes[1::2] *= -1
+    spikes[2:] = spikes[2:].roll(1, dims=1)  # So neighbours have opposite signs.
+    shape = Matrix(rows, 4096, "int8")
+    ours, exact = (ops.linear(spikes, ops.pack(shape, [spikes])) for ops in (native, twin))
+    torch.testing.assert_close(ours, exact)
+    assert error(ours, spikes @ spikes.T) < 0.02
 
 
 def test_int4_is_far_closer_than_plain_rounding(native):

@@ -81,10 +81,8 @@ class TorchOps(Ops):
             nibbles = Nibbles.joined(codes, self.device)
             return replace(shape, packed=Packed(nibbles, torch.cat(units).T, bias))
         if shape.precision == "int8":
-            pair_peak = self.ranges.weight_pairs
-            parts = [
-                quantize(block.to(self.device, torch.float32), 127, pair_peak) for block in blocks
-            ]
+            limits = self.ranges.weights
+            parts = [quantize(block.to(self.device, torch.float32), limits) for block in blocks]
             weight, scales = (torch.cat(column) for column in zip(*parts, strict=True))
             return replace(shape, packed=Packed(weight, scales.T, bias))
         dtype = float_type(shape.precision)

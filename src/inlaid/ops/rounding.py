@@ -18,12 +18,21 @@ LEVELS = (-127, -106, -82, -65, -49, -35, -21, -9, 3, 14, 26, 39, 52, 67, 86, 11
 PEAK_LEVELS = (-141, -134, -127, -120, -113, 102, 110, 118)
 
 
-class Ranges(NamedTuple):
-    """How far int8 values go. `Int8` in csrc/kernels/formats.h says why a CPU may need less."""
+class Range(NamedTuple):
+    """How far a row's int8 values go. csrc/kernels/{formats,runs}.h say why AVX2 needs less."""
 
-    inputs: int = 127
-    int4_inputs: int = 127
-    weight_pairs: int = 255
+    peak: int = 127
+    pair_peak: int | None = None  # Of the sum of two neighbours.
+    run_length: int | None = None  # Of the vector that has two neighbours from each eighth.
+
+
+WHOLE_RANGE = Range()
+
+
+class Ranges(NamedTuple):
+    weights: Range = WHOLE_RANGE
+    inputs: Range = WHOLE_RANGE
+    int4_inputs: Range = WHOLE_RANGE
 
 
 @cache
@@ -40,13 +49,16 @@ def rotate(x: Tensor) -> Tensor:
     return (blocks @ hadamard(x.device)).flatten(1)
 
 
-def quantize(x: Tensor, peak: int = 127, pair_peak: int | None = None) -> tuple[Tensor, Tensor]:
+def quantize(x: Tensor, limits: Range = WHOLE_RANGE) -> tuple[Tensor, Tensor]:
     """Rotate each row, then round it to int8: `[rows, padded width]` and `[rows, 1]` scales."""
     rotated = rotate(x)
-    scales = (rotated.abs().amax(1, keepdim=True) + 1e-30) / peak
-    if pair_peak:
+    scales = (rotated.abs().amax(1, keepdim=True) + 1e-30) / limits.peak
+    if limits.pair_peak:
         pairs = rotated[:, ::2] + rotated[:, 1::2]
-        scales = torch.maximum(scales, pairs.abs().amax(1, keepdim=True) / pair_peak)
+        scales = torch.maximum(scales, pairs.abs().amax(1, keepdim=True) / limits.pair_peak)
+    if limits.run_length:
+        lengths = rotated.unflatten(1, (8, -1, 2)).norm(dim=(1, 3))
+        scales = torch.maximum(scales, lengths.amax(1, keepdim=True) / limits.run_length)
     return (rotated / scales).round().to(torch.int8), scales
 
 
