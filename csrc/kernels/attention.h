@@ -154,8 +154,7 @@ INLAID_INLINE float top_score(const float* scores, int count) {
 
 // Turns `count` scores into weights, in place. `factor` takes a score to a power of two.
 template <class Format>
-INLAID_INLINE Softmax exponentiate(float* scores, int count, float factor) {
-  const float top = top_score(scores, count) * factor;
+INLAID_INLINE Softmax exponentiate(float* scores, int count, float factor, float top) {
   const Floats shift = splat(top == kHidden ? 0 : -top);
   Floats sum{};
   for (int i = 0; i < count; i += Format::kPerWord * kLanes) {
@@ -172,9 +171,8 @@ INLAID_INLINE Softmax exponentiate(float* scores, int count, float factor) {
 // The chunk's best key gets nearly the largest byte. Many weights round to 0, so the sum is taken
 // before rounding: what they lose then goes to the values' mean.
 template <>
-INLAID_INLINE Softmax exponentiate<Int8>(float* scores, int count, float factor) {
+INLAID_INLINE Softmax exponentiate<Int8>(float* scores, int count, float factor, float top) {
   constexpr float kBits = kMiddleWeight == 128 ? 7.99f : 7.57f, kExponent = 0x1p23f;
-  const float top = top_score(scores, count) * factor;
   const Floats slope = splat(factor * kExponent), shift = splat((127 + kBits - top) * kExponent);
   Floats sum{};
   for (int i = 0; i < count; i += 4 * kLanes) {
@@ -215,18 +213,25 @@ void attend_as(const Attention& op, const Block& block, int head, int first_chun
   const Rows<Word> queries{reinterpret_cast<Word*>(fresh[kTileRows]),
                            round_up(ceil_div(dim, Input::kPerWord), kLanes)};
   if (first_chunk == 0) fetch_keys(cache, block.pages, head, visible_keys(op, block, 0, 0));
-  for (int i = 0; i < count; ++i) {
-    const float* q = op.q[block.row + i / op.group] + (head * op.group + i % op.group) * dim;
+  const auto place = [&](auto rows, int i) {
+    return rows[block.row + i / op.group] + (head * op.group + i % op.group) * dim;
+  };
+  // A head's rows lie far apart, so those of the next tile are fetched while this one is computed.
+  const auto begin_query = [&](int i) {
+    if (i + kTileRows < count) prefetch(place(op.q, i + kTileRows), dim);
     const float gain = op.gain.data ? *op.gain[block.row + i / op.group] : 1;
-    factor_of(state[i], width) = encode_query<Input>(q, dim, queries[i]) * op.scale * gain * kLog2E;
+    const float unit = encode_query<Input>(place(op.q, i), dim, queries[i]);
+    factor_of(state[i], width) = unit * op.scale * gain * kLog2E;
     softmax_of(state[i], width) = {kHidden, 0};
-  }
+  };
+  for (int i = 0; i < min(kTileRows, count); ++i) prefetch(place(op.q, i), dim);
 
   alignas(64) float scores[kTileRows][kKeyChunk];
   static_assert(kKeyChunk % kPanelWidth == 0);
   for (int chunk = first_chunk; chunk < end_chunk; ++chunk) {
     for (int first = 0; first < count; first += kTileRows) {
       const int height = min(kTileRows, count - first);
+      for (int i = first; chunk == first_chunk && i < first + height; ++i) begin_query(i);
       KeyRange keys{visible_keys(op, block, first / op.group, chunk).begin,
                     visible_keys(op, block, (first + height - 1) / op.group, chunk).end};
       if (keys.begin >= keys.end) continue;
@@ -237,10 +242,13 @@ void attend_as(const Attention& op, const Block& block, int head, int first_chun
         score_keys<Format, kHeight>(cache, block.pages, head, keys,
                                     {queries[first], queries.stride}, first == 0, scores[0]);
       });
+      // Row by row within each phase, so that the rows hide one another's latencies.
+      float tops[kTileRows];
       for (int r = 0; r < height; ++r) {
         const int token = (first + r) / op.group;
         const KeyRange seen = visible_keys(op, block, token, chunk);
         float* row = scores[r];
+        if (chunk + 1 == end_chunk) prefetch(place(op.out, first + r), dim);
         if (op.bias.data) {
           const int query_head = head * op.group + (first + r) % op.group;
           const float* bias = op.bias[block.row + token] + query_head * op.extent;
@@ -251,8 +259,12 @@ void attend_as(const Attention& op, const Block& block, int head, int first_chun
         }
         for (int i = 0; i < min(seen.begin - keys.begin, padded); ++i) row[i] = kHidden;
         for (int i = max(seen.end - keys.begin, 0); i < padded; ++i) row[i] = kHidden;
+        tops[r] = top_score(row, padded);
+      }
+      for (int r = 0; r < height; ++r) {
+        const float factor = factor_of(state[first + r], width);
         softmax_of(fresh[r], width) =
-            exponentiate<Input>(row, padded, factor_of(state[first + r], width));
+            exponentiate<Input>(scores[r], padded, factor, tops[r] * factor);
       }
       for (int done = 0, vectors = width / kLanes; done < vectors;) {
         const int span = ceil_div(vectors - done, ceil_div(vectors - done, kTileVectors));

@@ -49,6 +49,14 @@ void write_cache_as(const CacheWrite& op, const Block& block, int head, float* l
   for (int token = 0; token < block.tokens; ++token) {
     const int row = block.row + token, index = block.index + token;
     const int page = block.pages[index / kPageTokens], slot = index % kPageTokens;
+    if (constexpr int kLead = 4; token + kLead < block.tokens) {
+      prefetch(op.k[row + kLead] + head * dim, dim);
+      prefetch(op.v[row + kLead] + head * dim, dim);
+    }
+    if (token == 0 || slot == 0) {
+      for (int step = 0; step < cache.key_steps; ++step)
+        prefetch(keys_at(cache, page, head) + slot + step * kPageTokens, 1);
+    }
     for (int g = 0; op.q.data && g < op.group; ++g) {
       position_head(op, row, op.q_norm, op.q[row] + (head * op.group + g) * dim);
     }

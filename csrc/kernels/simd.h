@@ -59,15 +59,24 @@ INLAID_INLINE void store(void* to, Vector v) {
 INLAID_INLINE Floats load(const float* from, int count) {
   if (count >= kLanes) [[likely]]
     return load(from);
+#if defined(__AVX512F__)
+  return _mm512_maskz_loadu_ps((1 << max(count, 0)) - 1, from);
+#else
   Floats v{};
   for (int i = 0; i < count; ++i) v[i] = from[i];
   return v;
+#endif
 }
 
 INLAID_INLINE void store(float* to, Floats v, int count) {
   if (count >= kLanes) [[likely]]
     return store(to, v);
   for (int i = 0; i < count; ++i) to[i] = v[i];
+}
+
+// Starts to bring `count` words into the cache. Fetching never faults, wherever they lie.
+INLAID_INLINE void prefetch(const void* from, int count) {
+  for (int i = 0; i < count; i += 16) __builtin_prefetch(static_cast<const Word*>(from) + i);
 }
 
 INLAID_INLINE Ints lane_numbers() {
