@@ -17,20 +17,23 @@ namespace inlaid {
 
 INLAID_DECLARE(avx512)
 INLAID_DECLARE(avx512vnni)
+INLAID_DECLARE(avx512bw)
 INLAID_DECLARE(avxvnni)
 INLAID_DECLARE(avx2)
 
 std::vector<InstructionSet> instruction_sets() {
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return {};
   const bool wide = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-                    __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
+                    __builtin_cpu_supports("avx512vl");
+  const bool vnni = wide && __builtin_cpu_supports("avx512vnni");
   // Not every compiler knows the newer features by name.
   unsigned features = 0, unused;
   __get_cpuid_count(7, 1, &features, &unused, &unused, &unused);
 
   std::vector<InstructionSet> found;
-  if (wide && (features & bit_AVX512BF16)) found.push_back({"avx512", &avx512::kernels});
-  if (wide) found.push_back({"avx512vnni", &avx512vnni::kernels});
+  if (vnni && (features & bit_AVX512BF16)) found.push_back({"avx512", &avx512::kernels});
+  if (vnni) found.push_back({"avx512vnni", &avx512vnni::kernels});
+  if (wide) found.push_back({"avx512bw", &avx512bw::kernels});
   if (features & bit_AVXVNNI) found.push_back({"avxvnni", &avxvnni::kernels});
   found.push_back({"avx2", &avx2::kernels});
   return found;

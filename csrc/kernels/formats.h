@@ -83,15 +83,26 @@ struct Int8 {
   struct Short {
     using Sum = uint16_t __attribute__((vector_size(4 * kLanes)));
 
-    INLAID_INLINE static Sum dot(Sum sum, Words inputs, Words weights) {
-      const auto pairs = _mm256_maddubs_epi16(__m256i(inputs), __m256i(weights));
-      // Given a plain sum, GCC reorders those of a run, and runs out of registers.
-      asm volatile("vpaddw %1, %0, %0" : "+x"(sum) : "x"(pairs));
-      return sum;
+#if defined(__AVX512F__)
+    INLAID_INLINE static Sum products(Words inputs, Words weights) {
+      return Sum(_mm512_maddubs_epi16(__m512i(inputs), __m512i(weights)));
     }
-
+    INLAID_INLINE static Ints widen(Sum sum) {
+      return Ints(_mm512_madd_epi16(__m512i(sum), _mm512_set1_epi16(1)));
+    }
+#else
+    INLAID_INLINE static Sum products(Words inputs, Words weights) {
+      return Sum(_mm256_maddubs_epi16(__m256i(inputs), __m256i(weights)));
+    }
     INLAID_INLINE static Ints widen(Sum sum) {
       return Ints(_mm256_madd_epi16(__m256i(sum), _mm256_set1_epi16(1)));
+    }
+#endif
+
+    INLAID_INLINE static Sum dot(Sum sum, Words inputs, Words weights) {
+      // Given a plain sum, GCC reorders those of a run, and runs out of registers.
+      asm volatile("vpaddw %1, %0, %0" : "+v"(sum) : "v"(products(inputs, weights)));
+      return sum;
     }
   };
 #else
@@ -123,8 +134,8 @@ struct Int8 {
 #elif defined(__AVXVNNI__)
     return Ints(_mm256_dpbusd_avx_epi32(__m256i(sum), __m256i(inputs), __m256i(weights)));
 #elif defined(__AVX2__)
-    sum += Short::widen(Short::Sum(_mm256_maddubs_epi16(__m256i(inputs), __m256i(weights))));
-    asm("" : "+x"(sum));  // Or GCC forms all of a step's products first, and runs out of registers.
+    sum += Short::widen(Short::products(inputs, weights));
+    asm("" : "+v"(sum));  // Or GCC forms all of a step's products first, and runs out of registers.
     return sum;
 #else
     return vdotq_s32(sum, int8x16_t(inputs), int8x16_t(weights));

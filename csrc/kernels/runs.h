@@ -27,7 +27,7 @@ inline float longest_run(const float* x, int width, float unit) {
   for (int i = 0; i < part; i += kLanes) {
     Floats squares{};
     for (int step = 0; step < kRunSteps; ++step) {
-      const Floats v = load(x + step * part + i) * factor;
+      const Floats v = load(x + step * part + i, part - i) * factor;
       squares = fma(v, v, squares);
     }
     longest = max(longest, squares + exchange<1>(squares));

@@ -21,7 +21,7 @@ def native(request):
 @pytest.fixture
 def twin(native):
     ops = TorchOps(torch.device("cpu"))
-    if native.name == "avx2":
+    if native.name in ("avx2", "avx512bw"):
         ops.ranges = Ranges(
             weights=Range(pair_peak=169, run_length=194),
             inputs=Range(96, run_length=165),

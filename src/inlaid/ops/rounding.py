@@ -19,7 +19,7 @@ PEAK_LEVELS = (-141, -134, -127, -120, -113, 102, 110, 118)
 
 
 class Range(NamedTuple):
-    """How far a row's int8 values go. csrc/kernels/{formats,runs}.h say why AVX2 needs less."""
+    """How far a row's int8 values go: less far on x86 without VNNI (kernels/{formats,runs}.h)."""
 
     peak: int = 127
     pair_peak: int | None = None  # Of the sum of two neighbours.
