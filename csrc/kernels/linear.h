@@ -202,14 +202,15 @@ void multiply_as(const Matrix& matrix, const Operand& x, int rows, int first_pan
 
   const int tiles = ceil_div(rows, kTileRows), steps = matrix.steps;
   const int lower = rows / tiles, taller = rows % tiles, width = outputs_per_panel(matrix);
-  const int pace = min(16, ceil_div(matrix.depth * kPanelWidth, tiles * steps));
+  const bool in_runs = tiles > 1 && sums_in_runs(matrix);
+  const int whole_pace = ceil_div(matrix.depth * kPanelWidth, tiles * steps);
+  const int pace = in_runs ? whole_pace : min(16, whole_pace);
   alignas(64) float sums[kTileRows * kPanelWidth];
   for (int p = first_panel; p < end_panel; ++p) {
     const bool expands = matrix.in_four_bits();
     const Word* panel =
         expands ? expanded_panel<Format>(matrix, p, x.derived) : panel_at(matrix, p);
     const auto finish = finisher<Format>(matrix, p, epilogue);
-    const bool in_runs = tiles > 1 && sums_in_runs(matrix);
     if constexpr (HasShortSums<Format>) {
       if (in_runs) find_starts<Format>(panel, steps, x.derived);
     }

@@ -60,11 +60,14 @@ void find_starts(const Word* panel, int steps, Word* starts) {
   }
 }
 
+// Two tiles must be able to fetch a whole panel between them, and a burst of fetches would stall.
+constexpr int kRunLines = ceil_div(kPanelWidth, 32), kStepsPerFetch = ceil_div(32, kPanelWidth);
+
 // Gives the same sums as `multiply_tile`, for which `offsets` puts back what `starts` took out.
 template <class Format, int Height>
 [[gnu::noinline]] void multiply_runs(Rows<const Word> inputs, const Word* panel, int steps,
-                                     const Word* starts, const Word* offsets, Walking<1> ahead,
-                                     float* sums) {
+                                     const Word* starts, const Word* offsets,
+                                     Walking<kRunLines> ahead, float* sums) {
   using Short = typename Format::Short;
   const Word* rows[Height];
   for (int r = 0; r < Height; ++r) {
@@ -73,14 +76,14 @@ template <class Format, int Height>
       store(sums + r * kPanelWidth + c, load(offsets + c));
   }
   for (const Word* end = panel + steps * kPanelWidth; panel < end; starts += kPanelWidth) {
-    for (int word = 0; word < kRunSteps * ahead.pace; word += 16)
-      __builtin_prefetch(ahead.from + word, 0, 2);
-    ahead.from += kRunSteps * ahead.pace;
-
     Tile<Short, Height, kTileVectors> tile;
     tile.start([&](int c) { return load<typename Short::Sum>(starts + c * kLanes); });
 #pragma GCC unroll 8
     for (int step = 0; step < kRunSteps; ++step, panel += kPanelWidth) {
+      if (step % kStepsPerFetch == 0) {
+        for (int line = 0; line < kRunLines; ++line) ahead(0, line);
+        ahead.from += kStepsPerFetch * ahead.pace;
+      }
       tile.add([&](int r) { return splat(rows[r][step]); },
                [&](int c) { return load<Words>(panel + c * kLanes); });
     }
