@@ -3,6 +3,7 @@ import torch
 
 from inlaid.ops import Codes, Matrix, instruction_sets
 from inlaid.ops.portable import ACTIVATIONS
+from inlaid.ops.rounding import quantize
 from tests.ops.helpers import TOLERANCE, error, random_norm, without_near_ties
 
 PRECISIONS = list(TOLERANCE)
@@ -114,9 +115,11 @@ def test_int8_sums_never_overflow(native, twin, rows, blocks):
     spikes[:, : 64 * blocks : 64] = 1
     spikes[1::2] *= -1
     spikes[2:] = spikes[2:].roll(1, dims=1)  # So neighbours have opposite signs.
-    shape = Matrix(rows, 4096, "int8")
-    ours, exact = (ops.linear(spikes, ops.pack(shape, [spikes])) for ops in (native, twin))
-    torch.testing.assert_close(ours, exact)
+    ours = native.linear(spikes, native.pack(Matrix(rows, 4096, "int8"), [spikes]))
+    # The twin's own sums are in fp32, which is not exact this far past 2^24.
+    x, x_scales = quantize(spikes, twin.ranges.inputs)
+    weight, scales = quantize(spikes, twin.ranges.weights)
+    torch.testing.assert_close(ours, (x.long() @ weight.long().T) * x_scales * scales.T)
     assert error(ours, spikes @ spikes.T) < 0.02
 
 
