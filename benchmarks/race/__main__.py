@@ -31,7 +31,8 @@ def contestants(args):
     if args.openvino:
         yield "OpenVINO", libraries.started(args.python, "openvino", args.openvino, threads)
     if args.transformers:
-        yield "transformers", libraries.started(sys.executable, "transformers", CHAT_MODEL, threads)
+        python = args.transformers
+        yield "transformers", libraries.started(python, "transformers", CHAT_MODEL, threads)
 
 
 def race(args):
@@ -64,7 +65,9 @@ def main():
     parser.add_argument(
         "--gguf", nargs=3, action="append", default=[], metavar=("NAME", "MODEL", "PROJECTOR")
     )
-    parser.add_argument("--transformers", action="store_true")
+    parser.add_argument(
+        "--transformers", nargs="?", const=sys.executable, metavar="PYTHON", help="with torchvision"
+    )
     parser.add_argument("--openvino", metavar="EXPORTED")
     parser.add_argument("--faster-whisper", nargs=2, metavar=("CONVERTED", "RECORDING"))
     parser.add_argument("--python", default=sys.executable, help="has those last two")
