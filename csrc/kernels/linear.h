@@ -193,7 +193,8 @@ void stream(const Matrix& matrix, const Operand& x, int first_panel, int end_pan
 template <class Format>
 void multiply_as(const Matrix& matrix, const Operand& x, int rows, int first_panel, int end_panel,
                  const Epilogue& epilogue) {
-  constexpr int kLinesPerStep = kPanelWidth / 16;
+  // Of the weights, and the most that a tile fetches of them when it has at least one neighbour.
+  constexpr int kLinesPerStep = kPanelWidth / 16, kSharedLines = (kLinesPerStep + 1) / 2;
   if (panels_at_once(rows) > 1 && !matrix.in_four_bits()) {
     return with_constant<2>(rows, [&](auto kHeight) {
       stream<Format, kHeight>(matrix, x, first_panel, end_panel, epilogue);
@@ -204,7 +205,7 @@ void multiply_as(const Matrix& matrix, const Operand& x, int rows, int first_pan
   const int lower = rows / tiles, taller = rows % tiles, width = outputs_per_panel(matrix);
   const bool in_runs = tiles > 1 && sums_in_runs(matrix);
   const int whole_pace = ceil_div(matrix.depth * kPanelWidth, tiles * steps);
-  const int pace = in_runs ? whole_pace : min(16, whole_pace);
+  const int pace = in_runs ? whole_pace : min(16 * kSharedLines, whole_pace);
   alignas(64) float sums[kTileRows * kPanelWidth];
   for (int p = first_panel; p < end_panel; ++p) {
     const bool expands = matrix.in_four_bits();
@@ -238,7 +239,10 @@ void multiply_as(const Matrix& matrix, const Operand& x, int rows, int first_pan
                                                     {share, pace}, sums);
             }
           }
-          multiply_tile<Format, kHeight, 1>(inputs, panel, steps, {share, pace}, sums);
+          with_constant<kSharedLines>(ceil_div(pace, 16), [&](auto kLines) {
+            multiply_tile<Format, decltype(kHeight){}, kLines>(inputs, panel, steps, {share, pace},
+                                                               sums);
+          });
         }
       });
       finish(matrix, p, sums, x.scales, row, height, epilogue);
