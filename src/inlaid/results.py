@@ -17,6 +17,7 @@ class Reply:
     `token_ids` includes the token that ended it. `logprobs`, if `top_logprobs` was set, has one
     `{token id: logprob}` per token, likeliest first, from the model's raw distribution.
     `timings` holds seconds since the call: `prepared`, `first_token` and `total`.
+    `warnings` has a line for each part of the input that was left out or changed.
     """
 
     text: str
@@ -28,6 +29,7 @@ class Reply:
     cached_tokens: int
     timings: dict[str, float]
     logprobs: list[dict[int, float]] | None = None
+    warnings: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,6 +69,7 @@ class Transcript:
     language: str | None
     segments: list[Segment]
     duration: float
+    warnings: list[str] = field(default_factory=list)
 
     def to_srt(self) -> str:
         return "".join(

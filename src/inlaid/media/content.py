@@ -8,7 +8,8 @@ from contextlib import contextmanager
 from tempfile import SpooledTemporaryFile
 from typing import IO, Self
 
-from inlaid.errors import InputError
+from inlaid import cancellation
+from inlaid.errors import InlaidError, InputError
 from inlaid.media import limits
 from inlaid.media.locks import lock_for
 from inlaid.media.refusal import reason, refusal
@@ -35,6 +36,7 @@ class Content:
         file = SpooledTemporaryFile(_SPOOL_MEMORY_BYTES)  # noqa: SIM115 (the Content closes it)
         try:
             for chunk in chunks:
+                cancellation.check()
                 limits.check_stream_size(name, file.tell() + len(chunk))
                 file.write(chunk)
         except BaseException:
@@ -53,8 +55,8 @@ class Content:
 class Reader(io.RawIOBase):
     """One decoder's pass over a Content, against the clock.
 
-    It has no file name, so nothing can guess a format from one. Once time is up it reads as
-    ended, which stops a decoder even in the middle of a call into C.
+    It has no file name, so nothing can guess a format from one. Once time is up, or the call is
+    cancelled, it reads as ended, which stops a decoder even in the middle of a call into C.
     """
 
     def __init__(self, content: Content) -> None:
@@ -73,7 +75,7 @@ class Reader(io.RawIOBase):
         return self._position
 
     def read(self, size: int | None = -1) -> bytes:
-        if time.monotonic() >= self._deadline:
+        if time.monotonic() >= self._deadline or cancellation.is_requested():
             return b""
         count = self.content.size if size is None or size < 0 else size
         data = self.content.read_at(self._position, count)
@@ -81,6 +83,8 @@ class Reader(io.RawIOBase):
         return data
 
     def check_time(self) -> None:
+        """Raise if the call was cancelled, or has decoded for too long."""
+        cancellation.check()
         if time.monotonic() >= self._deadline:
             cause = f"decoding took longer than the limit of {limits.DECODE_SECONDS:g} s"
             raise refusal(self.content.name, cause, "shorten it or scale it down")
@@ -109,7 +113,7 @@ def blaming(name: str) -> Iterator[None]:
     """Turn a decoder's failure into an InputError. On bad data, decoders raise nearly anything."""
     try:
         yield
-    except InputError:
+    except InlaidError:
         raise
     except MemoryError as error:
         raise refusal(name, "does not fit in memory", "scale it down or shorten it") from error

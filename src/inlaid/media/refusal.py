@@ -1,12 +1,21 @@
-"""The one shape of a media error."""
+"""The one shape of a media error, and of a warning about media."""
 
+from inlaid import notices
 from inlaid.errors import InputError
 
 
 def refusal(name: str, cause: str, remedy: str) -> InputError:
     """`name: cause; remedy`, on one line whatever a file name or a library put into it."""
-    line = f"{name}: {cause}; {remedy}"
-    return InputError("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line))
+    return InputError(printable(f"{name}: {cause}; {remedy}"))
+
+
+def warn(name: str, loss: str, remedy: str) -> None:
+    """Tell the caller what of an input was left out or changed, in the shape of a refusal."""
+    notices.warn(printable(f"{name}: {loss}; {remedy}"))
+
+
+def printable(text: str) -> str:
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def shorten(text: str, width: int = 100) -> str:

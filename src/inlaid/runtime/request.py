@@ -30,6 +30,7 @@ class Job:
     dialect: Dialect = field(default_factory=Dialect)
     tools: Tools = field(default_factory=Tools)
     grammar: Grammar | None = None
+    warnings: tuple[str, ...] = ()  # From preparing the prompt.
 
 
 class Request:
@@ -141,4 +142,5 @@ class Request:
             cached_tokens=self.sequence.cached_tokens,
             timings=self._timings | {"total": time.perf_counter() - self._job.started},
             logprobs=[entry for delta in deltas for entry in delta.logprobs or ()] or None,
+            warnings=list(self._job.warnings),
         )

@@ -1,12 +1,14 @@
 """A loaded model: prepares jobs on the caller's thread, for its worker to run."""
 
 import time
-from collections.abc import Mapping, Sequence, Sized
+from collections.abc import Iterator, Mapping, Sequence, Sized
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 from numpy.typing import ArrayLike
 
+from inlaid import cancellation, notices
 from inlaid.errors import InputError
 from inlaid.media import Media
 from inlaid.prompt import (
@@ -58,6 +60,13 @@ class Service:
                 crew.close()
             raise
 
+    @contextmanager
+    def call(self) -> Iterator[list[str]]:
+        """A call's work on its own thread. Gathers its warnings; closing the engine cancels it."""
+        closing = cancellation.stopped_by(self.worker.closed, "the engine is closed")
+        with closing, notices.collected() as warnings:
+            yield warnings
+
     def chat(
         self,
         conversation: ChatInput,
@@ -71,9 +80,11 @@ class Service:
         started, sampling = time.perf_counter(), self._sampling(keywords)
         if not isinstance(template_options, Mapping | None):
             raise InputError("template_options must be a dictionary")
-        prompt = self.prompts.from_chat(conversation, template_options or {}, tools)
-        prompt = self.blueprint.adapters.marked(prompt, adapter)
-        return self._job(prompt, sampling, started, self.template.dialect, tools)
+        with self.call() as warnings:
+            prompt = self.prompts.from_chat(conversation, template_options or {}, tools)
+            prompt = self.blueprint.adapters.marked(prompt, adapter)
+            job = self._job(prompt, sampling, started, self.template.dialect, tools)
+        return replace(job, warnings=tuple(warnings))
 
     def generate(
         self,
@@ -87,14 +98,16 @@ class Service:
         self.blueprint.adapters.require(adapter)
         started, sampling = time.perf_counter(), self._sampling(keywords)
         items: list[Any] = list(media) if isinstance(media, list | tuple) else [media]
-        if embeds is None:
-            built = self.prompts.from_raw("" if prompt is None else prompt, items)
-        elif items or (prompt is not None and (not isinstance(prompt, Sized) or len(prompt))):
-            raise InputError("embeds is the whole prompt; give no text, ids or media beside it")
-        else:
-            built = self.prompts.from_rows(embeds)
-        built = self.blueprint.adapters.marked(built, adapter)
-        return self._job(built, sampling, started, Dialect(), Tools())
+        with self.call() as warnings:
+            if embeds is None:
+                built = self.prompts.from_raw("" if prompt is None else prompt, items)
+            elif items or (prompt is not None and (not isinstance(prompt, Sized) or len(prompt))):
+                raise InputError("embeds is the whole prompt; give no text, ids or media beside it")
+            else:
+                built = self.prompts.from_rows(embeds)
+            built = self.blueprint.adapters.marked(built, adapter)
+            job = self._job(built, sampling, started, Dialect(), Tools())
+        return replace(job, warnings=tuple(warnings))
 
     def _sampling(self, keywords: Mapping[str, Any]) -> Sampling:
         sampling = read_sampling(keywords, self._generation_config, self.blueprint.choices)

@@ -1,5 +1,6 @@
 """Runs a family's transcriber, whose readings go through the scheduler like any other request."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -29,7 +30,9 @@ def transcribe(service: Service, source: Any, asked: Listening) -> Transcript:
     def run(steering: Steering) -> None:
         calls.result(service.worker, _Steered(steering))
 
-    return transcriber(source, asked, service.tokenizer, run)
+    with service.call() as warnings:
+        transcript = transcriber(source, asked, service.tokenizer, run)
+    return replace(transcript, warnings=warnings)
 
 
 class _Steered:

@@ -69,7 +69,7 @@ class Worker:
         self._epilogues: dict[Sequence, Generator[None, None, object]] = {}
         self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()  # None closes.
         self._suspects: set[Sequence] = set()
-        self._closed = False
+        self.closed = threading.Event()
         self._closing = threading.RLock()  # So that nothing is submitted behind the None.
         self._thread = threading.Thread(target=self._serve, name="inlaid-engine", daemon=True)
         self._thread.start()
@@ -80,7 +80,7 @@ class Worker:
             self._inbox.put(partial(self._begin, task, sink))
 
     def require_open(self) -> None:
-        if self._closed:
+        if self.closed.is_set():
             raise InlaidError("the engine is closed")
 
     def cancel(self, task: Task[object]) -> None:
@@ -90,7 +90,7 @@ class Worker:
     def close(self) -> None:
         """Requests still under way end in an error."""
         with self._closing:
-            self._closed = True
+            self.closed.set()
             self._inbox.put(None)
         if threading.current_thread() is not self._thread:
             self._thread.join()
