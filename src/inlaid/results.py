@@ -49,7 +49,8 @@ class Segment:
     """A phrase, from `start` to `end` in seconds.
 
     The rest is of the window that it was heard in: the mean `logprob` of a token, the chance of
-    `no_speech`, and a `temperature` that is raised where decoding looped.
+    `no_speech`, a `temperature` that is raised where decoding looped, and the code of the
+    `language` that was spoken.
     """
 
     start: float
@@ -59,6 +60,7 @@ class Segment:
     logprob: float
     no_speech: float
     temperature: float
+    language: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

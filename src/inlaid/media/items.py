@@ -64,15 +64,23 @@ class Image(_Item):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Audio(_Item):
-    """A recording. `sample_rate` is the rate of an array; a file states its own."""
+    """A recording. `sample_rate` is the rate of an array; a file states its own.
+
+    `track` picks one of a file's sound tracks, counted from 1. By default it is the one that a
+    player would take.
+    """
 
     modality: ClassVar[Literal["audio"]] = "audio"
     _: KW_ONLY
     sample_rate: int | None = None
+    track: int | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._check_positive("sample_rate")
+        self._check_positive("track")
+        if self.track not in (None, 1) and not is_encoded(self.source):
+            raise self._bad_option("track", "an array has only one")
         if self.sample_rate is not None:
             limits.check_sample_rate(self._name, self.sample_rate)
         elif not is_encoded(self.source):
