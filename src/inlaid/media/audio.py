@@ -47,7 +47,7 @@ def _from_file(item: Audio, sample_rate: int, name: str) -> Iterator[Piece]:
 
     with opened(item.source, item.modality) as content:
         reader = Reader(content)
-        with closing(decode_sound(reader)) as blocks, reader.decoding():
+        with closing(decode_sound(reader, item.track)) as blocks, reader.decoding():
             for piece in to_mono(blocks, sample_rate, name):
                 with reader.paused():
                     yield piece, reader.tell(), content.size

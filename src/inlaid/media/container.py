@@ -9,10 +9,13 @@ from av.container import InputContainer
 from av.stream import Discard, Disposition, Stream
 
 from inlaid.media import limits
-from inlaid.media.content import Reader, damaged
-from inlaid.media.refusal import reason
+from inlaid.media.content import Content, Reader, damaged
+from inlaid.media.part import Part, PartReader
+from inlaid.media.refusal import reason, warn
 from inlaid.media.signatures import is_foreign, is_recording, unreadable
+from inlaid.media.sound_chunk import sound_part
 from inlaid.media.stated_size import stated_size
+from inlaid.media.tracks import sound_tracks
 
 # Names no protocol, and nested demuxers inherit it: playlists and references can open nothing.
 _NO_PROTOCOLS = {"protocol_whitelist": "none"}
@@ -27,16 +30,20 @@ def decoder_options() -> dict[str, str]:
 
 
 @contextmanager
-def open_container(reader: Reader, wanted: str) -> Iterator[InputContainer]:
-    """Failures inside the block count as the file's."""
+def open_container(
+    reader: Reader, wanted: str, part: Part | None = None
+) -> Iterator[InputContainer]:
+    """The file, or one `part` of it. Failures inside the block count as the file's."""
     content = reader.content
     if is_foreign(content):  # FFmpeg would play the JPEGs in a scanned PDF as a video
         raise unreadable(content, wanted)
     with reader.decoding():
-        check_whole(content.name, content.size, stated_size(content) or 0, "bytes")
+        sound = sound_part(content)
+        if sound is None or sound.missing:  # if all the sound is there, no other size matters
+            check_whole(content.name, content.size, stated_size(content) or 0, "bytes")
         try:
             container = av.open(
-                reader,
+                PartReader(reader, part or sound or Part(0, content.size)),
                 "r",
                 options=decoder_options(),
                 container_options=_NO_PROTOCOLS,
@@ -59,6 +66,16 @@ def check_whole(name: str, present: int, stated: int, unit: str) -> None:
         raise damaged(name, f"{present:,} of {stated:,} {unit}")
 
 
+def warn_of_truncation(content: Content, part: Part | None = None) -> None:
+    """For a file that lacks too little to be refused."""
+    missing = part.missing if part else 0
+    if sound_part(content) is None:
+        missing = max(missing, (stated_size(content) or 0) - content.size)
+    if missing > 1:  # one is a chunk's padding
+        loss = f"is truncated, and lacks at least {missing:,} bytes at its end"
+        warn(content.name, loss, "copy or export it again")
+
+
 def picture_track(container: InputContainer) -> av.VideoStream | None:
     """The track that a player would show, not counting cover art."""
     tracks = [s for s in container.streams.video if Disposition.attached_pic not in s.disposition]
@@ -66,7 +83,8 @@ def picture_track(container: InputContainer) -> av.VideoStream | None:
 
 
 def sound_track(container: InputContainer) -> av.AudioStream | None:
-    return max(container.streams.audio, key=_preference, default=None)
+    tracks = sound_tracks(container)
+    return container.streams.audio[tracks[0].number - 1] if tracks else None
 
 
 def _preference(track: Stream) -> tuple[bool, bool]:

@@ -1,5 +1,6 @@
 """How large a container says it is. FFmpeg plays a truncated one without a word."""
 
+import re
 import struct
 
 from inlaid.media.content import Content
@@ -19,6 +20,14 @@ def stated_size(content: Content) -> int | None:
     if head[:4] == b"\x1a\x45\xdf\xa3":
         return _end_of_segment(head)
     return None
+
+
+def mp3_states_length(content: Content) -> bool:
+    """Whether its first frame is a Xing or VBRI header. Without one, FFmpeg guesses the length."""
+    start = 0
+    if (tag := content.read_at(0, 10)).startswith(b"ID3"):  # its size has 7 bits to a byte
+        start = 10 + sum(byte << 7 * place for place, byte in enumerate(tag[:5:-1]))
+    return re.search(rb"(Xing|Info)\0\0\0|VBRI", content.read_at(start, 64)) is not None
 
 
 def _end_of_media_boxes(content: Content) -> int | None:
