@@ -56,11 +56,12 @@ class _Loaded:
         options = precision, device, threads, memory, processor_options, lora
         self._service = Service(Blueprint(model, *options, tensor_parallel, pipeline_parallel))
         self._worker = self._service.worker
-        self._finalizer = weakref.finalize(self, self._worker.close)
+        # A collection can happen on any thread, under any lock, so it must not wait for ever.
+        weakref.finalize(self, self._worker.close, seconds=2)
 
     def close(self) -> None:
         """Free the model. Calls that are still under way raise `InlaidError`."""
-        self._finalizer()
+        self._worker.close()
 
     def __enter__(self) -> Self:
         return self
@@ -188,7 +189,7 @@ class AsyncEngine(_Loaded):
         adapter: str | None = None,
         **sampling: Any,
     ) -> Reply:
-        job = await asyncio.to_thread(
+        job = await calls.in_thread(
             self._service.chat,
             input,
             read_tools(tools, tool_choice),
@@ -209,7 +210,7 @@ class AsyncEngine(_Loaded):
         adapter: str | None = None,
         **sampling: Any,
     ) -> AsyncGenerator[Delta]:
-        job = await asyncio.to_thread(
+        job = await calls.in_thread(
             self._service.chat,
             input,
             read_tools(tools, tool_choice),
@@ -230,7 +231,7 @@ class AsyncEngine(_Loaded):
         adapter: str | None = None,
         **sampling: Any,
     ) -> Reply:
-        job = await asyncio.to_thread(
+        job = await calls.in_thread(
             self._service.generate, prompt, media, embeds, sampling, adapter
         )
         (reply,) = await delivery.replies_async(self._worker, [Request(job)])
@@ -267,7 +268,7 @@ class AsyncEngine(_Loaded):
         thinker_states: ArrayLike | None = None,
     ) -> Speech:
         asked = Speaking(text, voice, seed, thinker_states)
-        narration = await asyncio.to_thread(Narration, self._service, asked)
+        narration = await calls.in_thread(Narration, self._service, asked)
         return await calls.in_thread(narration.whole)
 
     async def speak_stream(
@@ -279,7 +280,7 @@ class AsyncEngine(_Loaded):
         thinker_states: ArrayLike | None = None,
     ) -> AsyncGenerator[Speech]:
         asked = Speaking(text, voice, seed, thinker_states)
-        narration = await asyncio.to_thread(Narration, self._service, asked)
+        narration = await calls.in_thread(Narration, self._service, asked)
         async with aclosing(calls.each_in_thread(narration.pieces())) as pieces:
             async for piece in pieces:
                 yield piece

@@ -2,9 +2,13 @@
 
 A decoder calls `claim` once it has read a header, and waits there until its pixels fit. The claim
 lasts to the end of the enclosing `lease`, since the pixels are still being resized until then.
+
+The budget is divided into lanes, so that a small picture never waits for a large one, nor any
+picture for a video.
 """
 
 import threading
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -12,67 +16,80 @@ from dataclasses import dataclass
 
 from inlaid import cancellation
 
-BUDGET_BYTES = 512 << 20
-# A claim counts as at least this, which also bounds how many decoders compete for the cores.
-LEAST_BYTES = BUDGET_BYTES // 16
-# Videos together, and any one picture, count as at most this. The rest is kept for small pictures.
-MOST_BYTES = BUDGET_BYTES * 3 // 4
+
+class _Lane:
+    """A semaphore of bytes: first come, first served."""
+
+    def __init__(self, capacity: int, decoders: int) -> None:
+        self.capacity = capacity
+        self.least = capacity // decoders  # Smaller claims count as this, to spare the cores.
+        self._free = capacity
+        self._line: deque[object] = deque()
+        self._changed = threading.Condition()
+
+    def acquire(self, nbytes: int) -> None:
+        with self._changed:
+            self._line.append(ticket := object())
+            try:
+                while self._line[0] is not ticket or nbytes > self._free:
+                    cancellation.check()
+                    self._changed.wait(cancellation.POLL_SECONDS)
+                self._free -= nbytes
+            finally:
+                self._line.remove(ticket)
+                self._changed.notify_all()
+
+    def release(self, nbytes: int) -> None:
+        with self._changed:
+            self._free += nbytes
+            self._changed.notify_all()
 
 
-@dataclass(eq=False)
-class _Claim:
+_SMALL_PICTURES = _Lane(128 << 20, decoders=4)
+_LARGE_PICTURES = _Lane(384 << 20, decoders=4)
+_VIDEOS = _Lane(512 << 20, decoders=6)
+
+
+@dataclass
+class _Lease:
+    lane: _Lane | None = None
     nbytes: int = 0
-    is_lasting: bool = False
+
+    def release(self) -> None:
+        if self.lane:
+            self.lane.release(self.nbytes)
+        self.lane, self.nbytes = None, 0
 
 
-_current: ContextVar[_Claim | None] = ContextVar("decoding_claim", default=None)
-_changed = threading.Condition()
-_granted: set[_Claim] = set()
-_waiting: list[_Claim] = []  # Oldest first.
+_current: ContextVar[_Lease | None] = ContextVar("decoding_lease", default=None)
 
 
 @contextmanager
 def lease() -> Iterator[None]:
     """Hold what is claimed inside the block until it ends."""
-    token = _current.set(own := _Claim())
+    token = _current.set(own := _Lease())
     try:
         yield
     finally:
         _current.reset(token)
-        with _changed:
-            _granted.discard(own)
-            _changed.notify_all()
+        own.release()
 
 
 def claim(nbytes: int, *, is_lasting: bool = False) -> None:
     """Wait until `nbytes` fit. A lease holds the largest of its claims, not their sum.
 
-    `is_lasting` marks a video, which may hold its claim for minutes. Outside a lease, as when a
-    benchmark decodes a file, nothing is counted.
+    `is_lasting` marks a video, which may hold its claim for minutes. A claim that exceeds its lane
+    has the lane to itself. Outside a lease, as when a benchmark decodes a file, nothing is counted.
     """
-    own, nbytes = _current.get(), min(max(nbytes, LEAST_BYTES), MOST_BYTES)
-    if own is None or nbytes <= own.nbytes:
+    if (own := _current.get()) is None:
         return
-    with _changed:
-        _granted.discard(own)  # Two leases that each held on while they grew could deadlock.
-        own.nbytes, own.is_lasting = nbytes, own.is_lasting or is_lasting
-        _waiting.append(own)
-        try:
-            while not _may_begin(own):
-                cancellation.check()
-                _changed.wait(cancellation.POLL_SECONDS)
-            _granted.add(own)
-        finally:
-            _waiting.remove(own)
-            _changed.notify_all()
-
-
-def _may_begin(own: _Claim) -> bool:
-    """A claim may pass older ones that wait, but only into room that the oldest does not need."""
-    oldest = _waiting[0]
-    if sum(other.nbytes for other in _granted) + own.nbytes > BUDGET_BYTES:
-        return False
-    if own.is_lasting:
-        lasting = sum(other.nbytes for other in _granted if other.is_lasting)
-        return own is oldest and lasting + own.nbytes <= MOST_BYTES
-    return own is oldest or own.nbytes <= BUDGET_BYTES - MOST_BYTES
+    nbytes = max(nbytes, own.nbytes)
+    if is_lasting or own.lane is _VIDEOS:
+        lane = _VIDEOS
+    else:
+        lane = _SMALL_PICTURES if nbytes <= _SMALL_PICTURES.least else _LARGE_PICTURES
+    nbytes = min(max(nbytes, lane.least), lane.capacity)
+    if (lane, nbytes) != (own.lane, own.nbytes):
+        own.release()  # Two leases that each held on while they grew could deadlock.
+        lane.acquire(nbytes)
+        own.lane, own.nbytes = lane, nbytes

@@ -4,8 +4,10 @@ import base64
 import socket
 import string
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import copy_context
 from dataclasses import dataclass
 from http.client import HTTPException, HTTPResponse
 from typing import Any
@@ -13,6 +15,7 @@ from urllib.error import URLError
 from urllib.parse import quote, unquote_to_bytes, urljoin, urlsplit, urlunsplit
 from urllib.request import HTTPHandler, HTTPSHandler, OpenerDirector, ProxyHandler, Request
 
+from inlaid import cancellation
 from inlaid.media import limits
 from inlaid.media.content import Content
 from inlaid.media.refusal import reason, refusal
@@ -89,20 +92,27 @@ def _body(response: HTTPResponse, name: str, rules: Rules) -> Iterator[bytes]:
 def _opener(name: str, rules: Rules) -> Iterator[OpenerDirector]:
     """An opener for http(s) alone, with a total time limit.
 
-    A socket's timeout starts afresh with each byte, so a timer hangs up on a server that drips.
+    A socket's timeout starts afresh with each byte, so another thread hangs up on a server that drips,
+    or when the call is cancelled.
     """
     transport = _Transport(name, rules)
     opener = OpenerDirector()
     if not rules.may_reach:  # a proxy would connect to addresses that we never see
         opener.add_handler(ProxyHandler())
     opener.add_handler(transport)
-    timer = threading.Timer(rules.seconds, transport.hang_up)
-    timer.daemon = True
-    timer.start()
+    deadline, over = time.monotonic() + rules.seconds, threading.Event()
+
+    def watch() -> None:
+        while not over.wait(cancellation.POLL_SECONDS):
+            if time.monotonic() >= deadline or cancellation.is_requested():
+                transport.hang_up()
+
+    threading.Thread(target=copy_context().run, args=[watch], daemon=True).start()
     try:
         yield opener
     finally:
-        timer.cancel()
+        over.set()
+        cancellation.check()
         if transport.hung_up:  # also without an error: a body of unstated length just ends
             cause = f"the download took longer than the limit of {rules.seconds:g} s"
             raise refusal(name, cause, "download the file yourself and pass the path")

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import fields, replace
 
+from inlaid import cancellation
 from inlaid.media.items import Media
 from inlaid.media.source import is_encoded, opened
 
@@ -21,6 +22,7 @@ def identified(item: Media) -> Iterator[tuple[Hashable, Media]]:
     with opened(item.source, item.modality) as content:
         hashed = hashlib.sha256()
         for offset in range(0, content.size, _CHUNK_BYTES):
+            cancellation.check()
             hashed.update(content.read_at(offset, _CHUNK_BYTES))
         options = tuple(getattr(item, field.name) for field in fields(item)[1:])
         yield (item.modality, hashed.digest(), options), replace(item, source=content)

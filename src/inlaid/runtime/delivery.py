@@ -74,9 +74,10 @@ async def stream_async(
 ) -> AsyncGenerator[list[tuple[int, Delta]]]:
     """Each time, all the deltas that have come since the last. Those that follow a delivery are
     held for up to `rest_seconds`, unless they end an answer."""
-    mailbox = _Mailbox(rest_seconds)
+    mailbox, owner = _Mailbox(rest_seconds), object()
     try:
         for index, request in enumerate(requests):
+            request.sequence.owner = owner
             worker.submit(request, _sink(mailbox.put, index, last_only))
         unfinished = len(requests)
         while unfinished:

@@ -1,14 +1,14 @@
 """Inputs to unit vectors: a prompt for each, which ends at its prefill in a pooled row."""
 
 from collections.abc import Callable, Generator, Iterable, Sequence
-from contextlib import closing, nullcontext
+from contextlib import closing
 from numbers import Integral
 from typing import Any, NamedTuple, TypeVar, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
-from inlaid import progress
+from inlaid import cancellation, notices, progress
 from inlaid.errors import InlaidError, InputError
 from inlaid.models import Role
 from inlaid.prompt import Part, Prompt
@@ -54,14 +54,7 @@ class Embedder:
         self, sources: Iterable[T], read: Callable[[T], EmbedInput]
     ) -> Generator[Vectors | InlaidError]:
         """A vector or an error for each source, in order and in bounded memory."""
-
-        def prepare(source: T) -> _Pooled | InlaidError:
-            try:
-                return self._prepare(read(source))
-            except InlaidError as error:
-                return error
-
-        return calls.outcomes(self._service.worker, map(prepare, sources))
+        return calls.outcomes(self._service.worker, (self._attempt(s, read) for s in sources))
 
     def all(self, inputs: Part | Iterable[EmbedInput]) -> Vectors:
         """Raises the first input's error, if any has one."""
@@ -70,7 +63,8 @@ class Embedder:
         listed = [inputs] if isinstance(inputs, Part) else list(inputs)
         values, tokens = np.empty((len(listed), self.dimensions), np.float32), 0
         report = progress.listener.get()
-        with closing(self.each(listed, lambda given: given)) as outcomes:
+        tasks = (self._attempt(i, listed.__getitem__, f"input {i}: ") for i in range(len(listed)))
+        with closing(calls.outcomes(self._service.worker, tasks)) as outcomes:
             for index, outcome in enumerate(outcomes):
                 if isinstance(outcome, InlaidError):
                     raise type(outcome)(f"input {index}: {outcome}") from outcome.__cause__
@@ -82,6 +76,21 @@ class Embedder:
         task = self._prepare(given)
         return calls.result(self._service.worker, task).values, task.sequence.prompt
 
+    def _attempt(
+        self, source: T, read: Callable[[T], EmbedInput], label: str = ""
+    ) -> "_Pooled | InlaidError":
+        """The source's task, or its error. `label` stands before each of its warnings."""
+        try:
+            with self._service.call() as warnings:
+                task = self._prepare(read(source))
+        except cancellation.Cancelled:
+            raise
+        except InlaidError as error:
+            return error
+        for line in warnings:
+            notices.warn(label + line)
+        return task
+
     def _prepare(self, given: EmbedInput) -> "_Pooled":
         recipe, prompts = self._recipe, self._service.prompts
         parts: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
@@ -90,8 +99,7 @@ class Embedder:
             raise InputError("the list is empty; put a string or media in it")
         prompts.check_characters(sum(len(part) for part in parts if isinstance(part, str)))
         prompts.check_media(media)
-        with calls.decoding if media else nullcontext():
-            prompt = recipe.prompt(prompts, parts, self._task, self._role)
+        prompt = recipe.prompt(prompts, parts, self._task, self._role)
         pooled = sequence.Sequence(prompt, recipe.pooling)
         return _Pooled(pooled, self.dimensions, recipe.tokens(prompt))
 

@@ -1,17 +1,21 @@
 """Decides what each step computes. It touches no tensor: a plan is plain data."""
 
-from collections import deque
-from collections.abc import Container
+from collections import Counter
+from collections.abc import Callable, Container
+from itertools import count
 from typing import NamedTuple
 
 from inlaid.ops import PAGE_TOKENS, pages_for
 from inlaid.prompt import ROWS, Span
 from inlaid.runtime.pages import PagePool
 from inlaid.runtime.sequence import Sequence
+from inlaid.runtime.waiting import WaitingQueue
 from inlaid.runtime.windows import Windows
 
 STEP_TOKENS = 512
 MAX_RUNNING = 64
+# While several owners are running, a step decodes at most this many sequences of each.
+SHARED_DECODES = 16
 
 
 class Chunk(NamedTuple):
@@ -45,13 +49,16 @@ class Scheduler:
         self.step_tokens = step_tokens
         self.max_running = min(max_running, step_tokens)
         self.windows = Windows(window, self.max_running, step_tokens)
-        self.waiting: deque[Sequence] = deque()
+        self.waiting = WaitingQueue()
         self.running: list[Sequence] = []  # Oldest first.
         self.preemptions = 0
+        self._slots: Counter[object] = Counter()  # How many of `running` each owner has.
+        self._arrivals = count()
         self._encoding: Span | None = None
         self._oldest_encodes_next = True
 
     def add(self, sequence: Sequence) -> None:
+        sequence.arrival = next(self._arrivals)
         self.waiting.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
@@ -111,29 +118,51 @@ class Scheduler:
         return self.causal and sequence.pooling != "mean"
 
     def _grow_running(self) -> None:
-        """Give each sequence room for its newest token, at the cost of the youngest."""
-        for sequence in self.running:  # Shrinks only from its end.
-            while len(sequence.pages) < pages_for(len(sequence.token_ids)):
+        """Give each sequence room for its newest token, by preempting others if need be."""
+        for sequence in list(self.running):
+            # One that has been preempted has no pages.
+            while 0 < len(sequence.pages) < pages_for(len(sequence.token_ids)):
                 if self.pool.available:
                     sequence.pages.append(self.pool.allocate())
-                    continue
-                self.preempt(victim := self.running[-1])
-                if victim is sequence:
-                    return
+                else:
+                    self.preempt(self._victim())
+
+    def _victim(self) -> Sequence:
+        """The youngest sequence of the owner that has the most. So the oldest always finishes."""
+        return max(reversed(self.running), key=lambda sequence: self._slots[sequence.owner])
 
     def _admit_waiting(self) -> None:
+        """The owner with the fewest slots goes first, and takes room from one with more."""
+        while self.waiting:
+            first, *others = sorted(self.waiting.heads(), key=lambda s: self._slots[s.owner])
+            if self._admit(first):
+                continue
+            if max(self._slots.values(), default=0) > self._slots[first.owner] + 1:
+                self.preempt(self._victim())
+                continue
+            # New owners whose prompts fit may pass it, until all who came before it have ended.
+            if any(sequence.arrival < first.arrival for sequence in self.running):
+                for sequence in others:
+                    if not self._slots[sequence.owner] and not sequence.preempted:
+                        self._admit(sequence)
+            return
+
+    def _admit(self, sequence: Sequence) -> bool:
         """A sequence gets the pages of its whole prompt at once, so no encode is done in vain."""
-        while self.waiting and len(self.running) < self.max_running:
-            sequence = self.waiting[0]
-            found = self._cached_pages(sequence)
-            total = pages_for(len(sequence.token_ids))
-            needed = total - sum(map(self.pool.is_held, found))
-            # With a page to spare for each other sequence, the newcomer is not preempted at once.
-            if needed + len(self.running) > self.pool.available:
-                return
-            self.running.append(self.waiting.popleft())
-            self._reuse_prefix(sequence)
-            sequence.pages += [self.pool.allocate() for _ in range(total - len(found))]
+        if len(self.running) >= self.max_running:
+            return False
+        found = self._cached_pages(sequence)
+        total = pages_for(len(sequence.token_ids))
+        needed = total - sum(map(self.pool.is_held, found))
+        # With a page to spare for each other sequence, the newcomer is not preempted at once.
+        if needed + len(self.running) > self.pool.available:
+            return False
+        self.waiting.remove(sequence)
+        self.running.append(sequence)
+        self._slots[sequence.owner] += 1
+        self._reuse_prefix(sequence)
+        sequence.pages += [self.pool.allocate() for _ in range(total - len(found))]
+        return True
 
     def _cached_pages(self, sequence: Sequence) -> list[int]:
         """The next pages that need not be computed. The last token always is, for its logits."""
@@ -164,6 +193,9 @@ class Scheduler:
 
     def _evict(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
+        self._slots[sequence.owner] -= 1
+        if not self._slots[sequence.owner]:
+            del self._slots[sequence.owner]
         self.pool.release(reversed(sequence.pages))  # Tail first, so the prefix survives longest.
         self.windows.forget_from(sequence, 0)
         sequence.pages, sequence.computed = [], 0
@@ -171,7 +203,7 @@ class Scheduler:
     def _divide_step(self, ready: list[Sequence]) -> list[Chunk]:
         """Decodes first. Then half for the oldest prompt, so that none starves, and the rest for
         the shortest, so that none waits behind a long one."""
-        grants = {sequence: 1 for sequence in ready if sequence.remaining == 1}
+        grants = dict.fromkeys(self._choose_decodes([s for s in ready if s.remaining == 1]), 1)
         prompts = [sequence for sequence in ready if sequence.remaining > 1]
         # Whoever is being answered waits for the whole step, so it is then half as long. One prompt
         # gets only half of that, since the tokens of a long one cost more.
@@ -179,34 +211,56 @@ class Scheduler:
         half = (left + 1) // 2
         each = half if grants else left
         claims = [(oldest, half) for oldest in prompts[:1]]
-        claims += [(sequence, each) for sequence in sorted(prompts, key=lambda s: s.remaining)]
+        claims += [(sequence, each) for sequence in _shortest_first(prompts)]
         for sequence, most in claims:
             granted = grants.get(sequence, 0)
             if more := min(most - granted, left, sequence.remaining - granted):
                 grants[sequence] = granted + more
                 left -= more
-        return [Chunk(s, s.computed, s.computed + count) for s, count in grants.items()]
+        return [Chunk(s, s.computed, s.computed + size) for s, size in grants.items()]
+
+    def _choose_decodes(self, decoding: list[Sequence]) -> list[Sequence]:
+        """An owner with too many for a shared step advances those that are furthest behind."""
+        if len(self._slots) < 2 or max(self._slots.values()) <= SHARED_DECODES:
+            return decoding
+        ranks = _ranks(decoding, key=lambda sequence: sequence.generated)
+        return [sequence for sequence in decoding if ranks[sequence] < SHARED_DECODES]
 
     def _fill_step(self, ready: list[Sequence]) -> list[Chunk]:
         """Whole prompts: the oldest, however long it is, and the shortest that fit beside it."""
         chunks: list[Chunk] = []
         left = self.step_tokens
-        for sequence in ready[:1] + sorted(ready[1:], key=lambda s: s.remaining):
-            if chunks and sequence.remaining > left:
-                break
-            chunks.append(Chunk(sequence, 0, sequence.remaining))
-            left -= sequence.remaining
+        for sequence in ready[:1] + _shortest_first(ready[1:]):
+            if not chunks or sequence.remaining <= left:
+                chunks.append(Chunk(sequence, 0, sequence.remaining))
+                left -= sequence.remaining
         return chunks
 
     def _choose_span(self, blocked: dict[Sequence, Span]) -> Span | None:
         """Finish the encode that was begun. Then take turns between the oldest prompt and the
-        shortest, for the same reasons."""
+        shortest of the smallest owner, for the same reasons."""
         begun = self._encoding
         if begun and any(span.digest == begun.digest for span in blocked.values()):
             return begun
         self._encoding = None
         if blocked:
-            oldest, shortest = next(iter(blocked)), min(blocked, key=lambda s: s.remaining)
+            oldest = next(iter(blocked))
+            shortest = min(blocked, key=lambda s: (self._slots[s.owner], s.remaining))
             self._encoding = blocked[oldest if self._oldest_encodes_next else shortest]
             self._oldest_encodes_next = not self._oldest_encodes_next
         return self._encoding
+
+
+def _shortest_first(prompts: list[Sequence]) -> list[Sequence]:
+    """Each owner's shortest prompt, then each owner's second shortest, and so on."""
+    ranks = _ranks(prompts, key=lambda sequence: sequence.remaining)
+    return sorted(ranks, key=ranks.__getitem__)
+
+
+def _ranks(sequences: list[Sequence], key: Callable[[Sequence], int]) -> dict[Sequence, int]:
+    """Sorted by `key`, each with its place among the sequences of its owner, from 0."""
+    ranks, seen = {}, Counter[object]()
+    for sequence in sorted(sequences, key=key):
+        ranks[sequence] = seen[sequence.owner]
+        seen[sequence.owner] += 1
+    return ranks

@@ -18,6 +18,9 @@ class Sequence:
         """With `pooling`, it ends at its prompt's end, in a vector."""
         self.prompt = prompt
         self.pooling = pooling
+        # Shared by the sequences of one call, such as its `n` answers. Owners share the engine.
+        self.owner = object()
+        self.arrival = 0  # Its number in the order in which the scheduler got its sequences.
         self.row_sum: NDArray[np.float64] | float = 0.0  # Of the tokens computed, for a mean.
         self.token_ids = list(prompt.token_ids)
         self.computed = 0
@@ -32,6 +35,10 @@ class Sequence:
     @property
     def remaining(self) -> int:
         return len(self.token_ids) - self.computed
+
+    @property
+    def generated(self) -> int:
+        return len(self.token_ids) - len(self.prompt.token_ids)
 
     def positions(self, start: int, end: int) -> NDArray[np.int64]:
         """`[end - start, axes]`, or a single column where all axes agree."""

@@ -1,8 +1,10 @@
 """The engine's thread. It alone touches the scheduler, the caches and the model."""
 
+import atexit
 import logging
 import threading
 import time
+import traceback
 from collections.abc import Callable, Generator
 from functools import partial
 from queue import SimpleQueue
@@ -28,6 +30,9 @@ if TYPE_CHECKING:
     from inlaid.runtime.parallel.crew import Crew
 
 log = logging.getLogger("inlaid")
+
+THREAD_NAME = "inlaid-engine"
+CLOSED_EARLY = "the engine was closed before the answer ended"
 
 Event = TypeVar("Event", covariant=True)
 
@@ -69,9 +74,14 @@ class Worker:
         self._epilogues: dict[Sequence, Generator[None, None, object]] = {}
         self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()  # None closes.
         self._suspects: set[Sequence] = set()
+        self._is_serving = True
+        self._logged: set[str] = set()
+        self.retried_steps = 0
+        self.failure = ""  # Why the thread has ended, if nobody closed it.
         self.closed = threading.Event()
         self._closing = threading.RLock()  # So that nothing is submitted behind the None.
-        self._thread = threading.Thread(target=self._serve, name="inlaid-engine", daemon=True)
+        self._thread = threading.Thread(target=self._serve, name=THREAD_NAME, daemon=True)
+        _open_workers.add(self)
         self._thread.start()
 
     def submit(self, task: Task[object], sink: Sink) -> None:
@@ -81,33 +91,60 @@ class Worker:
 
     def require_open(self) -> None:
         if self.closed.is_set():
-            raise InlaidError("the engine is closed")
+            raise InlaidError(self.failure or "the engine is closed")
 
     def cancel(self, task: Task[object]) -> None:
         """Takes effect within a step. Does nothing if the task has ended."""
         self._inbox.put(partial(self._end, task.sequence))
 
-    def close(self) -> None:
-        """Requests still under way end in an error."""
+    def stop(self) -> None:
+        """Begin to close, without waiting. Requests still under way end in an error."""
         with self._closing:
-            self.closed.set()
-            self._inbox.put(None)
-        if threading.current_thread() is not self._thread:
-            self._thread.join()
+            if not self.closed.is_set():
+                self.closed.set()
+                self._inbox.put(None)
+
+    def close(self, seconds: float | None = None) -> None:
+        """Stop, and wait until the model is freed, for at most `seconds`.
+
+        An engine's thread does not wait: it may hold the turn on the cores that this one needs.
+        """
+        self.stop()
+        if threading.current_thread().name != THREAD_NAME:
+            self._thread.join(seconds)
 
     def _serve(self) -> None:
-        torch.set_num_threads(self._threads)
-        while self._read_inbox():
-            try:
-                with turn():
-                    self._step()
-            except Exception as error:  # A fault of ours that no single request can be blamed for.
-                self._fail(list(self._active), error)
-        self._fail(list(self._active), InlaidError("the engine was closed before the answer ended"))
+        """Handlers on this thread catch `BaseException`, since a panic in a Rust library is one."""
+        try:
+            torch.set_num_threads(self._threads)
+            while self._read_inbox():
+                try:
+                    with turn():
+                        self._step()
+                except BaseException as error:  # No single request can be blamed for it.
+                    self._fail(list(self._active), error)
+        except BaseException as error:
+            self.failure = f"the engine has stopped after a {type(error).__name__}; load it again"
+            self._log_once("the engine has stopped", error)
+        finally:
+            self._shut_down()
+
+    def _shut_down(self) -> None:
+        """Ends every request without the scheduler, which may be what has failed."""
+        self.stop()
+        self._is_serving = False
+        while not self._inbox.empty():
+            if message := self._inbox.get():
+                message()
+        for _, sink in self._active.values():
+            self._tell(sink, InlaidError(self.failure or CLOSED_EARLY))
+        self._active.clear()
+        self._epilogues.clear()
         self._release()
         self._runner.close()
         del self._runner, self.encoded
         self.speaker = None
+        _open_workers.discard(self)
 
     def _read_inbox(self) -> bool:
         while not self._active or not self._inbox.empty():
@@ -136,10 +173,12 @@ class Worker:
     def _decode(self, chunks: list[Chunk]) -> None:
         try:
             rows = iter(self._runner.run(chunks))
-        except Exception as error:
+        except BaseException as error:
             if len(chunks) == 1:
                 self._fail([chunks[0].sequence], error)
                 return
+            self.retried_steps += 1
+            self._log_once("a step of several requests failed, so each is run alone", error)
             for sequence, _, _ in chunks:  # Each runs alone in the next step, to find the culprit.
                 self.scheduler.rewind(sequence)
                 self._suspects.add(sequence)
@@ -158,14 +197,14 @@ class Worker:
                     self._epilogues[sequence] = event
                 elif event is not None:
                     self._send(sequence, event)
-            except Exception as error:
+            except BaseException as error:
                 self._fail([sequence], error)
 
     def _encode(self, span: Span | None, owed: float) -> None:
         try:
             if not self.encoded.advance(span, owed):
                 return
-        except Exception as error:
+        except BaseException as error:
             self._fail(list(self._waiting_for(span)), error)
             return
         running = self.scheduler.running
@@ -181,7 +220,7 @@ class Worker:
                 next(self._epilogues[sequence])
         except StopIteration as finished:
             self._send(sequence, finished.value)
-        except Exception as error:
+        except BaseException as error:
             self._fail([sequence], error)
 
     def _waiting_for(self, span: Span | None) -> dict[Sequence, Span]:
@@ -194,22 +233,37 @@ class Worker:
 
     def _begin(self, task: Task[object], sink: Sink) -> None:
         self._active[task.sequence] = task, sink
-        self.scheduler.add(task.sequence)
+        if self._is_serving:
+            self.scheduler.add(task.sequence)
 
     def _end(self, sequence: Sequence) -> None:
-        if self._active.pop(sequence, None) and not self._epilogues.pop(sequence, None):
-            self.scheduler.remove(sequence)
+        if self._is_serving and sequence in self._active:
+            if not self._epilogues.pop(sequence, None):
+                self.scheduler.remove(sequence)
+            del self._active[sequence]  # Last, so that it is still told if the scheduler fails.
 
     def _send(self, sequence: Sequence, event: object) -> None:
         task, sink = self._active[sequence]
         if isinstance(event, InlaidError) or task.finished:
             self._end(sequence)
+        if not self._tell(sink, event):
+            self._end(sequence)
+
+    def _tell(self, sink: Sink, event: object) -> bool:
         try:
             sink(event)
         except RuntimeError:  # Its event loop has closed, so nobody is listening.
-            self._end(sequence)
+            return False
+        return True
 
-    def _fail(self, sequences: list[Sequence], error: Exception) -> None:
+    def _log_once(self, what: str, error: BaseException) -> None:
+        """A fault is logged by its type and stack, since its message could quote a request."""
+        stack = "".join(traceback.format_tb(error.__traceback__))
+        if (entry := f"{what}: {type(error).__name__} in\n{stack}") not in self._logged:
+            self._logged.add(entry)
+            log.error(entry)
+
+    def _fail(self, sequences: list[Sequence], error: BaseException) -> None:
         if isinstance(error, InlaidError):
             error_type, message = type(error), str(error)
         else:
@@ -220,3 +274,13 @@ class Worker:
             failure = error_type(message)  # Each caller raises its own.
             failure.__cause__ = error
             self._send(sequence, failure)
+
+
+_open_workers: set[Worker] = set()
+
+
+@atexit.register
+def _close_all() -> None:
+    """The interpreter must not end while a kernel runs."""
+    for worker in list(_open_workers):
+        worker.close()

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from pydantic import Field, Tag, model_validator
 from starlette.responses import Response
 
+from inlaid import notices
 from inlaid.prompt.messages import read_conversation
 from inlaid.runtime import calls
 from inlaid.runtime.embedding import Embedder
@@ -16,6 +17,7 @@ from inlaid.server.errors import ApiError, json_response
 from inlaid.server.gate import Record
 from inlaid.server.jobs import Preparer
 from inlaid.server.schemas import ByJsonType, ImageUrl, Many, Message, Strict, Text, Url, VideoUrl
+from inlaid.server.shapes import warnings_field
 
 MAX_INPUTS = 2048
 
@@ -65,16 +67,16 @@ async def answer_embeddings(
     await preparer.resolve_media(messages)
 
     def answer() -> Response:
-        vectors = embedder.all([message.parts for message in read_conversation(messages)])
+        with notices.collected() as warnings:
+            vectors = embedder.all([message.parts for message in read_conversation(messages)])
         record.prompt_tokens = vectors.tokens
         data = [
             {"object": "embedding", "index": i, "embedding": _encode(row, body.encoding_format)}
             for i, row in enumerate(vectors.values)
         ]
         usage = {"prompt_tokens": vectors.tokens, "total_tokens": vectors.tokens}
-        return json_response(
-            {"object": "list", "data": data, "model": record.model, "usage": usage}
-        )
+        whole = {"object": "list", "data": data, "model": record.model, "usage": usage}
+        return json_response(whole | warnings_field(warnings))
 
     return await calls.in_thread(answer)
 

@@ -1,13 +1,12 @@
 """From a request's fields to the engine's jobs, on threads beside the event loop."""
 
-import asyncio
 import time
-from collections.abc import Callable
-from concurrent.futures import Executor, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from inlaid.prompt import read_tools
+from inlaid.runtime.calls import in_thread
 from inlaid.runtime.request import Job
 from inlaid.runtime.service import Service
 from inlaid.server.errors import ApiError
@@ -16,20 +15,16 @@ from inlaid.server.schemas import MAX_CHOICES, ChatRequest, CompletionRequest, G
 from inlaid.server.settings import Settings
 from inlaid.server.sources import Sources
 
-T = TypeVar("T")
-
-# Few, since decoding one large picture takes a core and up to gigabytes.
-DECODING_THREADS = 4
+# Few, since preparing text holds the interpreter, which the engine needs between its steps.
+TEXT_THREADS = 4
 
 
 class Preparer:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._sources = Sources(settings)
-        # Apart, so that text never waits for a video, nor a picture for somebody's slow download.
-        self._downloads = ThreadPoolExecutor(settings.max_requests, "inlaid-download")
-        self._media = ThreadPoolExecutor(DECODING_THREADS, "inlaid-media")
-        self._text = ThreadPoolExecutor(DECODING_THREADS, "inlaid-text")
+        # Work on media gets a thread of its own instead, and waits there for the decoding budget.
+        self._text = ThreadPoolExecutor(TEXT_THREADS, "inlaid-text")
 
     async def chat(self, service: Service, body: ChatRequest) -> list[Job]:
         keywords = _keywords(body)
@@ -59,7 +54,7 @@ class Preparer:
                 service.vocabulary.load()
             return [service.chat(messages, tools, options, keywords, _adapter(service, body))]
 
-        return await _run(self._media if has_media else self._text, prepare)
+        return await in_thread(prepare, pool=None if has_media else self._text)
 
     async def completion(self, service: Service, body: CompletionRequest) -> list[Job]:
         prompts, embeds = body.prompts, body.embeds
@@ -84,11 +79,10 @@ class Preparer:
                 return [generate(None, (), read_prompt_embeds(given)) for given in embeds]
             return [generate(prompt, (), None) for prompt in prompts]
 
-        return await _run(self._media if embeds else self._text, prepare)
+        return await in_thread(prepare, pool=None if embeds else self._text)
 
     def close(self) -> None:
-        for pool in (self._downloads, self._media, self._text):
-            pool.shutdown(wait=False, cancel_futures=True)
+        self._text.shutdown(wait=False, cancel_futures=True)
 
     async def resolve_media(self, messages: list[dict[str, Any]]) -> bool:
         """Puts a vetted source in the place of each URL. They share one set of limits."""
@@ -101,14 +95,10 @@ class Preparer:
                 part[kind] = {"url": part[kind]}
             if (url := part[kind].get("url")) is not None:
                 seconds = round(max(deadline - time.monotonic(), 0.1), 1)
-                source = await _run(self._downloads, self._sources.resolve, url, room, seconds)
+                source = await in_thread(self._sources.resolve, url, room, seconds)
                 room -= getattr(source, "size", 0)
                 part[kind]["url"] = source
         return bool(parts)
-
-
-async def _run(pool: Executor, function: Callable[..., T], *arguments: Any) -> T:
-    return await asyncio.get_running_loop().run_in_executor(pool, function, *arguments)
 
 
 def _adapter(service: Service, body: Generation) -> str | None:

@@ -22,6 +22,7 @@ GAUGES: Readings = {
 }
 COUNTERS: Readings = {
     "preemptions": ("Sequences that lost their pages.", lambda s: s.worker.scheduler.preemptions),
+    "retried_steps": ("Batches that failed, and ran one by one.", lambda s: s.worker.retried_steps),
     "encodes": ("Tiles and frames encoded.", lambda s: s.worker.encoded.encodes),
     "media_cache_hits": ("Media known by its bytes.", lambda s: s.expansions.hits),
     "media_cache_misses": ("Media that had to be decoded.", lambda s: s.expansions.misses),

@@ -4,7 +4,7 @@ import secrets
 import time
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, ClassVar
 
 from inlaid.results import Delta, Reply
@@ -14,6 +14,12 @@ Json = dict[str, Any]
 Scored = tuple[bytes, float]
 
 NEVER = -9999.0  # JSON has no minus infinity.
+
+
+def warnings_field(lines: Iterable[str]) -> Json:
+    """For the top of a response: each line once, and no field if there is none."""
+    unique = list(dict.fromkeys(lines))
+    return {"warnings": unique} if unique else {}
 
 
 class Shape(ABC):
@@ -34,7 +40,8 @@ class Shape(ABC):
             {"index": i, **self._choice(i, reply), "finish_reason": reply.finish_reason}
             for i, reply in enumerate(replies)
         ]
-        return self._head | {"object": self.whole_object, "choices": choices, "usage": usage}
+        body = {"object": self.whole_object, "choices": choices, "usage": usage}
+        return self._head | body | warnings_field(w for reply in replies for w in reply.warnings)
 
     def opening(self, choices: int) -> list[Json]:
         """The chunks before any token."""
@@ -43,7 +50,8 @@ class Shape(ABC):
     def chunk(self, index: int, delta: Delta) -> Json:
         reason = delta.reply.finish_reason if delta.reply else None
         choice = {"index": index, **self._choice(index, delta), "finish_reason": reason}
-        return self._head | {"object": self.chunk_object, "choices": [choice]}
+        chunk = self._head | {"object": self.chunk_object, "choices": [choice]}
+        return chunk | warnings_field(delta.reply.warnings) if delta.reply else chunk
 
     def usage_chunk(self, usage: Json) -> Json:
         return self._head | {"object": self.chunk_object, "choices": [], "usage": usage}
