@@ -13,7 +13,7 @@ from inlaid.npu import PackageFiles, is_package
 from inlaid.ops import BYTES, Ops, Precision, select_ops
 from inlaid.runtime.adapters import Adapters, LoraOption
 from inlaid.runtime.machine import default_threads
-from inlaid.runtime.memory import format_size, plan_memory
+from inlaid.runtime.memory import format_size, plan_memory, plan_within
 from inlaid.runtime.parallel import placement
 from inlaid.weights import Checkpoint, Manifest, Share, Weights, load, survey
 from inlaid.weights.quantized import scheme_of
@@ -67,6 +67,7 @@ class Blueprint:
                 outline, weights = surveys[0][0], max(manifest.nbytes for _, manifest in surveys)
             weights += self.adapters.nbytes
             self.plan = plan_memory(outline, weights, memory, placement.neighbours(share))
+            self.plan_within = partial(plan_within, outline, weights)  # For a smaller budget.
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
             cause = f"{error} is missing" if isinstance(error, KeyError) else one_line(error)
             given = " with these processor_options" if processor_options else ""

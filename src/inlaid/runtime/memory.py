@@ -2,7 +2,8 @@
 
 import re
 from bisect import bisect_left
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -49,17 +50,40 @@ def plan_memory(
 ) -> MemoryPlan:
     """If the model does not fit, the plan is the least that it would need. Where several
     `processes` on this machine hold it, it is for the fullest."""
-    decoder = model.decoder
-    budget = (
-        _default_budget(decoder.ops.device, processes) if memory is None else parse_size(memory)
-    )
+    if memory is not None:
+        return plan_within(model, weights, parse_size(memory), fill=True)
+    return plan_within(model, weights, _default_budget(model.decoder.ops.device, processes))
+
+
+def plan_within(model: Model, weights: int, budget: int, fill: bool = False) -> MemoryPlan:
+    """With `fill`, the caches take all that is left; otherwise they stop at their default size."""
 
     def plan(span: int) -> MemoryPlan:
-        return _divide(model, weights, budget, span, fill=memory is not None)
+        return _divide(model, weights, budget, span, fill)
 
     # No span is longer than the context, so working space for a longer one would be wasted.
-    spans = range(decoder.config.context)
+    spans = range(model.decoder.config.context)
     return plan(bisect_left(spans, True, key=lambda span: plan(span).context <= span))
+
+
+def share_budget(
+    planners: Sequence[Callable[[int], MemoryPlan]], budget: int, later: int = 0
+) -> list[MemoryPlan]:
+    """One plan for each model, from the function that plans it within a given budget.
+
+    Each gets the least that it needs, and an equal share of the rest. What one does not want goes
+    to the others, and a share is left for each of the `later` models that are not known yet.
+    """
+    plans = [planner(0) for planner in planners]
+    spare = max(0, budget - sum(plan.total for plan in plans))
+    wants = [planner(budget).total - p.total for planner, p in zip(planners, plans, strict=True)]
+    for done, index in enumerate(sorted(range(len(plans)), key=wants.__getitem__)):
+        least = plans[index]
+        allowance = least.total + spare // (len(plans) + later - done)
+        plan = planners[index](allowance)
+        plans[index] = plan if plan.fits else replace(least, budget=allowance)
+        spare -= plans[index].total - least.total
+    return plans
 
 
 def _divide(model: Model, weights: int, budget: int, span: int, fill: bool) -> MemoryPlan:

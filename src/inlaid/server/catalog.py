@@ -1,9 +1,13 @@
 """The models behind the port."""
 
 import asyncio
+import threading
 import time
 
+from inlaid.errors import CheckpointError
+from inlaid.runtime import calls
 from inlaid.runtime.blueprint import Blueprint
+from inlaid.runtime.memory import format_size, share_budget
 from inlaid.runtime.service import Service
 from inlaid.server.errors import ApiError
 from inlaid.server.settings import Settings
@@ -11,7 +15,7 @@ from inlaid.server.settings import Settings
 
 class Catalog:
     def __init__(self, settings: Settings) -> None:
-        models = list(dict.fromkeys(settings.models))
+        self._models = models = list(dict.fromkeys(settings.models))
         self.names = models + settings.adapters
         self._bases = dict.fromkeys(settings.adapters, models[0])
         self.created = int(time.time())
@@ -19,9 +23,11 @@ class Catalog:
         self._defaults = settings.defaults
         self._options = settings.engine_options
         self._loading: dict[str, asyncio.Task[None]] = {}
+        self._budget = 0  # For all the models together. It is measured before the first is loaded.
+        self._planned: dict[str, int] = {}  # Bytes, of the models that are loaded or loading.
+        self._planning = threading.Lock()
         if not settings.lazy:
-            for name in models:
-                self._load(name)
+            self._load(*models)
 
     def resolve(self, name: str | None, ability: str = "chat") -> str:
         """Without a name, the first model that has the ability."""
@@ -45,18 +51,47 @@ class Catalog:
         name = self._bases.get(name, name)
         if name not in self.loaded:
             if name not in self._loading or self._loading[name].done():
-                self._loading[name] = asyncio.create_task(asyncio.to_thread(self._load, name))
+                self._loading[name] = asyncio.create_task(calls.in_thread(self._load, name))
             await asyncio.shield(self._loading[name])
         self.loaded[name].blueprint.require(ability)
         return self.loaded[name]
 
     def failures(self) -> list[str]:
         """Of models that will answer no more."""
-        return [s.crew.failure for s in self.loaded.values() if s.crew and s.crew.failure]
+        services = list(self.loaded.values())
+        causes = (s.worker.failure or (s.crew.failure if s.crew else "") for s in services)
+        return [cause for cause in causes if cause]
 
     def close(self) -> None:
         for service in self.loaded.values():
             service.worker.close()
 
-    def _load(self, name: str) -> None:
-        self.loaded[name] = Service(Blueprint(name, **self._options))
+    def _load(self, *names: str) -> None:
+        blueprints = {name: Blueprint(name, **self._options) for name in names}
+        if len(self._models) > 1 and self._options.get("memory") is None:
+            with self._planning:
+                self._share_memory(blueprints)
+        for name, blueprint in blueprints.items():
+            try:
+                self.loaded[name] = Service(blueprint)
+            except BaseException:
+                with self._planning:
+                    self._planned.pop(name, None)
+                raise
+
+    def _share_memory(self, blueprints: dict[str, Blueprint]) -> None:
+        """Replace each model's own plan by its part of one plan for the whole server."""
+        if not self._planned:
+            self._budget = min(blueprint.plan.budget for blueprint in blueprints.values())
+        left = self._budget - sum(self._planned.values())
+        later = len(self._models) - len(self._planned) - len(blueprints)
+        plans = share_budget([b.plan_within for b in blueprints.values()], left, later)
+        if (needed := sum(plan.total for plan in plans)) > left:
+            beside = f" beside {', '.join(self._planned)}" if self._planned else ""
+            raise CheckpointError(
+                f"{format_size(needed)} of memory is needed for {', '.join(blueprints)}, but the "
+                f"budget{beside} is {format_size(left)}; serve fewer models, or use a smaller "
+                "precision, or give each a budget with --memory"
+            )
+        for (name, blueprint), plan in zip(blueprints.items(), plans, strict=True):
+            blueprint.plan, self._planned[name] = plan, plan.total
