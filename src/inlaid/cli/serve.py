@@ -40,6 +40,9 @@ def serve(
         int, Option(min=1, help="Requests at once; more get status 429.")
     ] = Settings.max_requests,
     max_body: Annotated[str, Option(help="Of a request, and of its downloads.")] = "64MiB",
+    max_upload: Annotated[
+        str | None, Option(help="Of a file to transcribe; 8GiB, or --max-body if that is more.")
+    ] = None,
     engine_flags: flags.EngineFlags,
 ) -> None:
     """Serve OpenAI's API, and a page to try the models. The --allow flags can be repeated."""
@@ -47,6 +50,8 @@ def serve(
     from inlaid.server.process import run
 
     named = [*(models or ()), *(model or ())]
+    body_bytes = parse_size(max_body, "--max-body")
+    upload_bytes = parse_size(max_upload or max(Settings.max_upload, body_bytes), "--max-upload")
     settings = Settings(
         models=named or list(DEFAULTS.values()),
         lazy=not named,
@@ -60,7 +65,8 @@ def serve(
         media_hosts=allow_media_host or (),
         media_folder=allow_media_folder,
         max_requests=max_requests,
-        max_body=parse_size(max_body, "--max-body"),
+        max_body=body_bytes,
+        max_upload=upload_bytes,
     )
     run(settings, _create_with_progress)
 

@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 from importlib.metadata import version
 from typing import Annotated, Any
 
-from fastapi import FastAPI, Form, Request
+from fastapi import APIRouter, FastAPI, Form, Request
 from fastapi.exceptions import RequestValidationError
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
@@ -27,6 +27,7 @@ from inlaid.server.settings import Settings
 from inlaid.server.shapes import ChatShape, CompletionShape
 from inlaid.server.speech import SpeechRequest, answer_speech
 from inlaid.server.transcriptions import TranscriptionForm, answer_transcription
+from inlaid.server.uploads import TRANSCRIPTIONS, TRANSLATIONS, UploadRoute
 
 Responses = dict[int | str, dict[str, Any]]
 Upload = Annotated[TranscriptionForm, Form(media_type="multipart/form-data")]
@@ -107,15 +108,19 @@ def create_app(settings: Settings) -> FastAPI:
         _, service = await choose(request, body.model, "embed")
         return await answer_embeddings(body, service, preparer, request.scope["record"])
 
-    @app.post("/v1/audio/transcriptions", responses=TRANSCRIPTS)
+    uploads = APIRouter(route_class=UploadRoute)
+
+    @uploads.post(TRANSCRIPTIONS, responses=TRANSCRIPTS)
     async def transcriptions(form: Upload, request: Request) -> Response:
         _, service = await choose(request, form.model, "transcribe")
         return await answer_transcription(form, service, translate=False)
 
-    @app.post("/v1/audio/translations", responses=TRANSCRIPTS)
+    @uploads.post(TRANSLATIONS, responses=TRANSCRIPTS)
     async def translations(form: Upload, request: Request) -> Response:
         _, service = await choose(request, form.model, "transcribe")
         return await answer_transcription(form, service, translate=True)
+
+    app.include_router(uploads)
 
     @app.post("/v1/audio/speech", responses=SOUNDS, response_class=Response)
     async def speech(body: SpeechRequest, request: Request) -> Response:

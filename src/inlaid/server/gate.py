@@ -14,12 +14,15 @@ from inlaid.server.access import Access
 from inlaid.server.errors import ApiError, as_api_error
 from inlaid.server.metrics import Metrics
 from inlaid.server.settings import Settings
+from inlaid.server.uploads import is_upload
 
 log = logging.getLogger("inlaid.server")
 
 CLIENT_LEFT = 499
 # Parsing holds the interpreter, for a time that follows the number of values more than their size.
 MAX_JSON_VALUES = 500_000
+# An upload gets a second longer to arrive for each time that it has sent this many bytes.
+SLOWEST_UPLOAD = 50_000
 METHODS = ("GET", "HEAD", "POST")
 
 
@@ -56,21 +59,23 @@ class Gate:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        started, record, answering = time.perf_counter(), Record(), False
+        started, record = time.perf_counter(), Record()
+        answering = answered = False
         scope["record"] = record
 
         async def send_in_time(message: Message) -> None:
-            nonlocal answering
+            nonlocal answering, answered
             if message["type"] == "http.response.start":
                 record.status, answering = message["status"], True
             async with asyncio.timeout(self._settings.client_seconds):
                 await send(message)
+            answered = message["type"] == "http.response.body" and not message.get("more_body")
 
         try:
             self._access.check(scope["path"], Headers(scope=scope))
             if scope["method"] != "POST":
                 await self._app(scope, receive, send_in_time)
-            elif not await self._serve_post(scope, receive, send_in_time):
+            elif not await self._serve_post(scope, receive, send_in_time) and not answered:
                 record.status = CLIENT_LEFT
         except TimeoutError:
             record.status = CLIENT_LEFT
@@ -89,50 +94,52 @@ class Gate:
             )
         self._admitted += 1
         try:
-            if (body := await self._read_body(scope, receive)) is None:
-                return False
-            replayed: asyncio.Queue[Message] = asyncio.Queue()
-            replayed.put_nowait({"type": "http.request", "body": body})
-            del body
-            work = asyncio.ensure_future(self._app(scope, replayed.get, send))
-            leaving = asyncio.ensure_future(receive())  # Only a disconnect can follow the body.
+            body: asyncio.Queue[Message] = asyncio.Queue(maxsize=1)
+            client = asyncio.ensure_future(self._relay(scope, receive, body))
+            work = asyncio.ensure_future(self._app(scope, body.get, send))
             try:
-                await asyncio.wait([work, leaving], return_when=asyncio.FIRST_COMPLETED)
+                await asyncio.wait([work, client], return_when=asyncio.FIRST_COMPLETED)
             finally:
-                leaving.cancel()
+                client.cancel()
                 work.cancel()
-                await asyncio.wait([work])
-            if not work.cancelled():
-                work.result()
+                await asyncio.wait([work, client])
+            for task in (client, work):
+                if not task.cancelled():
+                    task.result()
             return not work.cancelled()
         finally:
             self._admitted -= 1
 
-    async def _read_body(self, scope: Scope, receive: Receive) -> bytes | None:
-        limit = self._settings.max_body
-        too_large = ApiError(413, f"the body is over the limit of {limit:,} bytes (--max-body)")
-        headers = Headers(scope=scope)
-        if int(headers.get("content-length", 0)) > limit:
+    async def _relay(self, scope: Scope, receive: Receive, body: asyncio.Queue[Message]) -> None:
+        """Pass the body on as it arrives, within its limits. Returns when the client leaves."""
+        settings, uploading = self._settings, is_upload(scope)
+        limit = settings.max_upload if uploading else settings.max_body
+        flag = "--max-upload" if uploading else "--max-body"
+        too_large = ApiError(413, f"the body is over the limit of {limit:,} bytes ({flag})")
+        if int(Headers(scope=scope).get("content-length", 0)) > limit:
             raise too_large
-        is_upload = headers.get("content-type", "").lower().startswith("multipart/form-data")
-        chunks, size, values = [], 0, 0
-        try:
-            async with asyncio.timeout(self._settings.client_seconds):
-                while (message := await receive())["type"] == "http.request":
-                    chunks.append(chunk := message.get("body", b""))
-                    size += len(chunk)
-                    values += chunk.count(b",") + chunk.count(b"[") + chunk.count(b"{")
-                    if size > limit:
-                        raise too_large
-                    if values > MAX_JSON_VALUES and not is_upload:
-                        raise ApiError(
-                            413, f"the body holds over {MAX_JSON_VALUES:,} commas and brackets"
-                        )
-                    if not message.get("more_body"):
-                        return b"".join(chunks)
-        except TimeoutError:
-            raise ApiError(408, "the body did not arrive in time") from None
-        return None
+        size, values, now = 0, 0, asyncio.get_running_loop().time
+        deadline = now() + settings.client_seconds
+        while True:
+            try:
+                async with asyncio.timeout_at(min(deadline, now() + settings.client_seconds)):
+                    message = await receive()
+            except TimeoutError:
+                raise ApiError(408, "the body did not arrive in time") from None
+            if message["type"] != "http.request":
+                return
+            chunk = message.get("body", b"")
+            if (size := size + len(chunk)) > limit:
+                raise too_large
+            if uploading:
+                deadline += len(chunk) / SLOWEST_UPLOAD
+            elif (values := values + sum(map(chunk.count, b",[{"))) > MAX_JSON_VALUES:
+                raise ApiError(413, f"the body holds over {MAX_JSON_VALUES:,} commas and brackets")
+            await body.put(message)
+            if not message.get("more_body"):
+                break
+        del message, chunk
+        await receive()  # Only a disconnect can follow the body.
 
     def _report(self, scope: Scope, record: Record, seconds: float) -> None:
         route = getattr(scope.get("route"), "path", "-")

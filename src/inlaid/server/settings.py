@@ -26,6 +26,7 @@ class Settings:
     client_seconds: float = 60.0  # For a client to send its body, or to take more of its answer.
     download_seconds: float = 30.0
     drain_seconds: float = 60.0
+    max_upload: int = 8 << 30  # Twelve hours of CD sound.
 
     def __post_init__(self) -> None:
         if self.engine_options.get("lora") and len(set(self.models)) != 1:
