@@ -175,6 +175,16 @@ def test_the_command_writes_a_file_or_a_pipe(inlaid, ming, said):
     assert (status, os.fsencode(out)[:4], os.fsencode(out)[44:]) == (0, b"RIFF", levels)
 
 
+def test_the_command_keeps_a_recording_that_was_there(inlaid, ming):
+    Path("speech.wav").write_text("an interview")
+    status, _, err = inlaid("speak", "Hi", "--skip-existing", model=ming.folder)
+    assert (status, err) == (0, "inlaid: skipped speech.wav: is already there\n")
+    status, _, err = inlaid("speak", "Hi", model=ming.folder)
+    assert (status, "kept as speech.wav.bak" in err) == (0, True)
+    assert Path("speech.wav.bak").read_text() == "an interview"
+    assert Path("speech.wav").read_bytes().startswith(b"RIFF")
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [

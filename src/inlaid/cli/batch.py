@@ -1,14 +1,17 @@
 """`inlaid batch`"""
 
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
-from inlaid.cli import flags
+from inlaid.cli import flags, interrupts
 from inlaid.cli.serve import DEFAULTS, Names
-from inlaid.cli.terminal import note, progress_bar
+from inlaid.cli.terminal import note, note_warning, progress_bar
 from inlaid.server.settings import Settings
+
+RAY_SHUTDOWN_SECONDS = 10
 
 
 @flags.with_flag_groups
@@ -42,9 +45,11 @@ def batch(
         media_folder=(allow_media_folder or requests.parent).absolute(),
         max_body=parse_size(max_body, "--max-body"),
     )
-    with progress_bar():
+    with progress_bar(), interrupts.grace(RAY_SHUTDOWN_SECONDS) if ray else nullcontext():
         tally = run(requests, out, settings, ray)
-    if tally.failed:
-        note(f"inlaid: {tally.failed:,} failed, such as {tally.first_failure}")
+    if tally.warned.rows:
+        note_warning(f"{tally.warned.rows:,} with warnings, such as {tally.warned.first}")
+    if tally.failed.rows:
+        note(f"inlaid: {tally.failed.rows:,} failed, such as {tally.failed.first}")
     earlier = f", {tally.earlier:,} from before" if tally.earlier else ""
-    note(f"[{tally.total:,} results in {out}{earlier}, {tally.failed:,} failed]")
+    note(f"[{tally.total:,} results in {out}{earlier}, {tally.failed.rows:,} failed]")

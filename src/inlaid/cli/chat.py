@@ -13,6 +13,7 @@ from typing import Annotated, Any
 from typer import Argument
 
 from inlaid.cli import flags
+from inlaid.cli.interrupts import surviving_ctrl_c
 from inlaid.cli.terminal import note, print_answer, progress_bar
 from inlaid.errors import InlaidError, InputError
 
@@ -36,17 +37,18 @@ def chat(
     keywords = sampling.keywords()
     opening: list[dict[str, Any]] = [{"role": "system", "content": system}] if system else []
     history = opening
+    warned: set[str] = set()  # Each turn repeats the warnings of the whole history.
     with progress_bar():
         engine = engine_flags.open(model)
     note(HELP)
-    with engine:
+    with engine, surviving_ctrl_c():
         for line in _lines():
             command = line.split(maxsplit=1)[0]
             try:
                 if command in ("/exit", "/quit"):
                     return
                 if command == "/clear":
-                    history, attached = opening, []
+                    history, attached, warned = opening, [], set()
                 elif command == "/file":
                     paths = _paths(line.removeprefix(command).lstrip())
                     attached += [media_flags.open(path) for path in paths]
@@ -58,7 +60,8 @@ def chat(
                     # A turn that fails takes its files with it, or they could block later turns.
                     content, attached = [*attached, line] if attached else line, []
                     asked = [*history, {"role": "user", "content": content}]
-                    reply = print_answer(engine.stream(asked, **keywords), as_json)
+                    reply = print_answer(engine.stream(asked, **keywords), as_json, warned)
+                    warned.update(reply.warnings)
                     history = [*asked, {"role": "assistant", "content": reply.text.lstrip(" ")}]
             except InlaidError as error:
                 note(f"inlaid: {error}")
@@ -67,8 +70,6 @@ def chat(
 
 
 def _lines() -> Iterator[str]:
-    if sys.stdin is None:
-        return
     if isinstance(sys.stdin, io.TextIOWrapper):
         _read_leniently(sys.stdin)
     interactive = sys.stdin.isatty() and sys.stdout.isatty()

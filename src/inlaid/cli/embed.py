@@ -3,15 +3,15 @@
 import json
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, BinaryIO
 
 from typer import Argument, Option
 
-from inlaid.cli import flags
-from inlaid.cli.output import replacing, require_writable
+from inlaid.cli import flags, output
 from inlaid.cli.terminal import note, note_skipped, print_json, print_row, progress_bar
 from inlaid.errors import InlaidError, InputError
 
@@ -58,8 +58,13 @@ def embed(
     out = out or (None if as_json else Path("vectors.npy"))
     if save_token_npy and [kind for kind, _ in rows] != ["path"]:
         raise InputError("--save-token-npy takes exactly one file, and no --text")
-    for path in filter(None, (out, save_token_npy)):
-        require_writable(path)
+    arrays = [path for path in (out, save_token_npy) if path]
+    for path in arrays:
+        output.require_vector_file(path)  # No input that can be read is one.
+    if listing := _listing_of(out):
+        output.require_replaceable(listing, "a list of rows from inlaid embed", _lists_rows)
+    output.require_distinct([*arrays, listing] if listing else arrays)
+    contents: dict[Path, bytes] = {}
     sources = [
         (f"{given!r:.40}", partial(str, given))
         if kind == "text"
@@ -80,19 +85,19 @@ def embed(
         if save_token_npy and isinstance(blueprint, RecordingBlueprint):
             vector, prompt = embedder.one(media_flags.open(rows[0][1]))
             done, (tokens,) = [(rows[0], vector)], blueprint.rows_of([prompt])
-            with replacing(save_token_npy) as file:  # Further columns are for later layers.
-                np.save(file, tokens[None, :, : blueprint.config.width].numpy())
+            width = blueprint.config.width  # Further columns are for later layers.
+            contents[save_token_npy] = output.as_npy(tokens[None, :, :width].numpy())
         else:
             done = [(rows[index], vector) for index, vector in vectors_of(sources, embedder, skip)]
     if not done:
         raise InputError("none of the inputs could be embedded")
 
     if out:
+        contents[out] = output.as_npy(np.stack([vector for _, vector in done]))
+    if listing:
         listed = {"version": ROWS_VERSION, "model": model, "rows": [dict([r]) for r, _ in done]}
-        listing = out.with_name(f"{out.name.removesuffix('.npy')}.rows.json")
-        with replacing(out) as array_file, replacing(listing) as rows_file:
-            np.save(array_file, np.stack([vector for _, vector in done]))
-            rows_file.write(json.dumps(listed, indent=1).encode())
+        contents[listing] = json.dumps(listed, indent=1).encode()
+    output.save(contents)
     for number, ((kind, source), vector) in enumerate(done):
         if as_json:
             print_json({"row": number, kind: source, "embedding": vector.tolist()})
@@ -109,6 +114,20 @@ def _file_rows(files: list[str]) -> Iterator[Row]:
         is_folder = os.path.isdir(given)  # noqa: PTH112 (never raises)
         for path in files_under(given, note_skipped) if is_folder else [given]:
             yield "path", path
+
+
+def _listing_of(out: Path | None) -> Path | None:
+    if out is None or output.is_stream(out):
+        return None
+    return out.with_name(f"{out.name.removesuffix('.npy')}.rows.json")
+
+
+def _lists_rows(file: BinaryIO) -> bool:
+    with suppress(ValueError, RecursionError):
+        match json.load(file):
+            case {"version": int(), "model": str(), "rows": list()}:
+                return True
+    return False
 
 
 def _refuse(error: InlaidError) -> None:

@@ -29,6 +29,10 @@ SPEAK_MODEL = "inclusionAI/Ming-Lite-Omni-1.5"
 Model = Annotated[str, Option("--model", "-m", help="A folder, or an id on the Hugging Face Hub.")]
 System = Annotated[str | None, Option(help="A system message.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+Track = Annotated[int | None, Option(min=1, help="Which sound track to hear, from 1.")]
+SkipExisting = Annotated[
+    bool, Option("--skip-existing", help="Do nothing where the output is already there.")
+]
 
 
 @dataclass
@@ -142,12 +146,16 @@ class MediaFlags:
     max_pixels: Annotated[int | None, Option(help="The most pixels to look at.")] = None
     fps: Annotated[float | None, Option(help="Frames to take from each second of video.")] = None
     max_frames: Annotated[int | None, Option(help="The most frames to take from a video.")] = None
+    track: Track = None
 
     def open(self, path: str) -> "Media":
         """The file's kind is told by its content. It takes those flags that apply to it."""
         from inlaid.media import from_file
+        from inlaid.media.refusal import warn
 
         item = from_file(path, animations=bool(self.fps or self.max_frames))
+        if self.track and item.modality == "video" and not hasattr(item, "track"):
+            warn(path, "is a video, so --track is not applied", "save that track as a sound file")
         return replace(item, **{k: v for k, v in asdict(self).items() if hasattr(item, k)})
 
 

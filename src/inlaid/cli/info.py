@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from inlaid.cli import flags
-from inlaid.cli.terminal import print_json
+from inlaid.cli.terminal import print_json, print_text
 
 SIZES = ("_memory", "_cache", "budget", "weights", "working", "total")
 
@@ -60,4 +60,4 @@ def info(
             value = ", ".join(value) or "none"
         elif isinstance(value, bool):
             value = "yes" if value else "no"
-        print(f"{name.replace('_', ' '):<18}{value}")
+        print_text(f"{name.replace('_', ' '):<18}{value}\n")

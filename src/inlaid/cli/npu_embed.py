@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from enum import StrEnum
 from importlib.util import find_spec
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+from inlaid.cli import output
 from inlaid.cli.flags import MediaFlags
 from inlaid.cli.terminal import note, print_json, progress_bar
 from inlaid.errors import InlaidError, InputError, one_line
@@ -53,11 +55,14 @@ def npu_embed(
     ] = None,
     role: Annotated[Role | None, Option(help="Of FILE.")] = None,
     max_frames: Annotated[int | None, Option(help="Of FILE, if a video. By default 8.")] = None,
+    track: Annotated[int | None, Option(min=1, help="Of FILE: its sound track, from 1.")] = None,
     embed_file: Annotated[
         Path | None,
         Option("--embed-file", "--embed-npy", help="The embedding table. Else the package's."),
     ] = None,
-    slice_len: Annotated[int | None, Option(min=1, help="By default, the package's.")] = None,
+    slice_len: Annotated[
+        int | None, Option(min=0, help="By default, or with 0, the package's.")
+    ] = None,
     task: Annotated[str | None, Option(help="The adapter of a multi-task package.")] = None,
     approximate: Annotated[
         bool, Option("--approximate", help="Hide later slices under a bidirectional mask: faster.")
@@ -78,12 +83,12 @@ def npu_embed(
 
     item = None
     if file and not (prepared_inputs or meta_json):
-        item = _open(file, mode, max_frames)
+        item = _open(file, mode, MediaFlags(max_frames=max_frames, track=track))
         mode = Mode[item.modality]
     elif file or not (prepared_inputs and meta_json):
         raise InputError("give either a media file, or both --prepared-inputs and --meta-json")
-    elif role or max_frames:
-        raise InputError("--role and --max-frames are for a media file, not for prepared inputs")
+    elif role or max_frames or track:
+        raise InputError("--track, --role and --max-frames are for a media file, not prepared ones")
     else:
         arrays, prompt = _read_arrays(prepared_inputs), _read_prompt(meta_json)
         mode = mode or _mode_of(arrays, prepared_inputs)
@@ -95,6 +100,10 @@ def npu_embed(
         )
         if path
     }
+    save_npy, save_token_npy = _with_npy_suffix(save_npy), _with_npy_suffix(save_token_npy)
+    outputs = [path for path in (save_npy, save_token_npy) if path]
+    for path in outputs:
+        output.require_vector_file(path)
     with (
         progress_bar(),
         Package(
@@ -106,6 +115,7 @@ def npu_embed(
             exact=not approximate,
         ) as package,
     ):
+        output.require_distinct(outputs, [package.table_path, reference_npy, reference_token_npy])
         if item:
             from inlaid.models.jina.compiled import prepare
 
@@ -121,8 +131,8 @@ def npu_embed(
         vector, tokens = package.embed(token_ids, inlays, task)[None], rows[None]
         approximations = package.approximations(token_ids, [mode.name])
 
-    _save(save_npy, vector)
-    _save(save_token_npy, tokens)
+    results = (save_npy, vector), (save_token_npy, tokens)
+    output.save({path: output.as_npy(array) for path, array in results if path})
     report: dict[str, Any] = {
         "hf_model": package.checkpoint.name,
         "llm_axmodel_path": str(llm_axmodel_path),
@@ -151,14 +161,14 @@ def npu_embed(
     print_json(report)
 
 
-def _open(file: str, mode: Mode | None, max_frames: int | None) -> "Media":
+def _open(file: str, mode: Mode | None, media_flags: MediaFlags) -> "Media":
     if not find_spec("torch"):
         raise InlaidError("a media file needs Inlaid's full install; else give --prepared-inputs")
     from inlaid.media import Audio
 
-    item = MediaFlags(max_frames=max_frames).open(file)
-    if (mode, item.modality) == (Mode.audio, "video"):
-        return Audio(item.source)
+    item = replace(media_flags, track=None).open(file)
+    if item.modality == "audio" or (mode, item.modality) == (Mode.audio, "video"):
+        item = Audio(item.source, track=media_flags.track)
     if mode not in (None, Mode[item.modality]):
         raise InputError(f"{file}: is {item.modality}, which does not fit --mode {mode}")
     return item
@@ -228,13 +238,6 @@ def _compare(ours: "Array", reference: "Array", path: Path) -> dict[str, float]:
     }
 
 
-def _save(path: Path | None, array: "Array") -> None:
-    import numpy as np
-
-    if path is None:
-        return
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        np.save(path, array)
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from None
+def _with_npy_suffix(path: Path | None) -> Path | None:
+    """The name that `numpy.save`, and so AXERA's script, gives the file."""
+    return path if path is None or path.name.endswith(".npy") else Path(f"{path}.npy")

@@ -48,10 +48,13 @@ def search(
         (vector,) = Embedder(service, role="query", **asdict(vector_flags)).all([wanted]).values
         embedder = Embedder(service, role="document", **asdict(vector_flags))
         blueprint = service.blueprint
-        options = blueprint.precisions, asdict(vector_flags), asdict(media_flags)
+        media_options = asdict(media_flags)
+        if media_flags.track is None:
+            del media_options["track"]  # Stored keys have none.
+        options = blueprint.precisions, asdict(vector_flags), media_options
         key = json.dumps([blueprint.revision(), *options], sort_keys=True)
         with closing(VectorStore(index or default_location(), key)) as store:
-            paths = list(files_under(folder, note_skipped))
+            paths = [path for path in files_under(folder, note_skipped) if not store.owns(path)]
             ranking = rank(vector, paths, media_flags.open, embedder, store, note_skipped)
 
     for score, path in ranking.matches[: top or (TERMINAL_LINES if sys.stdout.isatty() else None)]:

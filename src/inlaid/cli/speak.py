@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from inlaid.cli import flags
-from inlaid.cli.output import replacing, require_writable
+from inlaid.cli import flags, output
 from inlaid.cli.terminal import note, print_json, progress_bar
 from inlaid.errors import InputError
 
@@ -26,6 +25,7 @@ def speak(
     ] = Path("speech.wav"),
     voice: Annotated[str | None, Option(help="A voice file, or a name in INLAID_VOICES.")] = None,
     seed: Annotated[int | None, Option(help="Makes the speech repeatable.")] = None,
+    skip_existing: flags.SkipExisting = False,
     model: flags.Model = flags.SPEAK_MODEL,
     as_json: flags.AsJson = False,
     engine_flags: flags.EngineFlags,
@@ -38,7 +38,10 @@ def speak(
 
     form, piped = format_of(out), str(out) == "-"
     if not piped:
-        require_writable(out)
+        if output.is_skipped(out, skip_existing):
+            return
+        output.require_writable(out)
+        output.require_distinct([out], inputs=[voice])
     elif as_json or sys.stdout.isatty():
         raise InputError("--out - writes sound to stdout; redirect that, and leave out --json")
     if text == "-":
@@ -57,7 +60,7 @@ def speak(
     with engine_flags.serving(model, "speak") as service, progress_bar():
         narration = Narration(service, Speaking(text, voice, seed))
         with (
-            nullcontext(sys.stdout.buffer) if piped else replacing(out) as file,
+            nullcontext(sys.stdout.buffer) if piped else output.replacing(out, backup=True) as file,
             closing(narration.pieces()) as pieces,
         ):
             write(timed(pieces), form, file)

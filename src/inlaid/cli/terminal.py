@@ -4,7 +4,7 @@ import json
 import os
 import sys
 import threading
-from collections.abc import Generator, Iterator
+from collections.abc import Container, Generator, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import asdict
 from itertools import chain
@@ -14,6 +14,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeElapsedColumn
 
 from inlaid import progress
+from inlaid.cli.interrupts import cleaning_up
 from inlaid.results import Delta, Reply
 
 # A model can be led to write escape sequences, which a terminal would obey.
@@ -23,6 +24,10 @@ _ESCAPES = {code: repr(chr(code))[1:-1] for code in (*_CONTROLS, *b"\t\n")}
 
 def note(text: str) -> None:
     print(" ".join(text.splitlines()).translate(_CONTROLS), file=sys.stderr, flush=True)
+
+
+def note_warning(line: str) -> None:
+    note(f"inlaid: warning: {line}")
 
 
 def note_skipped(error: Exception) -> None:
@@ -66,17 +71,25 @@ def progress_bar() -> Iterator[None]:
                 bar.update(row, description=task, completed=done, total=total)
                 bar.start()
 
+    def show_cursor() -> None:
+        if bar.live.is_started:  # Past the console's lock, which a stopped thread may hold.
+            os.write(console.file.fileno(), b"\x1b[?25h\n")
+
     token = progress.listener.set(show)
-    try:
-        yield
-    finally:
-        progress.listener.reset(token)
-        with lock:
-            over = True
-            bar.stop()
+    with cleaning_up(show_cursor):
+        try:
+            yield
+        finally:
+            progress.listener.reset(token)
+            with lock:
+                over = True
+                bar.stop()
 
 
-def print_answer(deltas: Generator[Delta], as_json: bool = False) -> Reply:
+def print_answer(
+    deltas: Generator[Delta], as_json: bool = False, warned: Container[str] = ()
+) -> Reply:
+    """Stream an answer, then its warnings, except those that the user was `warned` of before."""
     with closing(deltas):
         with progress_bar():
             first = next(deltas)
@@ -94,6 +107,9 @@ def print_answer(deltas: Generator[Delta], as_json: bool = False) -> Reply:
         print_json(asdict(reply))
     else:
         print(flush=True)
+    for line in reply.warnings:
+        if line not in warned:
+            note_warning(line)
     if reply.finish_reason == "length":
         note(f"The answer was cut at {len(reply.token_ids)} tokens (--max-tokens, or the context).")
     note(_summary(reply))

@@ -13,9 +13,8 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from inlaid import progress
-from inlaid.cli import flags
-from inlaid.cli.output import replacing, require_writable
-from inlaid.cli.terminal import note, print_text, progress_bar
+from inlaid.cli import flags, output
+from inlaid.cli.terminal import note, note_warning, print_text, progress_bar
 from inlaid.errors import InlaidError, InputError
 from inlaid.results import Transcript
 
@@ -39,25 +38,43 @@ def transcribe(
     language: Annotated[str | None, Option(help="A code such as en; else detected.")] = None,
     translate: Annotated[bool, Option("--translate", help="Write it in English.")] = False,
     prompt: Annotated[str, Option(help="Names and spellings to expect.")] = "",
+    track: flags.Track = None,
     out_dir: Annotated[Path | None, Option(help="Save each transcript in this folder.")] = None,
+    skip_existing: flags.SkipExisting = False,
     as_json: flags.AsJson = False,
     engine_flags: flags.EngineFlags,
 ) -> None:
     """Write down what is said. Several files are worked on together."""
+    form = Format.json if as_json else form
+    if skip_existing and not out_dir:
+        raise InputError("--skip-existing looks for transcripts in --out-dir; name that folder")
+    targets = _targets(files, out_dir, form, skip_existing) if out_dir else {}
+    if out_dir and not (files := list(targets)):
+        return
+
+    from inlaid.media import Audio
     from inlaid.models.family import Listening
     from inlaid.runtime import transcription
 
-    form = Format.json if as_json else form
-    targets = _targets(files, out_dir, form) if out_dir else [None] * len(files)
     asked, shares, failed = Listening(language, translate, prompt), [0] * len(files), False
 
     def work(index: int) -> Transcript:
         progress.listener.set(partial(advance, index))
-        return transcription.transcribe(service, files[index], asked)
+        return transcription.transcribe(service, Audio(files[index], track=track), asked)
 
     def advance(index: int, task: str, done: int, total: int) -> None:
         shares[index] = SHARES * done // total
         report(task, sum(shares), SHARES * len(files))
+
+    def deliver(file: str, transcript: Transcript) -> None:
+        for line in transcript.warnings:
+            note_warning(line if file[-40:] in line else f"{file}: {line}")
+        text = _spelled(transcript, form, file)
+        if out_dir:
+            output.save({targets[file]: text.encode(errors="replace")}, backup=True)
+        else:
+            has_heading = len(files) > 1 and form != Format.json
+            print_text(f"==> {file} <==\n" * has_heading + text)
 
     # The engine closes first, which ends the threads' work if we are interrupted.
     with (
@@ -66,34 +83,32 @@ def transcribe(
     ):
         report: progress.Listener = progress.ignore
         futures = [threads.submit(Context().run, work, index) for index in range(len(files))]
-        for file, target, future in zip(files, targets, futures, strict=True):
-            with progress_bar():
-                report = progress.listener.get()
-                error = future.exception()
-            if isinstance(error, InlaidError):
+        for file, future in zip(files, futures, strict=True):
+            try:
+                with progress_bar():
+                    report = progress.listener.get()
+                    transcript = future.result()
+                deliver(file, transcript)
+            except InlaidError as error:
                 note(f"inlaid: {error}")
                 failed = True
-            elif target:
-                with replacing(target) as saved:
-                    saved.write(_spelled(future.result(), form, file).encode(errors="replace"))
-            else:
-                has_heading = len(files) > 1 and form != Format.json
-                print_text(
-                    f"==> {file} <==\n" * has_heading + _spelled(future.result(), form, file)
-                )
     if failed:
         raise Exit(2)
 
 
-def _targets(files: list[str], folder: Path, form: Format) -> list[Path]:
+def _targets(files: list[str], folder: Path, form: Format, skip_existing: bool) -> dict[str, Path]:
+    """Where to save the transcript of each file that is not skipped."""
     suffix = "txt" if form == Format.text else form
     targets = [folder / f"{Path(file).stem}.{suffix}" for file in files]
     target, count = Counter(targets).most_common(1)[0]
     if count > 1:
         raise InputError(f"{count} transcripts would be saved as {target}; make separate runs")
-    for target in targets:
-        require_writable(target)
-    return targets
+    pairs = zip(files, targets, strict=True)
+    wanted = {file: path for file, path in pairs if not output.is_skipped(path, skip_existing)}
+    output.require_distinct(list(wanted.values()), inputs=files)
+    for target in wanted.values():
+        output.require_writable(target)
+    return wanted
 
 
 def _spelled(transcript: Transcript, form: Format, file: str) -> str:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Exit
 
 from inlaid.cli import flags
-from inlaid.cli.terminal import note, print_json
+from inlaid.cli.terminal import note, print_json, print_text
 
 if TYPE_CHECKING:
     from inlaid.verify.stages import Stage
@@ -32,7 +32,7 @@ def verify(
     for stage in compare(model, media, engine_flags.options(), asdict(media_flags), note):
         stages.append(stage)
         if not as_json:
-            print(_line(stage), flush=True)
+            print_text(f"{_line(stage)}\n")
     failed = sum(not stage.agrees for stage in stages)
     if as_json:
         print_json({"model": model, "agrees": not failed, "stages": list(map(_facts, stages))})
