@@ -7,6 +7,8 @@ import signal
 import sqlite3
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
@@ -15,6 +17,7 @@ import numpy as np
 import pytest
 
 from inlaid import Engine, Image
+from inlaid.search import VectorStore
 from tests import tiny
 from tests.server.running import until
 
@@ -118,7 +121,67 @@ def test_format_1_opens(run):
         )
         rows = new.execute("SELECT model, content, vector FROM vectors")
         old.executemany("INSERT INTO vectors VALUES (?, ?, ?)", rows)
+        (key,) = old.execute("SELECT DISTINCT model FROM vectors").fetchone()
     assert searched(run, "cat", "--index=old.db") == (first, "[4 files, 0 newly embedded]\n")
+    assert json.loads(key)[2:] == [
+        dict.fromkeys(["dimensions", "task"]),
+        dict.fromkeys(["detail", "fps", "max_frames", "max_pixels"]),
+    ]
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        "substr(vector, 1, 8)",
+        "substr(vector, 1, 7)",
+        "zeroblob(length(vector))",
+        "CAST(x'0000c07f' || substr(vector, 5) AS BLOB)",
+        "CAST(vector AS TEXT)",
+        "7",
+    ],
+    ids=["short", "ragged", "zero", "nan", "text", "number"],
+)
+def test_a_damaged_vector_is_reported_and_made_again(run, damage):
+    first, _ = searched(run, "cat")
+    with closing(sqlite3.connect(STORE)) as database, database:
+        database.execute(f"UPDATE vectors SET vector = {damage} WHERE rowid = 1")
+    again, err = searched(run, "cat")
+    warning, summary = err.splitlines()
+    assert (again, summary) == (first, "[4 files, 1 newly embedded]")
+    assert f"{STORE}: holds a damaged vector for {PATHS[0]}" in warning
+
+
+def test_an_index_in_the_folder_is_not_searched(run):
+    assert searched(run, "cat", "--index=photos/index.db")[1] == "[4 files, 4 newly embedded]\n"
+
+
+def test_eight_searches_create_and_fill_one_index(tmp_path):
+    together = threading.Barrier(8, timeout=60)
+
+    def fill(location, number):
+        together.wait()
+        with closing(VectorStore(location, "model")) as store:
+            store.put(bytes([number]), np.float32([number]))
+
+    for attempt in range(15):
+        location = tmp_path / f"{attempt}/index.db"
+        with ThreadPoolExecutor(8) as threads:
+            list(threads.map(partial(fill, location), range(8)))
+        with closing(VectorStore(location, "model")) as store:
+            assert [store.get(bytes([number]))[0] for number in range(8)] == list(range(8))
+
+
+def test_a_new_index_waits_for_another_that_is_being_created(tmp_path):
+    location = tmp_path / "index.db"
+    with closing(sqlite3.connect(location, isolation_level=None, check_same_thread=False)) as other:
+        other.execute("BEGIN IMMEDIATE")
+        release = threading.Timer(0.2, other.execute, ["ROLLBACK"])
+        release.start()
+        try:
+            with closing(VectorStore(location, "model")) as store:
+                assert store.get(b"content") is None
+        finally:
+            release.join()
 
 
 @pytest.mark.parametrize(
@@ -129,6 +192,8 @@ def test_format_1_opens(run):
         (["search", "cat", "photos", "--index=photo.jpg"], "cannot keep vectors"),
         (["search", "cat", "photos", "--index=later.db"], "from a later Inlaid"),
         (["search", "cat", "photos", "--index=other.db"], "another program's"),
+        (["search", "cat", "photos", "--index=other1.db"], "another program's"),
+        (["search", "cat", "photos", "--index=one.txt"], "not a database"),
         (["embed"], "nothing to embed"),
         (["embed", "missing.jpg"], "missing.jpg"),
         (["embed", "photo.jpg", "--out=photos"], "is a folder"),
@@ -136,7 +201,13 @@ def test_format_1_opens(run):
     ],
 )
 def test_bad_input_is_one_line_and_changes_nothing(run, arguments, cause):
-    for name, script in ("later", "PRAGMA user_version = 99"), ("other", "CREATE TABLE t (a)"):
+    Path("one.txt").write_text("1")
+    scripts = {
+        "later": "PRAGMA user_version = 99",
+        "other": "CREATE TABLE t (a)",
+        "other1": "CREATE TABLE files (path, stamp, content); PRAGMA user_version = 1",
+    }
+    for name, script in scripts.items():
         with closing(sqlite3.connect(f"{name}.db")) as database:
             database.executescript(script)
     before = {path: path.read_bytes() for path in Path().glob("*.*")}

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from inlaid import progress
+from inlaid.cancellation import Cancelled
 from inlaid.errors import InlaidError, InputError
 from inlaid.prompt import Part
 from inlaid.runtime.embedding import Embedder
@@ -40,6 +41,8 @@ def vectors_of(
     with closing(embedder.each(sources, read=lambda source: source[1]())) as outcomes:
         for index, outcome in enumerate(outcomes):
             report("Embedding", index + 1, len(sources))
+            if isinstance(outcome, Cancelled):  # No fault of the file.
+                raise outcome
             if not isinstance(outcome, InlaidError):
                 yield index, outcome.values
             elif (name := sources[index][0])[-40:] in str(outcome):  # As the file's reader says it.

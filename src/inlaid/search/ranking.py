@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from inlaid import progress
+from inlaid import notices, progress
 from inlaid.errors import InputError
 from inlaid.media import Media
 from inlaid.runtime.embedding import Embedder
@@ -47,11 +47,19 @@ def rank(
 
     scores: dict[bytes, float] = {}  # By content.
     unknown: dict[bytes, list[_File]] = {}
+    damaged: list[str] = []
     for file in files:
-        if (vector := store.get(file.content)) is None:
-            unknown.setdefault(file.content, []).append(file)
-        else:
+        vector = store.get(file.content)
+        if vector is not None and _is_unit(vector, len(query)):
             scores[file.content] = float(vector @ query)
+        else:
+            unknown.setdefault(file.content, []).append(file)
+            damaged += [] if vector is None else [file.path]
+    if damaged:
+        others = f" and {len(damaged) - 1:,} more" if damaged[1:] else ""
+        notices.warn(
+            f"{store.location}: holds a damaged vector for {damaged[0]}{others}; embedding again"
+        )
 
     known = len(scores)
     firsts = [copies[0] for copies in unknown.values()]
@@ -67,6 +75,12 @@ def rank(
 
     matches = [(scores[file.content], file.path) for file in files if file.content in scores]
     return Ranking(sorted(matches, key=lambda match: -match[0]), len(scores) - known)
+
+
+def _is_unit(vector: NDArray[np.float32], dimensions: int) -> bool:
+    """Whether a stored vector is as they are written: of this size, and of length 1."""
+    with np.errstate(all="ignore"):
+        return len(vector) == dimensions and bool(abs(np.linalg.norm(vector) - 1) < 1e-3)
 
 
 def _identify(path: str, store: VectorStore, open_media: Callable[[str], Media]) -> _File:
