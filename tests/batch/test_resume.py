@@ -78,10 +78,17 @@ def test_results_of_another_job_are_refused_and_kept(inlaid, llama):
     assert "not for line 1 of in.jsonl" in err
 
 
-@pytest.mark.parametrize("name", ["in.jsonl", "photo.jpg", "note.txt"])
+@pytest.mark.parametrize(
+    "name", ["in.jsonl", "photo.jpg", "note.txt", "spaced.txt", "signed.jsonl"]
+)
 def test_no_other_file_is_written_over(inlaid, name):
     write(question("a"))
     Path("note.txt").write_text("One line, with no end")
+    Path("spaced.txt").write_text("\nThe same, after a blank one")
+    with closing(Results(Path("signed.jsonl"), backlog())) as results:
+        results.append(1, ANSWERED | {"error": {"message": "failed"}})
+    with Path("signed.jsonl").open("a") as file:
+        file.write("Checked on Monday")
     before = Path(name).read_bytes()
     status, _, err = inlaid("batch", "in.jsonl", "--out", name)
     assert (status, Path(name).read_bytes()) == (2, before)

@@ -16,7 +16,8 @@ from typing import Any
 from starlette.types import Message
 
 from inlaid import progress
-from inlaid.batch.lines import BadLine, Json, Line, Request, parse
+from inlaid.batch.lines import BadLine, Json, Line, LoadError, Request, parse
+from inlaid.errors import InlaidError, one_line
 from inlaid.runtime.scheduler import MAX_RUNNING
 from inlaid.server.app import create_app
 from inlaid.server.settings import Settings
@@ -28,8 +29,11 @@ class Answerer:
     """Thread-safe; concurrent calls are batched together."""
 
     def __init__(self, settings: Settings) -> None:
-        # `answer` holds lines back, so none need be turned away.
-        self._app = create_app(replace(settings, max_requests=1 << 20))
+        try:
+            # `answer` holds lines back, so none need be turned away.
+            self._app = create_app(replace(settings, max_requests=1 << 20))
+        except InlaidError as error:
+            raise LoadError(str(error)) from error
         self._room = settings.max_body
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(None, self._loop.run_forever, "inlaid-batch", daemon=True)
@@ -82,7 +86,11 @@ class Answerer:
             request = parse(text)
         except BadLine as fault:
             return fault.outcome
-        status, body = await self._post(request)
+        try:
+            status, body = await self._post(request)
+        except Exception as error:  # Such as a body that parsed, but nests too deeply to be sent.
+            message = f"could not be sent to the model ({one_line(error)})"
+            return BadLine("invalid_request", message, request.custom_id).outcome
         response = {"status_code": status, "request_id": secrets.token_hex(12), "body": body}
         error = None
         if cause := body.get("error"):

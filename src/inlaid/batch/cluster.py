@@ -36,9 +36,10 @@ def connected(address: str, threads: int | None) -> Iterator[None]:
         if address == "local":
             secret = {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
             stack.enter_context(patch.dict(os.environ, PRIVATE | secret))
-            folder = stack.enter_context(TemporaryDirectory(ignore_cleanup_errors=True))
-        import ray
+        import ray.data  # It takes seconds, and there is nothing to clean up yet.
 
+        if address == "local":
+            folder = stack.enter_context(TemporaryDirectory(ignore_cleanup_errors=True))
         stack.callback(ray.shutdown)
         try:
             if address == "local":

@@ -1,11 +1,17 @@
 """One line of a batch: the request that it holds, and what can come of it."""
 
 import json
+from collections.abc import Generator
 from typing import Any, NamedTuple
 
+from inlaid.errors import InlaidError
+
 Json = dict[str, Any]
+Outcomes = Generator[tuple[int, Json]]  # With their lines' numbers, as they finish.
 
 ROUTES = {"/v1/chat/completions": "chat", "/v1/completions": "generate", "/v1/embeddings": "embed"}
+# The one error that is no fault of the line itself, so the next run tries the line again.
+NOT_LOADED = "model_not_loaded"
 
 
 class Line(NamedTuple):
@@ -18,12 +24,36 @@ class Request(NamedTuple):
     url: str
     body: Json
 
+    @property
+    def model(self) -> str:
+        """Empty if the body names none."""
+        return self.body.get("model") or ""
+
+    @property
+    def ability(self) -> str:
+        return ROUTES[self.url]
+
 
 class BadLine(Exception):
     def __init__(self, code: str, message: str, custom_id: str | int | None = None) -> None:
         super().__init__(message)
-        error = {"code": code, "message": message}
-        self.outcome: Json = {"custom_id": custom_id, "response": None, "error": error}
+        self.outcome: Json = {
+            "custom_id": custom_id,
+            "response": None,
+            "error": {"code": code, "message": message},
+        }
+
+
+class LoadError(InlaidError):
+    """A model cannot be loaded, in this process or in an actor."""
+
+
+def failure(text: str, code: str, message: str) -> Json:
+    """The outcome of a line that was not answered."""
+    try:
+        return BadLine(code, message, parse(text).custom_id).outcome
+    except BadLine as fault:
+        return fault.outcome
 
 
 def parse(text: str) -> Request:
@@ -49,4 +79,6 @@ def parse(text: str) -> Request:
         raise BadLine("invalid_request", "body must be an object", custom_id)
     if body.get("stream"):
         raise BadLine("invalid_request", "a batch cannot stream; leave stream out", custom_id)
+    if not isinstance(body.get("model"), str | None):
+        raise BadLine("invalid_request", "model must be a string: a folder or a Hub id", custom_id)
     return Request(custom_id, url, body)

@@ -2,23 +2,24 @@
 
 import json
 import logging
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import ray
 import ray.data
 
-from inlaid.batch.actor import BatchActor
 from inlaid.batch.answerer import IN_FLIGHT
-from inlaid.batch.lines import Json, Line
+from inlaid.batch.crashes import GuardedBatchActor, Ledger
+from inlaid.batch.lines import Line, LoadError, Outcomes
 from inlaid.errors import InlaidError, InputError
 from inlaid.server.settings import Settings
 
 # Results come back a block at a time, so small blocks leave a kill little to undo.
 BLOCK_BYTES = 16 << 10
+LEDGER_OPTIONS: dict[str, Any] = {"num_cpus": 0, "max_restarts": -1, "max_task_retries": -1}
 
 
-def answer_on_ray(lines: Iterable[Line], settings: Settings) -> Generator[tuple[int, Json]]:
+def answer_on_ray(lines: Iterable[Line], settings: Settings) -> Outcomes:
     """`lines` is pickled, and is read again if its reader dies."""
     logging.getLogger("ray.data").setLevel(logging.CRITICAL)
     context = ray.data.DataContext.get_current()
@@ -33,15 +34,10 @@ def answer_on_ray(lines: Iterable[Line], settings: Settings) -> Generator[tuple[
     here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
     requests = ray.data.from_items([0]).flat_map(read, num_cpus=0, label_selector=here)
     actors, resources = _divide(settings.engine_options)
+    ledger = ray.remote(Ledger).options(label_selector=here, **LEDGER_OPTIONS).remote()
     results = requests.map_batches(
-        BatchActor,
-        fn_constructor_args=settings.models,
-        fn_constructor_kwargs={
-            "allow_media_folder": settings.media_folder,
-            "allow_media_hosts": settings.media_hosts,
-            "max_body": settings.max_body,
-            **settings.engine_options,
-        },
+        GuardedBatchActor,
+        fn_constructor_args=[settings, ledger],
         batch_size=IN_FLIGHT // 2,
         # Two batches at once, so that the engine is not left with one's last answers alone.
         compute=ray.data.ActorPoolStrategy(
@@ -51,6 +47,8 @@ def answer_on_ray(lines: Iterable[Line], settings: Settings) -> Generator[tuple[
     )
     try:
         for batch in results.iter_batches(batch_size=None, prefetch_batches=0):
+            if "load_error" in batch:
+                raise LoadError(batch["load_error"][0])
             for number, result in zip(batch["line"].tolist(), batch["result"], strict=True):
                 yield number, json.loads(result)
     except ray.exceptions.RayError as error:

@@ -8,11 +8,12 @@ import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from inlaid.batch.backlog import Backlog
-from inlaid.batch.lines import Json
+from inlaid.batch.lines import NOT_LOADED, Json
 from inlaid.errors import InputError
 
 # A row's id holds the version of this format, its line's number, and that line's digest.
@@ -22,13 +23,32 @@ ROW_START = f'{{"id": "{ID_PREFIX}'.encode()
 SYNC_SECONDS = 1.0  # The most work that a power cut undoes, while rows keep coming.
 
 
+@dataclass
+class Count:
+    """How many rows have something to tell, and what the first of them says."""
+
+    rows: int = 0
+    first: str = ""
+
+    def add(self, message: str) -> None:
+        self.rows += bool(message)
+        self.first = self.first or message
+
+
+class _Row(NamedTuple):
+    number: int  # Of its line.
+    digest: int
+    failure: str
+    warning: str  # The first.
+    is_final: bool
+
+
 class Results:
     def __init__(self, path: Path, backlog: Backlog) -> None:
         """Settles the lines that already have a row."""
         if path.exists() and not path.is_file():
             raise InputError(f"{path}: must be a file, since it is read to resume")
-        self.failed = 0
-        self.first_failure = ""
+        self.failed, self.warned = Count(), Count()
         self._path, self._backlog = path, backlog
         self._synced = time.monotonic()
         with self._explaining():
@@ -54,25 +74,29 @@ class Results:
             if time.monotonic() - self._synced > SYNC_SECONDS:
                 os.fsync(self._file.fileno())
                 self._synced = time.monotonic()
-        self._count(number, row["error"] and row["error"]["message"])
+        self._count(_summary(row))
 
     def close(self) -> None:
         with self._explaining(), self._file:
             os.fsync(self._file.fileno())
 
-    def _count(self, number: int, failure: str | None) -> None:
-        self._backlog.settle(number)
-        if failure:
-            self.failed += 1
-            self.first_failure = self.first_failure or failure
+    def _count(self, row: _Row) -> None:
+        self._backlog.settle(row.number)
+        self.failed.add(row.failure)
+        self.warned.add(row.warning)
+
+    def _is_current(self, row: _Row) -> bool:
+        return row.is_final and row.digest == self._backlog.digest(row.number)
 
     def _resume(self) -> None:
         """The file is changed only once all of it is known to belong to this job."""
-        backlog, whole, has_outdated = self._backlog, 0, False
+        whole, has_rows, has_outdated = 0, False, False
         self._file.seek(0)
         for place, text in enumerate(self._file, 1):
             is_cut = not text.endswith(b"\n")
-            if is_cut and (whole or ROW_START.startswith(text.rstrip(b"\0")[: len(ROW_START)])):
+            # A power cut can leave zeros in a row. Other files may begin with them too.
+            start = text.partition(b"\0")[0] if has_rows else text.rstrip(b"\0")
+            if is_cut and ROW_START.startswith(start[: len(ROW_START)]):
                 break
             whole += len(text)
             if text.isspace():
@@ -82,15 +106,16 @@ class Results:
                     f"{self._path}: its line {place} is not a result of inlaid batch; "
                     "name another --out, or remove that line"
                 )
-            number, digest, failure = row
-            if digest == backlog.digest(number):
-                self._count(number, failure)
-            elif failure:
+            has_rows = True
+            if self._is_current(row):
+                self._count(row)
+            elif row.failure:
                 has_outdated = True
             else:
                 raise InputError(
-                    f"{self._path}: its line {place} is not for line {number} of {backlog.name} "
-                    "as that is now, or is from another --model; name another --out"
+                    f"{self._path}: its line {place} is not for line {row.number} of "
+                    f"{self._backlog.name} as that is now, or is from another --model; "
+                    "name another --out"
                 )
         if whole < os.fstat(self._file.fileno()).st_size:
             self._file.truncate(whole)
@@ -98,20 +123,23 @@ class Results:
             self._drop_outdated()
 
     def _drop_outdated(self) -> None:
-        """Those are the errors of lines that have been edited since."""
+        """Those are the errors of lines that were edited since, or whose model did not load."""
         target = self._path.resolve()
         partial = target.with_name(f".partial.{target.name[-100:]}")
         with self._file as old:
             self._file = self._open_alone(partial)
-            self._file.truncate(0)
-            shutil.copymode(target, partial)
-            old.seek(0)
-            for text in old:
-                if (row := _read_row(text)) and row[1] == self._backlog.digest(row[0]):
-                    self._file.write(text)
-            self._file.flush()
-            os.fsync(self._file.fileno())
-            partial.replace(target)
+            try:
+                self._file.truncate(0)
+                shutil.copymode(target, partial)
+                old.seek(0)
+                for text in old:
+                    if (row := _read_row(text)) and self._is_current(row):
+                        self._file.write(text)
+                self._file.flush()
+                os.fsync(self._file.fileno())
+                partial.replace(target)
+            finally:
+                partial.unlink(missing_ok=True)
 
     def _open_alone(self, path: Path) -> BinaryIO:
         file = path.open("a+b")
@@ -131,10 +159,21 @@ class Results:
             raise InputError(f"{self._path}: cannot be written ({error.strerror})") from None
 
 
-def _read_row(text: bytes) -> tuple[int, int, str | None] | None:
-    """Its line's number and digest, and its error's message."""
-    with suppress(ValueError, RecursionError, LookupError, TypeError):
-        row = json.loads(text)
-        if found := ID.fullmatch(row["id"]):
-            return int(found[1]), int(found[2], 16), row["error"] and row["error"]["message"]
+def _read_row(text: bytes) -> _Row | None:
+    with suppress(ValueError, RecursionError, LookupError, TypeError, AttributeError):
+        return _summary(json.loads(text))
     return None
+
+
+def _summary(row: Json) -> _Row:
+    if not (found := ID.fullmatch(row["id"])):
+        raise ValueError("the id is not of this format")
+    number, error = int(found[1]), row["error"] or {}
+    warnings = (row.get("response") or {}).get("body", {}).get("warnings")
+    return _Row(
+        number,
+        digest=int(found[2], 16),
+        failure=error.get("message", ""),
+        warning=f"line {number}: {warnings[0]}" if warnings else "",
+        is_final=error.get("code") != NOT_LOADED,
+    )
