@@ -8,12 +8,14 @@ from tests.npu import packages, stand_in
 
 @pytest.fixture(autouse=True)
 def axengine(monkeypatch):
-    """Every test, however it ends, also checks that no handle is left."""
+    """Every test, however it ends, also checks that no handle or buffer is left."""
     monkeypatch.setitem(sys.modules, "axengine", stand_in)
     stand_in.loaded.clear()
+    stand_in.buffers.clear()
     stand_in.runs.clear()
     yield stand_in
     assert not stand_in.loaded
+    assert not stand_in.buffers
 
 
 def _original(factory, kind):

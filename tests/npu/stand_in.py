@@ -2,9 +2,12 @@
 
 Its .axmodel files are archives of weights and a description. It computes in float32 from what it is
 fed, keeps nothing between runs, and is stricter about a feed than the real library.
+As there, unloading a session frees its buffers on a PCIe card, and leaves them on a board.
 """
 
 import json
+import sys
+from itertools import count
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,6 +17,9 @@ print("[INFO] Available providers: stand-in")
 
 loaded = set()
 runs = []  # (file, shape group)
+buffers = set()  # In the NPU's memory: (physical address, virtual address).
+on_board = True
+_addresses = count(1)
 
 
 def write(path, kind, groups, weights, **settings):
@@ -33,7 +39,7 @@ class InferenceSession:
             raise RuntimeError("Failed to load model.") from None
         self._description = json.loads(self._weights.pop("description").item())
         self._path = path
-        self._sess = SimpleNamespace(_unload=lambda: loaded.remove(self))
+        self._sess = self._provider()
         loaded.add(self)
         print("[INFO] Compiler version: stand-in")
 
@@ -64,6 +70,23 @@ class InferenceSession:
             outputs[node.name.removesuffix(suffix)].reshape(node.shape).astype(node.dtype)
             for node in self.get_outputs(shape_group)
         ]
+
+    def _provider(self):
+        inputs, outputs = (
+            [([next(_addresses)], [next(_addresses)]) for _ in self._nodes(0, side)]
+            for side in (0, 1)
+        )
+        own = {(physical[0], virtual[0]) for physical, virtual in inputs + outputs}
+        buffers.update(own)
+        if not on_board:
+            return SimpleNamespace(
+                _unload=lambda: (loaded.discard(self), buffers.difference_update(own))
+            )
+        library = SimpleNamespace(AX_SYS_MemFree=lambda *addresses: buffers.remove(addresses))
+        sys.modules["axengine._axe_capi"] = SimpleNamespace(sys_lib=library)
+        return SimpleNamespace(
+            _unload=lambda: loaded.discard(self), _io_inputs_pool=inputs, _io_outputs_pool=outputs
+        )
 
     def _nodes(self, group, side):
         return [

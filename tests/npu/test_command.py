@@ -122,6 +122,35 @@ def test_the_table_may_be_an_npy_file_under_the_old_flag(command, nano):
     assert command(nano, "--embed-npy table.npy")[1] == usual | {"embed_file": "table.npy"}
 
 
+@pytest.mark.parametrize(
+    ("stated", "mode"),
+    [(" Causal\n", "causal"), ("BIDIRECTIONAL", "bidirectional"), ("", "causal")],
+)
+def test_the_mask_mode_may_be_in_any_case(command, small, stated, mode):
+    compile_package(PACKAGE, small.model)
+    configure(PACKAGE, prefill_mask_mode=stated)
+    assert command(small)[1]["mask_mode"] == mode
+
+
+def test_a_slice_length_of_0_is_detected(command, nano):
+    compile_package(PACKAGE, nano.model)
+    assert command(nano, "--slice-len 0")[1]["slice_len"] == SLICE
+
+
+@pytest.mark.parametrize("on_board", [True, False])
+def test_buffers_are_freed_once_by_either_provider(command, nano, monkeypatch, on_board):
+    compile_package(PACKAGE, nano.model)
+    monkeypatch.setattr(stand_in, "on_board", on_board)
+    assert (command(nano)[0], stand_in.buffers) == (0, set())
+
+
+def test_saving_again_replaces_the_vector(command, nano):
+    compile_package(PACKAGE, nano.model)
+    np.save("vector.npy", noise(1, 5))
+    assert command(nano, "--save-npy vector")[0] == 0
+    assert np.load("vector.npy").shape == (1, WIDTH)
+
+
 def test_approximations_are_in_the_report_and_on_stderr(command, nano):
     compile_package(PACKAGE, nano.model, multi_task=True)
     assert "approximate" not in command(nano)[1]
@@ -179,7 +208,15 @@ def layer(index):
         (lambda: configure(PACKAGE, prefill_mask_mode="sliding"), "", "causal or bidirectional"),
         (lambda: configure(PACKAGE, axmodel_num="3"), "", "axmodel_num = '3'"),
         (lambda: np.save("r.npy", noise(5)), "--reference-npy r.npy", "has shape [5]"),
-        (None, "--save-npy meta.json/vector.npy", "cannot write"),
+        (None, "--save-npy meta.json/vector.npy", "cannot be written"),
+        (None, "--save-npy v.npy --save-token-npy v", "named for two outputs"),
+        (lambda: np.save("ids.npy", np.arange(3)), "--save-npy ids.npy", "not a file of vectors"),
+        (lambda: np.save("r.npy", noise(1, WIDTH)), "--reference-npy r.npy --save-npy r", "input"),
+        (
+            lambda: np.save("t.npy", noise(301, WIDTH)),
+            "--embed-npy t.npy --save-token-npy t.npy",
+            "is also an input",
+        ),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -64,8 +64,8 @@ class Layout:
         return value
 
     def mask_mode(self) -> str:
-        mode = self.setting("prefill_mask_mode", kind=str)
-        if mode is None:
+        mode = (self.setting("prefill_mask_mode", kind=str) or "").strip().lower()
+        if not mode:
             eurobert = any("eurobert" in str(c.get("model_type")) for c in self._configs)
             nano = eurobert or self.setting("image_token_index") is not None
             causal = not nano and self.setting("is_causal") in (None, True)

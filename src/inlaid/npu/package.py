@@ -47,6 +47,7 @@ class Package:
         self.mask_mode = layout.mask_mode()
         self.table_path = _file(table or layout.table(), "embedding table")
         chosen = _file(encoder, "encoder") if encoder else None
+        slice_length = slice_length or None  # AXERA's script takes 0 for "detect".
         layers, post = layout.decoder(slice_length)
         self.tokenizer = Tokenizer(self.checkpoint)
 

@@ -98,11 +98,12 @@ class AxeraSession(Session):
         return {name: results[port.name] for name, port in self.outputs(group).items()}
 
     def close(self) -> None:
-        # There is no public call for this, and a traceback can keep the finaliser waiting.
-        unload = getattr(getattr(self._inner, "_sess", None), "_unload", None)
+        """axengine has no public call for this, and a traceback can keep its finaliser waiting."""
+        provider = getattr(self._inner, "_sess", None)
         super().close()
-        if unload:
+        if unload := getattr(provider, "_unload", None):
             unload()
+        _free_buffers(provider)
 
 
 class OnnxSession(Session):
@@ -125,6 +126,20 @@ class OnnxSession(Session):
 
 def open_session(path: Path) -> Session:
     return OnnxSession(path) if path.suffix.lower() == ".onnx" else AxeraSession(path)
+
+
+def _free_buffers(provider: Any) -> None:
+    """Free the inputs and outputs of a session on a board.
+
+    That provider allocates them in the NPU's memory and never frees them. It lists each as
+    pointers to its physical and virtual address. The PCIe provider has no such lists, and frees
+    its own as it unloads.
+    """
+    for name in ("_io_inputs_pool", "_io_outputs_pool"):
+        buffers = getattr(provider, name, [])
+        while buffers:
+            physical, virtual = buffers.pop()
+            import_module("axengine._axe_capi").sys_lib.AX_SYS_MemFree(physical[0], virtual[0])
 
 
 def _library(name: str, remedy: str) -> Any:
