@@ -5,7 +5,7 @@ from itertools import accumulate, count
 
 import PIL.Image
 
-from inlaid.media import limits
+from inlaid.media import footprint, limits
 from inlaid.media.clip import Clip, Frame
 from inlaid.media.content import Content, Reader
 from inlaid.media.image_file import open_image
@@ -46,6 +46,8 @@ def is_animated(content: Content) -> bool:
 def _durations_ms(image: PIL.Image.Image, reader: Reader) -> Iterator[float]:
     name = reader.content.name
     limits.check_pixels(name, *image.size, limits.FRAME_PIXELS)
+    with reader.paused():
+        footprint.claim_picture(image, is_animation=True)
     image.load()
     for frames in count(1):
         reader.check_time()

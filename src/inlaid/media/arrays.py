@@ -6,7 +6,7 @@ import numpy as np
 import PIL.Image
 from numpy.typing import NDArray
 
-from inlaid.media import limits
+from inlaid.media import footprint, limits
 from inlaid.media.refusal import reason, refusal
 
 _ROUNDING = 1e-3  # how far outside 0..1 arithmetic may have left a float pixel
@@ -30,6 +30,7 @@ def as_array(source: object, name: str) -> NDArray[Any]:
 def image_from_array(source: object, name: str) -> PIL.Image.Image:
     pixels = _channels_last(as_array(source, name), name)
     limits.check_pixels(name, pixels.shape[1], pixels.shape[0], limits.IMAGE_PIXELS)
+    footprint.claim_array(pixels.shape[1], pixels.shape[0])
     return PIL.Image.fromarray(_to_8_bits(pixels, name))
 
 

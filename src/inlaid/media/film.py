@@ -14,7 +14,7 @@ import av
 from av.codec.context import ThreadType
 from av.container import InputContainer
 
-from inlaid.media import limits
+from inlaid.media import footprint, limits
 from inlaid.media.clip import Clip, Frame
 from inlaid.media.container import decoder_options, open_container, packets, picture_track
 from inlaid.media.content import Content, Reader, damaged
@@ -29,10 +29,14 @@ _Decoded = tuple[int, av.VideoFrame]  # with its index into `times`
 
 class Film(Clip):
     def __init__(self, content: Content) -> None:
+        footprint.claim_video()
         reader = Reader(content)
         with _open_track(reader) as (container, track):
             self._timeline = read_timeline(track, packets(container, track, reader), content.name)
             self._pixel_aspect = float(track.sample_aspect_ratio or 1)
+            bits = track.format.padded_bits_per_pixel if track.format else 0
+            size = track.width, track.height
+        footprint.claim_video(*size, bits)
         super().__init__(self._timeline.times, self._timeline.duration)
         self._content = content
 

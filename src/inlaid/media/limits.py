@@ -4,6 +4,7 @@ from inlaid.media.refusal import refusal
 
 IMAGE_PIXELS = 300_000_000
 FRAME_PIXELS = 100_000_000
+SIDE_PIXELS = 1_000_000  # resizing costs memory by the side, however few the pixels
 VIDEO_FRAMES = 6_000_000
 DURATION_SECONDS = 12 * 3600
 SAMPLE_RATE = 1_536_000
@@ -18,6 +19,9 @@ def check_pixels(name: str, width: int, height: int, limit: int) -> None:
     if width * height > limit:
         cause = f"{width:,} x {height:,} pixels is over the limit of {limit:,}"
         raise refusal(name, cause, "scale it down")
+    if max(width, height) > SIDE_PIXELS:
+        cause = f"{width:,} x {height:,} pixels is over the limit of {SIDE_PIXELS:,} a side"
+        raise refusal(name, cause, "scale it down or cut it up")
 
 
 def check_duration(name: str, seconds: float) -> None:

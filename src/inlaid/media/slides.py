@@ -4,7 +4,8 @@ from collections.abc import Generator, Sequence
 
 import numpy as np
 
-from inlaid.media import limits
+from inlaid import cancellation
+from inlaid.media import footprint, limits
 from inlaid.media.arrays import as_array
 from inlaid.media.clip import Clip, Frame
 from inlaid.media.image import load_pixels
@@ -20,10 +21,12 @@ class Slides(Clip):
             raise refusal(name, "is empty", "pass at least one frame")
         limits.check_frames(name, len(frames))
         limits.check_duration(name, len(frames) / fps)
+        footprint.claim_video()  # each frame raises the claim to its own size
         super().__init__(np.arange(len(frames)) / fps, len(frames) / fps)
         self._sources = frames
 
     def _frames(self, indices: list[int]) -> Generator[Frame]:
         for index in indices:
+            cancellation.check()
             image = load_pixels(self._sources[index], f"video frame {index}")
             yield Frame(float(self.times[index]), image)
