@@ -157,12 +157,11 @@ class PromptBuilder:
         expansions: list[Expansion] = []
         tokens = 0
         for item in media:
-            expansions.append([])
-            for piece in self.expansions.expand(item):
-                expansions[-1].append(piece)
-                tokens += piece.length if isinstance(piece, Span) else 0
-                if tokens + self.answers > self.context:
-                    raise self._too_long(f"its media alone take over {tokens - 1:,} tokens")
+            pieces = self.expansions.expand(item, room=self.context - self.answers - tokens)
+            expansions.append(pieces)
+            tokens += sum(piece.length for piece in pieces if isinstance(piece, Span))
+            if tokens + self.answers > self.context:
+                raise self._too_long(f"its media alone take over {tokens - 1:,} tokens")
         return expansions
 
     def _append(self, token_ids: list[int], span: Span) -> Span:

@@ -67,3 +67,8 @@ class Dialect:
         """What stands between a call's markers."""
         call = {"name": name, self.arguments_key: arguments}
         return json.dumps([call] if self.calls_are_listed else call, ensure_ascii=False)
+
+    def around_arguments(self, name: str) -> tuple[str, str]:
+        """What stands before and after the arguments, between a call's markers."""
+        before, _, after = self.spell(name, None).rpartition("null")
+        return before, after

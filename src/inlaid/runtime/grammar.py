@@ -3,49 +3,121 @@
 import json
 import re
 import threading
-from collections.abc import Collection, Mapping
-from typing import TYPE_CHECKING, Any
+import time
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from inlaid.errors import CheckpointError, InputError, one_line
 from inlaid.prompt import Dialect, Tokenizer, Tools
+from inlaid.results import ToolCall
+from inlaid.runtime.schema.checking import Checker
+from inlaid.runtime.schema.patterns import LONG_TEXT
+from inlaid.runtime.schema.reading import Schema, read_schema
+from inlaid.runtime.schema.rehearsal import rehearse
+from inlaid.runtime.schema.relaxing import Relaxed, relax
+from inlaid.runtime.schema.sets import SetGuard
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
 MAX_GRAMMAR_CHARACTERS = 1 << 20
+SMALL_GRAMMAR_CHARACTERS = 4096  # A larger one is rehearsed.
 # With white space left free, a small model can write nothing else until its tokens run out.
-STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+STYLE = {
+    "whitespace_flexible": False,
+    "item_separator": ", ",
+    "key_separator": ": ",
+    "coerce_one_of": True,
+}
 LINE_BREAK = r'"\n"?'  # Some models set a call's markers on lines of their own.
+# Llama 3.1 may indent a call, and put its type first.
+BARE_CALL_HEAD = r'/\{\s{0,8}("type": ?"function",\s{1,8})?/'
+# Masks are made on the engine's thread. Over the answers of one job, they may take this much
+# processor time on average, and that much more at a stretch.
+MASK_SECONDS = 0.05
+MASK_BURST_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class Bound:
+    """A schema, and what it binds: a function's arguments, or else the answer's text."""
+
+    function: str | None
+    opening: str  # What a call says just before its arguments.
+    schema: Schema
+    relaxed: Relaxed
+    checker: Checker | None
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any], function: str | None = None, opening: str = "") -> Self:
+        relaxed = relax(schema := read_schema(given))
+        checker = None if relaxed.is_exact else Checker(schema)
+        return cls(function, opening, schema, relaxed, checker)
+
+
+@dataclass
+class Rules:
+    """What the answers of one job share."""
+
+    tokens: "LLTokenizer"
+    vocab_size: int
+    bound: Sequence[Bound]
+    spare_seconds: float = MASK_BURST_SECONDS
 
 
 class Grammar:
     """Where one answer stands in its grammar."""
 
-    def __init__(self, matcher: "LLMatcher", tokens: "LLTokenizer", vocab_size: int) -> None:
+    def __init__(self, matcher: "LLMatcher", rules: Rules, text: str = "") -> None:
+        """`matcher` has read `text`."""
         self._matcher = matcher
-        self._tokens = tokens
-        self._vocab_size = vocab_size
+        self._rules = rules
         self._check()
+        self._sets = [SetGuard(b.schema, b.opening) for b in rules.bound if b.relaxed.has_sets]
+        for guard in self._sets:
+            guard.add(text.encode())
 
     def after(self, text: str) -> "Grammar | None":
         """A copy that has read `text`; None if the text already breaks the grammar."""
         matcher = self._matcher.deep_copy()
-        fits = matcher.consume_tokens(self._tokens.greedy_tokenize(text))
-        return Grammar(matcher, self._tokens, self._vocab_size) if fits else None
+        fits = matcher.consume_tokens(self._rules.tokens.greedy_tokenize(text))
+        return Grammar(matcher, self._rules, text) if fits else None
 
     def allowed(self) -> NDArray[np.bool_]:
+        rules, started = self._rules, time.thread_time()
+        if rules.spare_seconds < 0:
+            raise InputError("the schema takes too long to enforce at each token; simplify it")
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self._check()
-        return np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(bool)
+        allowed = np.unpackbits(bits, count=rules.vocab_size, bitorder="little").view(bool)
+        for guard in (guard for guard in self._sets if guard.is_in_set):
+            candidates = np.flatnonzero(allowed).tolist()
+            repeats = [i for i in candidates if not guard.allows(rules.tokens.decode_bytes([i]))]
+            if len(repeats) < len(candidates):  # If nothing else is left, the check will tell.
+                allowed[repeats] = False
+        spare = min(rules.spare_seconds + MASK_SECONDS, MASK_BURST_SECONDS)
+        rules.spare_seconds = spare - (time.thread_time() - started)
+        return allowed
 
     def advance(self, token_id: int) -> bool:
         """True if nothing more can follow."""
         self._matcher.consume_token(token_id)
         self._check()
+        for guard in self._sets:
+            guard.add(self._rules.tokens.decode_bytes([token_id]))
         return self._matcher.is_stopped()
+
+    def faults(self, text: str | None, calls: Sequence[ToolCall]) -> Iterator[str]:
+        """A line for a finished `text`, and for each call, that breaks its schema after all."""
+        written = [(c["function"]["name"], c["function"]["arguments"]) for c in calls]
+        checkers = {bound.function: bound.checker for bound in self._rules.bound}
+        for name, value in written or [(None, text)]:
+            if value and (checker := checkers.get(name)) and (fault := checker.fault(value)):
+                yield f"the call of {name} {fault}" if name else f"the answer {fault}"
 
     def _check(self) -> None:
         if self._matcher.is_error():
@@ -90,33 +162,43 @@ class Vocabulary:
         free = schema is None and not tools.required
         if free and not tools.strict:
             return None
+        # Each schema is a rule of its own, so that its references resolve within it.
+        bound = [] if schema is None or tools.required else [Bound.of(schema)]
+        choices = [f"{self._literal(dialect.text_opening)} json_0"] * len(bound)
+        functions = [tool["function"] for tool in tools.allowed]
+        _check_size(len(json.dumps([function.get("parameters") for function in functions])))
+        for function in functions:
+            name = function["name"]
+            choices.append(self._call_rule(name, f"json_{len(bound)}", dialect, opened=free))
+            parameters = function.get("parameters") or {"additionalProperties": False}
+            opening = dialect.around_arguments(name)[0].lstrip("[{")
+            bound.append(Bound.of({"type": "object", **parameters}, name, opening))
+        return self._compile(" | ".join(choices), bound)
+
+    def _compile(self, start: str, bound: Sequence[Bound]) -> Grammar:
         from llguidance import LLMatcher
 
-        # Each schema is a rule of its own, so that its references resolve within it.
-        schemas = [] if schema is None or tools.required else [schema]
-        choices = [f"{self._literal(dialect.text_opening)} json_0"] * len(schemas)
-        for function in (tool["function"] for tool in tools.allowed):
-            rule = self._call_rule(function["name"], f"json_{len(schemas)}", dialect, opened=free)
-            parameters = function.get("parameters") or {"additionalProperties": False}
-            choices.append(rule)
-            schemas.append({"type": "object", **parameters})
-        try:
-            rules = [
-                f"json_{i}: %json {json.dumps({**s, 'x-guidance': STYLE}, allow_nan=False)}"
-                for i, s in enumerate(schemas)
-            ]
-        except (TypeError, ValueError, RecursionError) as error:
-            raise InputError(f"the schema is not JSON: {one_line(error)}") from None
-        text = "\n".join([f"start: {' | '.join(choices)}", *rules])
-        if len(text) > MAX_GRAMMAR_CHARACTERS:
-            raise InputError(
-                f"the schema is over the limit of {MAX_GRAMMAR_CHARACTERS:,} characters"
-            )
-        return Grammar(LLMatcher(self.load(), text, log_level=0), self.load(), self._size)
+        relaxed = [entry.relaxed for entry in bound]
+        rules = [
+            f"json_{i}: %json {json.dumps({**entry.schema.document(), 'x-guidance': STYLE})}"
+            for i, entry in enumerate(relaxed)
+        ]
+        text = "\n".join([f"start: {start}", *rules])
+        _check_size(len(text))
+        if len(text) > LONG_TEXT or any(entry.may_spell_out for entry in relaxed):
+            # Or llguidance would work out all of a fixed stretch in one step.
+            text = f'%llguidance {{"no_forcing": true}}\n{text}'
+        if len(text) > SMALL_GRAMMAR_CHARACTERS or any(entry.may_be_costly for entry in relaxed):
+            rehearse(text)
+        tokens = self.load()
+        return Grammar(LLMatcher(tokens, text, log_level=0), Rules(tokens, self._size, bound))
 
     def _call_rule(self, name: str, arguments_rule: str, dialect: Dialect, opened: bool) -> str:
-        before, _, after = dialect.spell(name, None).rpartition("null")
-        body = f"{json.dumps(before)} {arguments_rule} {json.dumps(after)}"
+        before, after = dialect.around_arguments(name)
+        head = json.dumps(before)
+        if dialect.call_is_bare and opened:
+            head = f"{BARE_CALL_HEAD} {json.dumps(before.removeprefix('{'))}"
+        body = f"{head} {arguments_rule} {json.dumps(after)}"
         if dialect.call_is_bare:
             return body
         opening, closing = map(self._literal, dialect.call)
@@ -128,3 +210,8 @@ class Vocabulary:
     def _literal(self, text: str) -> str:
         token_id = self._tokenizer.id_of(text)
         return f"<[{token_id}]>" if token_id is not None else json.dumps(text) if text else ""
+
+
+def _check_size(characters: int) -> None:
+    if characters > MAX_GRAMMAR_CHARACTERS:
+        raise InputError(f"the schema is over the limit of {MAX_GRAMMAR_CHARACTERS:,} characters")

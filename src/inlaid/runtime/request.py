@@ -132,15 +132,21 @@ class Request:
 
     def _reply(self, reason: FinishReason) -> Reply:
         deltas, prompt_tokens = self._deltas, len(self.sequence.prompt.token_ids)
+        text = "".join(delta.text for delta in deltas)
+        calls = [call for delta in deltas for call in delta.tool_calls]
+        warnings = list(self._job.warnings)
+        if grammar := self._job.grammar:
+            is_whole = self._binds_whole and reason == "stop"
+            warnings += grammar.faults(text if is_whole else None, calls)
         return Reply(
-            text="".join(delta.text for delta in deltas),
+            text=text,
             reasoning="".join(delta.reasoning for delta in deltas),
-            tool_calls=[call for delta in deltas for call in delta.tool_calls],
+            tool_calls=calls,
             token_ids=self.sequence.token_ids[prompt_tokens:],
             finish_reason=reason,
             prompt_tokens=prompt_tokens,
             cached_tokens=self.sequence.cached_tokens,
             timings=self._timings | {"total": time.perf_counter() - self._job.started},
             logprobs=[entry for delta in deltas for entry in delta.logprobs or ()] or None,
-            warnings=list(self._job.warnings),
+            warnings=warnings,
         )

@@ -15,6 +15,7 @@ SCHEMA_KEYWORDS = {
     *("type", "enum", "const", "$ref", "allOf", "anyOf", "oneOf", "not", "if"),
     *("properties", "required", "additionalProperties", "patternProperties", "items"),
     *("prefixItems", "pattern", "format", "minimum", "maximum", "minLength", "maxLength"),
+    *("propertyNames", "uniqueItems", "minItems", "maxItems", "contains", "multipleOf"),
 }
 
 # name: (kind of number, test, what the test asks for)
@@ -105,7 +106,9 @@ def _read_stop(stop: object) -> tuple[str, ...]:
 
 def _read_schema(schema: Any) -> Mapping[str, Any]:
     if hasattr(schema, "model_json_schema"):
-        return schema.model_json_schema()
+        from inlaid.runtime.schema.typed import schema_of  # Only this needs pydantic.
+
+        return schema_of(schema)
     if not isinstance(schema, Mapping):
         raise InputError("schema must be a JSON schema as a dictionary, or a pydantic model")
     if schema and not SCHEMA_KEYWORDS & schema.keys():

@@ -23,7 +23,7 @@ class Preparer:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._sources = Sources(settings)
-        # Work on media gets a thread of its own instead, and waits there for the decoding budget.
+        # Work on media or on a schema may have to wait, so it gets a thread of its own instead.
         self._text = ThreadPoolExecutor(TEXT_THREADS, "inlaid-text")
 
     async def chat(self, service: Service, body: ChatRequest) -> list[Job]:
@@ -54,7 +54,8 @@ class Preparer:
                 service.vocabulary.load()
             return [service.chat(messages, tools, options, keywords, _adapter(service, body))]
 
-        return await in_thread(prepare, pool=None if has_media else self._text)
+        is_slow = has_media or "schema" in keywords or tools.required or tools.strict
+        return await in_thread(prepare, pool=None if is_slow else self._text)
 
     async def completion(self, service: Service, body: CompletionRequest) -> list[Job]:
         prompts, embeds = body.prompts, body.embeds
@@ -79,7 +80,8 @@ class Preparer:
                 return [generate(None, (), read_prompt_embeds(given)) for given in embeds]
             return [generate(prompt, (), None) for prompt in prompts]
 
-        return await in_thread(prepare, pool=None if embeds else self._text)
+        is_slow = embeds or "schema" in keywords
+        return await in_thread(prepare, pool=None if is_slow else self._text)
 
     def close(self) -> None:
         self._text.shutdown(wait=False, cancel_futures=True)
