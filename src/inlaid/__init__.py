@@ -4,12 +4,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from inlaid.errors import InlaidError
-from inlaid.results import Delta, Reply, Segment, Transcript
 
 if TYPE_CHECKING:
     from inlaid.engine import AsyncEngine, Engine
     from inlaid.media import Audio, Image, Video
     from inlaid.media.speech import Speech
+    from inlaid.results import Delta, Reply, Segment, Transcript
 
 __all__ = [
     "AsyncEngine",
@@ -25,7 +25,7 @@ __all__ = [
     "Video",
 ]
 
-# Imported at first use, so that the command line starts without torch.
+# Imported at first use, so that the command line starts at once, and without torch.
 _LAZY = {
     "AsyncEngine": "engine",
     "Engine": "engine",
@@ -33,6 +33,7 @@ _LAZY = {
     "Image": "media",
     "Speech": "media.speech",
     "Video": "media",
+    **dict.fromkeys(("Delta", "Reply", "Segment", "Transcript"), "results"),
 }
 
 

@@ -108,17 +108,21 @@ def test_preempted_with_no_room_for_encoder_rows(engine, family, plain):
 
 
 def test_a_step_that_fails_midway_is_done_again(engine, family, plain):
-    run, steps = engine._worker._runner.run, []
+    run, batches, failures = engine._worker._runner.run, [], []
 
     def run_and_fail(chunks):
         logits = run(chunks)
-        steps.append(len(chunks))
-        if len(steps) % 9 == 0 and len(chunks) > 1:
-            raise MemoryError
+        if len(chunks) > 1:
+            batches.append(chunks)
+            if len(batches) % 5 == 1:
+                failures.append(any(c.sequence.generated for c in chunks))
+                raise MemoryError
         return logits
 
     engine._worker._runner.run = run_and_fail
     plain.check(together(engine, family)[0])
+    assert set(failures) == {False, True}  # Among prompts alone, and among answers.
+    assert engine._worker.retried_steps == len(failures)
 
 
 def test_native_equals_torch(family):

@@ -1,5 +1,6 @@
 """The scheduler against a model of the cache, which remembers what was written to each slot."""
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -24,8 +25,8 @@ def history(sequence, index):
 
 
 class Simulation:
-    def __init__(self, step_tokens, window=0):
-        self.scheduler = Scheduler(PAGES, step_tokens, max_running=4, window=window)
+    def __init__(self, step_tokens, window=0, pages=PAGES, max_running=4):
+        self.scheduler = Scheduler(pages, step_tokens, max_running, window)
         self.window, self.window_slots = window, {}
         self.slots, self.encoded, self.goals = {}, set(), {}
 
@@ -59,7 +60,14 @@ class Simulation:
         if plan.encode:
             self.encoded.add(plan.encode.digest)
         held = {page for sequence in scheduler.running for page in sequence.pages}
-        assert scheduler.pool.available == PAGES - len(held)
+        assert scheduler.pool.available == scheduler.pool.size - len(held)
+        return plan
+
+    def add(self, sequence, answer, owner=None):
+        sequence.owner = owner or sequence.owner
+        self.goals[sequence] = len(sequence.token_ids) + answer
+        self.scheduler.add(sequence)
+        return sequence
 
     def end(self, sequence):
         del self.goals[sequence]
@@ -67,20 +75,21 @@ class Simulation:
 
 
 ARRIVAL = st.tuples(st.integers(1, 200), st.integers(0, 1), st.integers(0, 2), st.integers(1, 88))
+OWNER = st.sampled_from([None, "a", "a", "b"])
 
 
 @settings(max_examples=120)
 @given(
     st.sampled_from([7, 32, 100]),
     st.sampled_from([0, 4, 33, 64]),
-    st.lists(st.tuples(ARRIVAL, st.integers(0, 12), st.none() | st.integers(0, 9)), max_size=12),
+    st.lists(
+        st.tuples(ARRIVAL, OWNER, st.integers(0, 12), st.none() | st.integers(0, 9)), max_size=12
+    ),
 )
 def test_no_page_leaks_or_is_misread_under_arrivals_and_cancellations(step_tokens, window, events):
     simulation = Simulation(step_tokens, window)
-    for (length, variant, picture, answer), steps, victim in events:
-        sequence = sequence_of(length, variant, picture)
-        simulation.goals[sequence] = length + answer
-        simulation.scheduler.add(sequence)
+    for (length, variant, picture, answer), owner, steps, victim in events:
+        simulation.add(sequence_of(length, variant, picture), answer, owner)
         for _ in range(steps):
             simulation.step()
         if victim is not None and simulation.goals:
@@ -111,10 +120,48 @@ def test_a_lone_prompt_fills_a_step_unless_somebody_is_being_answered():
 
 def test_equal_prompts_that_arrive_together_share_their_work():
     simulation = Simulation(32)
-    twins = [sequence_of(100), sequence_of(100)]
-    for sequence in twins:
-        simulation.goals[sequence] = 101
-        simulation.scheduler.add(sequence)
+    twins = [simulation.add(sequence_of(100), answer=1) for _ in range(2)]
     while simulation.goals:
         simulation.step()
     assert [sequence.cached_tokens for sequence in twins] == [0, 96]
+
+
+def distinct(length, number):
+    return Sequence(Prompt([number] * length))
+
+
+@pytest.mark.parametrize(
+    ("owners", "each", "length", "pages"),
+    [(1, 64, 10, 1000), (4, 16, 10, 1000), (3, 64, 10, 1000), (1, 64, 10, 40), (1, 64, 300, 1000)],
+    ids=["one call", "four calls", "a queue behind them", "every page", "their prompts"],
+)
+def test_a_newcomer_starts_at_once_beside_calls_that_fill_the_engine(owners, each, length, pages):
+    simulation = Simulation(512, pages=pages, max_running=64)
+    for number in range(owners * each):
+        simulation.add(distinct(length, number), answer=8, owner=1 + number // each)
+    simulation.step()
+    newcomer = simulation.add(distinct(310 if length == 300 else 100, -1), answer=2)
+    for _ in range(3):
+        simulation.step()
+    assert len(newcomer.token_ids) > len(newcomer.prompt.token_ids)
+
+
+def test_a_large_call_gets_a_part_of_a_shared_step_and_its_answers_take_turns():
+    simulation = Simulation(512, pages=1000, max_running=64)
+    many = [simulation.add(distinct(1, number), answer=99, owner="n") for number in range(48)]
+    assert len(simulation.step().chunks) == 48
+    simulation.add(distinct(1, -1), answer=6)
+    assert [len(simulation.step().chunks) for _ in range(7)] == [17] * 6 + [48]
+    assert {len(sequence.token_ids) for sequence in many} == {5}
+
+
+def test_short_prompts_pass_one_that_waits_for_pages_but_not_for_ever():
+    simulation = Simulation(512)
+    simulation.add(distinct(100, 0), answer=20)
+    large = simulation.add(distinct(270, 1), answer=1)
+    for number in range(2, 40):
+        short = simulation.add(distinct(5, number), answer=2)
+        simulation.step()
+        if number < 20:
+            assert short.computed > large.computed == 0
+    assert large not in simulation.goals

@@ -46,7 +46,7 @@ class _Lane:
 
 
 _SMALL_PICTURES = _Lane(128 << 20, decoders=4)
-_LARGE_PICTURES = _Lane(384 << 20, decoders=4)
+_LARGE_PICTURES = _Lane(640 << 20, decoders=4)
 _VIDEOS = _Lane(512 << 20, decoders=6)
 
 

@@ -92,8 +92,8 @@ def _body(response: HTTPResponse, name: str, rules: Rules) -> Iterator[bytes]:
 def _opener(name: str, rules: Rules) -> Iterator[OpenerDirector]:
     """An opener for http(s) alone, with a total time limit.
 
-    A socket's timeout starts afresh with each byte, so another thread hangs up on a server that drips,
-    or when the call is cancelled.
+    A socket's timeout starts afresh with each byte, so another thread hangs up on a server that
+    drips, or when the call is cancelled.
     """
     transport = _Transport(name, rules)
     opener = OpenerDirector()
