@@ -2,8 +2,13 @@
 
     python -m benchmarks.soak photo.jpg clip.mp4
 
-A tenth of the requests are malformed, and a tenth are dropped midway. The photo must come to 13
-tiles or more, as a 4:3 one does. The exit status is 1 if a check fails.
+A tenth of the requests are malformed, and a tenth are dropped midway. Among them are schemas
+thousands of references deep, pictures of 20,000,000 x 1 pixels, 64 answers at once, and long videos
+whose clients leave. The photo must come to 13 tiles or more, as a 4:3 one does. The exit status is
+1 if a check fails.
+
+After the load, three things are timed on the idle server: a stream beside a photo, a short request
+beside one for 64 answers, and how long the server goes on working for four abandoned videos.
 
 The memory budget is small, so that every cache is full by half-time and is then churned. The plan
 leaves out Python and torch, so resident memory is held to
@@ -20,6 +25,7 @@ level is at most 2% above the third quarter's.
 
 import argparse
 import http.client
+import io
 import json
 import random
 import statistics
@@ -29,11 +35,14 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
+import av
+import numpy as np
+import psutil
 from PIL import Image, ImageOps
 
 from benchmarks.taking_turns import tinted
@@ -41,9 +50,11 @@ from inlaid.cli.flags import CHAT_MODEL
 from inlaid.ops import PAGE_TOKENS
 from inlaid.runtime.blueprint import Blueprint
 from inlaid.runtime.memory import format_size
-from tests.server.running import CHAT, asking, data_url, part, serving
+from tests.media.makers import video_bytes
+from tests.server.running import CHAT, asking, data_url, encoded, part, serving, until
 
 MAX_STALL_SECONDS = 0.5
+MAX_START_SECONDS = MAX_STOP_SECONDS = 1.0
 MAX_GROWTH = 0.02
 PHOTO_TILES = 13
 FULL = 0.9  # A cache evicts whole entries, so it rarely holds exactly its capacity.
@@ -51,8 +62,11 @@ SETTLE_SECONDS = 10
 PATIENCE_SECONDS = 600  # The openai client's. Photos wait for each other's tiles.
 
 # The shares of the good requests, in thousandths.
-GOOD = {"text": 720, "schema": 100, "picture": 110, "known_picture": 60, "video": 8, "photo": 2}
-DROPPED = {"text": 900, "picture": 80, "video": 20}
+GOOD = {
+    **{"text": 710, "schema": 100, "many_answers": 10},
+    **{"picture": 110, "known_picture": 60, "video": 8, "photo": 2},
+}
+DROPPED = {"text": 750, "many_answers": 50, "picture": 80, "video": 20, "long_video": 100}
 TOPICS = ["rivers", "bread", "glass", "the moon", "bicycles", "owls", "chess", "volcanoes"]
 SCHEMA = {
     "type": "object",
@@ -70,6 +84,8 @@ class Bodies:
         self._photo = ImageOps.exif_transpose(Image.open(photo)).convert("RGB")
         self._small = ImageOps.contain(self._photo, (512, 512))
         self._video = video.read_bytes()
+        self._long_video = _long_video()
+        self._one_row = encoded(Image.new("1", (20_000_000, 1)))
 
     def text(self, number):
         topic = TOPICS[number % len(TOPICS)]
@@ -79,6 +95,15 @@ class Bodies:
     def schema(self, number):
         wanted = {"type": "json_schema", "json_schema": {"schema": SCHEMA}}
         return self.text(number) | {"response_format": wanted, "max_tokens": 32}
+
+    def many_answers(self, number):
+        return self.text(number) | {"n": 64, "temperature": 1, "max_tokens": 8}
+
+    def deep_schema(self, number):
+        chain = {str(link): {"$ref": f"#/$defs/{link + 1}"} for link in range(5000)}
+        deep = {"$defs": chain | {"5000": SCHEMA}, "$ref": "#/$defs/0"}
+        wanted = {"type": "json_schema", "json_schema": {"schema": deep}}
+        return self.text(number) | {"response_format": wanted}
 
     def picture(self, number):
         return self._about(number, "image", _marked(self._small, number), detail="low")
@@ -91,6 +116,9 @@ class Bodies:
 
     def video(self, number):
         return self._about(number, "video", self._video, max_frames=2)
+
+    def long_video(self, number):
+        return self._about(number, "video", self._long_video)
 
     def damaged_video(self, number):
         return self._about(number, "video", self._video[:200])
@@ -112,12 +140,30 @@ class Bodies:
             self._about(number, "image", b"not a picture"),
             self._about(number, "image", tinted(self._small, 0)[:2000]),
             self.damaged_video(number),
+            self._about(number, "image", self._one_row),
+            self.deep_schema(number),
         ]
         return random.Random(number).choice(faults)
 
     def _about(self, number, kind, data, **options):
         media = part(kind, data_url(data), **options)
         return asking(media, f"Question {number}: what is this?", max_tokens=8)
+
+
+def _long_video(repeats=90):
+    """Fifteen minutes of 1080p in a few hundred kB: one stretch of ten seconds, over and over."""
+    stretch = video_bytes([np.zeros((1080, 1920, 3), np.uint8)] * 250, 25, preset="veryfast", bf=0)
+    with av.open(whole := io.BytesIO(), "w", "mp4") as target:
+        track = None
+        for repeat in range(repeats):
+            with av.open(io.BytesIO(stretch)) as source:
+                original = source.streams.video[0]
+                track = track or target.add_stream_from_template(original)
+                for packet in filter(lambda packet: packet.size, source.demux(original)):
+                    packet.pts = packet.dts = packet.pts + repeat * original.duration
+                    packet.stream = track
+                    target.mux(packet)
+    return whole.getvalue()
 
 
 def _marked(picture, number):
@@ -144,6 +190,7 @@ def events(response):
 
 def ask(server, body, stream=False):
     """Checks the answer, and gives the number of whole KV pages that it newly filled."""
+    answers = body.get("n", 1)
     if stream:
         fields = {"stream": True, "stream_options": {"include_usage": True}}
         with closing(server.open(CHAT, body | fields)) as connection:
@@ -151,18 +198,19 @@ def ask(server, body, stream=False):
         require(done == b"[DONE]" and b'"usage"' in last, f"the stream ended with {last[:200]}")
         choices, usage = [json.loads(c)["choices"][0] for c in chunks], json.loads(last)["usage"]
         text = "".join(choice["delta"].get("content", "") for choice in choices)
-        # The first chunk holds only the role.
-        require(len(chunks) == 1 + usage["completion_tokens"], "the stream lost a token")
+        # Each answer's first chunk holds only the role.
+        require(len(chunks) == answers + usage["completion_tokens"], "the stream lost a token")
     else:
         response = server.call(CHAT, body)
         require(response.status == 200, f"status {response.status}: {response.text[:200]}")
         choices, usage = response.json["choices"], response.json["usage"]
         text = choices[0]["message"]["content"]
-    require(choices[-1]["finish_reason"], "the answer has no finish_reason")
-    require(0 < usage["completion_tokens"] <= body["max_tokens"], "the answer's length is wrong")
+    require(sum(bool(c["finish_reason"]) for c in choices) == answers, "an answer did not finish")
+    require(answers <= usage["completion_tokens"] <= answers * body["max_tokens"], "a wrong length")
     if "response_format" in body:
         require(json.loads(text) in ({"real": True}, {"real": False}), f"off its schema: {text}")
-    computed = usage["total_tokens"] - 1 - usage["prompt_tokens_details"]["cached_tokens"]
+    computed = usage["prompt_tokens"] + usage["completion_tokens"] // answers - 1
+    computed -= usage["prompt_tokens_details"]["cached_tokens"]
     return computed // PAGE_TOKENS
 
 
@@ -208,6 +256,8 @@ class Soak:
         self._check_rest(roles.count("dropped"))
         self._check_memory(baseline, outcomes)
         self._check_stall(count + 1)
+        self._check_start(count + 2)
+        self._check_stop(count + 4)
 
     def _request(self, number, role):
         """One request, and after every tenth a sample of the server's memory."""
@@ -223,7 +273,8 @@ class Soak:
                 started = time.monotonic()
                 pages = ask(self.server, body, stream=choose.random() < 0.5)
                 return {"pages": pages, kind: time.monotonic() - started}
-            drop(self.server, body, choose.choice(["sending", "waiting", "streaming"]))
+            moment = choose.choice(["sending", "waiting", "streaming"])
+            drop(self.server, body, "waiting" if kind == "long_video" else moment)
         except (WrongAnswerError, OSError, http.client.HTTPException, ValueError) as error:
             return {"fault": f"{type(error).__name__}: {error}"}
         return {}
@@ -307,6 +358,28 @@ class Soak:
         self.check(
             stall <= MAX_STALL_SECONDS, f"a stream beside it stalled for at most {stall:.3f} s"
         )
+
+    def _check_start(self, number):
+        server = self.server
+        with closing(server.open(CHAT, self.bodies.many_answers(number) | ENDLESS)):
+            until(lambda: server.metric("inlaid_running") == 64)
+            time.sleep(2)
+            started = time.monotonic()
+            ask(server, self.bodies.text(number + 1) | {"max_tokens": 1})
+            wait = time.monotonic() - started
+        self.check(wait <= MAX_START_SECONDS, f"beside 64 answers, another began in {wait:.2f} s")
+
+    def _check_stop(self, number):
+        server, process = self.server, psutil.Process(self.server.process.pid)
+        with ExitStack() as clients:
+            for _ in range(4):
+                clients.enter_context(closing(server.open(CHAT, self.bodies.long_video(number))))
+            time.sleep(3)
+            require(process.cpu_percent(0.2) > 50, "the long videos are not being decoded")
+        left = time.monotonic()
+        until(lambda: process.cpu_percent(0.1) < 20, PATIENCE_SECONDS)
+        busy = time.monotonic() - left
+        self.check(busy <= MAX_STOP_SECONDS, f"four abandoned videos stopped in {busy:.2f} s")
 
 
 def main():
