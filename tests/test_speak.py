@@ -175,6 +175,15 @@ def test_the_command_writes_a_file_or_a_pipe(inlaid, ming, said):
     assert (status, os.fsencode(out)[:4], os.fsencode(out)[44:]) == (0, b"RIFF", levels)
 
 
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+@pytest.mark.parametrize("name", ["full.wav", "full.mp3", "full.opus"])
+def test_a_full_disk_is_one_line(inlaid, ming, name):
+    Path(name).symlink_to("/dev/full")
+    status, _, err = inlaid("speak", "Hi", "--out", name, model=ming.folder)
+    assert (status, err) == (2, f"inlaid: {name}: cannot be written (No space left on device)\n")
+
+
 def test_the_command_keeps_a_recording_that_was_there(inlaid, ming):
     Path("speech.wav").write_text("an interview")
     status, _, err = inlaid("speak", "Hi", "--skip-existing", model=ming.folder)

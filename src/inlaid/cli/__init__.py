@@ -1,12 +1,10 @@
 """The command line. This module imports next to nothing, so that Ctrl-C is handled at once."""
 
-import atexit
-import signal
 import sys
-from typing import NoReturn
 
 
-def main() -> NoReturn:
+def main() -> None:
+    """Run the command in `sys.argv`, and exit with its status."""
     try:
         from inlaid.cli.interrupts import ending_on_signals
         from inlaid.cli.streams import reserve_closed_streams
@@ -18,7 +16,6 @@ def main() -> NoReturn:
             status = run(sys.argv[1:])
     except KeyboardInterrupt:
         status = 130
-    atexit.register(signal.signal, signal.SIGINT, signal.SIG_DFL)  # No traceback from exit hooks.
     sys.exit(status)
 
 

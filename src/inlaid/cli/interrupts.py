@@ -1,9 +1,10 @@
 """Ctrl-C and SIGTERM end a command within a second, without a traceback.
 
-The signal raises `KeyboardInterrupt`, so that the command closes what it opened. If that takes
+The signal raises an exception, so that the command closes what it opened. If that takes
 too long, or the main thread is held up in native code, a watchdog thread ends the process.
 """
 
+import atexit
 import os
 import signal
 import sys
@@ -38,6 +39,8 @@ def ending_on_signals() -> Iterator[None]:
         finally:
             if _received:
                 _end(_received)
+            # The last exit hook to be registered runs first, and spares the others a traceback.
+            atexit.register(signal.signal, signal.SIGINT, signal.SIG_DFL)
 
 
 @contextmanager
@@ -89,7 +92,7 @@ def _interrupt(number: int, frame: FrameType | None) -> None:
         _end(number)
     _received = number
     sys.unraisablehook = lambda _: None  # If it lands in a finalizer, the watchdog takes over.
-    raise KeyboardInterrupt
+    raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
 
 
 def _is_importing(frame: FrameType | None) -> bool:

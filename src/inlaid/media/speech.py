@@ -67,27 +67,55 @@ def encoded(pieces: Iterable[Speech], form: Format) -> bytes:
 
 def write(pieces: Iterable[Speech], form: Format, file: BinaryIO) -> None:
     """The header gets the length at the end, if the file can seek."""
-    for _ in _writing(pieces, form, file if file.seekable() else _Unseekable(file)):
+    journal = _SeekableJournal() if file.seekable() else _Journal()
+    start, position = file.tell() if file.seekable() else 0, 0
+    for _ in _writing(pieces, form, journal):
+        for offset, data in journal.take():
+            if offset != position:
+                file.seek(start + offset)
+            file.write(data)
+            position = offset + len(data)
         file.flush()
 
 
 def streamed(pieces: Iterable[Speech], form: Format) -> Generator[bytes]:
     """The bytes of each piece as it comes, and then the last ones. No length is stated."""
-    file = io.BytesIO()
-    for _ in _writing(pieces, form, _Unseekable(file)):
-        yield file.getvalue()
-        file.seek(0)
-        file.truncate()
+    journal = _Journal()
+    for _ in _writing(pieces, form, journal):
+        yield b"".join(data for _, data in journal.take())
 
 
-class _Unseekable:
-    def __init__(self, file: BinaryIO) -> None:
-        self.write = file.write
+class _Journal:
+    """Records FFmpeg's writes. Given a real file that fails, PyAV prints tracebacks of its own."""
+
+    def __init__(self) -> None:
+        self._writes: list[tuple[int, bytes]] = []
+        self._position = 0
+
+    def write(self, data: bytes) -> int:
+        self._writes.append((self._position, data))
+        self._position += len(data)
+        return len(data)
+
+    def take(self) -> list[tuple[int, bytes]]:
+        """The offset and bytes of each write since the last call."""
+        writes, self._writes = self._writes, []
+        return writes
 
 
-def _writing(
-    pieces: Iterable[Speech], form: Format, file: BinaryIO | _Unseekable
-) -> Generator[None]:
+class _SeekableJournal(_Journal):
+    _size = 0
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._size = max(self._size, self._position)
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def tell(self) -> int:
+        return self._position
+
+
+def _writing(pieces: Iterable[Speech], form: Format, file: _Journal) -> Generator[None]:
     """Pauses after each piece, and at the end."""
     import av  # Here, so that a text model starts without FFmpeg.
 
