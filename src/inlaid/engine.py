@@ -81,11 +81,20 @@ class Engine(_Loaded):
         tool_choice: ToolChoice = None,
         template_options: Mapping[str, Any] | None = None,
         adapter: str | None = None,
+        continue_final_message: bool = False,
         **sampling: Any,
     ) -> Reply:
-        """Answer a string, one message as a list of strings and media, or OpenAI messages."""
+        """Answer a string, one message as a list of strings and media, or OpenAI messages.
+
+        With `continue_final_message`, the reply is the rest of a last assistant message.
+        """
         job = self._service.chat(
-            input, read_tools(tools, tool_choice), template_options, sampling, adapter
+            input,
+            read_tools(tools, tool_choice),
+            template_options,
+            sampling,
+            adapter,
+            continue_final_message,
         )
         return delivery.reply(self._worker, job)
 
@@ -97,11 +106,17 @@ class Engine(_Loaded):
         tool_choice: ToolChoice = None,
         template_options: Mapping[str, Any] | None = None,
         adapter: str | None = None,
+        continue_final_message: bool = False,
         **sampling: Any,
     ) -> Generator[Delta]:
         """As `chat`, a token at a time. Closing the generator cancels the request."""
         job = self._service.chat(
-            input, read_tools(tools, tool_choice), template_options, sampling, adapter
+            input,
+            read_tools(tools, tool_choice),
+            template_options,
+            sampling,
+            adapter,
+            continue_final_message,
         )
         yield from delivery.stream(self._worker, job)
 
@@ -187,6 +202,7 @@ class AsyncEngine(_Loaded):
         tool_choice: ToolChoice = None,
         template_options: Mapping[str, Any] | None = None,
         adapter: str | None = None,
+        continue_final_message: bool = False,
         **sampling: Any,
     ) -> Reply:
         job = await calls.in_thread(
@@ -196,6 +212,7 @@ class AsyncEngine(_Loaded):
             template_options,
             sampling,
             adapter,
+            continue_final_message,
         )
         (reply,) = await delivery.replies_async(self._worker, [Request(job)])
         return reply
@@ -208,6 +225,7 @@ class AsyncEngine(_Loaded):
         tool_choice: ToolChoice = None,
         template_options: Mapping[str, Any] | None = None,
         adapter: str | None = None,
+        continue_final_message: bool = False,
         **sampling: Any,
     ) -> AsyncGenerator[Delta]:
         job = await calls.in_thread(
@@ -217,6 +235,7 @@ class AsyncEngine(_Loaded):
             template_options,
             sampling,
             adapter,
+            continue_final_message,
         )
         async with aclosing(delivery.stream_async(self._worker, [Request(job)])) as batches:
             async for batch in batches:

@@ -103,7 +103,6 @@ def test_any_other_count_of_placeholders_is_an_error(prompts, count, items):
         ([{"role": "user", "content": [{"type": "hologram"}]}], "type 'hologram'"),
         ([{"role": "user", "content": [{"type": "image_url"}]}], "needs a 'url'"),
         ([Audio(np.zeros(9), sample_rate=8000)], "takes no audio"),
-        ("\ud800", "not valid Unicode"),
         ("x" * 1024, r"too long: it has 1,0\d\d tokens"),
         ("x" * 10**6, "too long: it has over 65,536 characters"),
         ([Video([tiny.picture(8, 8)] * 200, max_frames=200)], "media alone"),

@@ -34,6 +34,11 @@ def test_a_mistaken_part_is_explained(part, cause):
         read_conversation([part])
 
 
+def test_a_sound_track_can_be_chosen():
+    (message,) = read_conversation([{"type": "audio_url", "audio_url": {"url": "a", "track": 2}}])
+    assert message.parts[0].track == 2
+
+
 @pytest.mark.parametrize("content", [None, "", []])
 def test_a_tool_may_have_nothing_to_say(content):
     (message,) = read_conversation([{"role": "tool", "content": content}])

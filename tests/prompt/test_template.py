@@ -59,8 +59,8 @@ def test_a_picture_in_a_role_that_takes_only_strings_is_an_error(render):
 
 def test_a_dropped_message_is_an_error(render):
     source = "{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}"
-    messages = [{"role": "system", "content": "rules"}, {"role": "user", "content": "hi"}]
-    with pytest.raises(InlaidError, match=r"leave out the text of message 0 \(system\)"):
+    messages = [{"role": "assistant", "content": "hello"}, {"role": "user", "content": "hi"}]
+    with pytest.raises(InlaidError, match=r"leave out the text of message 0 \(assistant\)"):
         render(source, messages)
 
 

@@ -20,6 +20,7 @@ HERMES, GRANITE, LLAMA = (
     for mark in ("<tool_call> <think>", "<|tool_call|>", "ipython")
 )
 CALL = '{"name": "oven", "arguments": {"unit": "</tool_call>"}}'
+TYPED = {"type": "function", "name": "oven", "parameters": {"unit": "</tool_call>"}}
 
 
 @pytest.mark.parametrize(
@@ -33,6 +34,10 @@ CALL = '{"name": "oven", "arguments": {"unit": "</tool_call>"}}'
         (GRANITE, f"<|tool_call|>[{CALL}, {CALL}]", "", "", 2),
         (GRANITE, f"<tool_call>[{CALL}]", "", "", 1),
         (LLAMA, CALL.replace("arguments", "parameters"), "", "", 1),
+        (LLAMA, json.dumps(TYPED), "", "", 1),
+        (LLAMA, json.dumps(TYPED, indent=4), "", "", 1),
+        (LLAMA, "<|python_tag|>" + json.dumps(TYPED, indent=3, sort_keys=True), "", "", 1),
+        (LLAMA, '{"type": "function", "of": "x"}', "", None, 0),
         (LLAMA, 'Say {"name": "Ann"} then', "", None, 0),
     ],
 )
@@ -51,6 +56,7 @@ def test_an_answer_is_sorted_however_it_is_cut(template, written, reasoning, tex
 def open_with(llama_copy):
     def open_engine(template):
         special = [*tiny.SPECIAL, "<|tool_call|>", "<think>", "</think>"]
+        special += ["<|python_tag|>", "<|eom_id|>"]
         tiny.tokenizer(special, template).save_pretrained(llama_copy)
         return Engine(llama_copy, device="cpu")
 
@@ -104,6 +110,16 @@ def test_a_strict_tool_binds_a_call_that_the_model_begins(open_with):
         reply = dictated(engine, "Free text. <tool_call>rubbish", read_tools(strict, None))
     assert (reply.text, reply.finish_reason) == ("Free text. ", "tool_calls")
     assert json.loads(reply.tool_calls[0]["function"]["arguments"])["unit"] in "cf"
+
+
+@pytest.mark.parametrize(("strict", "unit"), [(False, "k"), (True, "c")])
+def test_metas_own_form_of_a_call_is_recognised(open_with, strict, unit):
+    tools = [{"type": "function", "function": TOOLS[0]["function"] | {"strict": strict}}]
+    call = '{\n    "type": "function",\n    "name": "oven", "parameters": {"unit": "k"}}'
+    with open_with(LLAMA) as engine:
+        reply = dictated(engine, f"<|python_tag|>{call}<|eom_id|>more", read_tools(tools, None))
+    assert (reply.text, reply.finish_reason) == ("", "tool_calls")
+    assert json.loads(reply.tool_calls[0]["function"]["arguments"]) == {"unit": unit}
 
 
 def test_calls_can_be_limited_to_one_or_none(open_with):

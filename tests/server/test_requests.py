@@ -13,6 +13,7 @@ from tests.media.makers import make_wav
 from tests.server.running import CHAT, asking, data_url, encoded, part, serving, until
 
 FOREVER = {"max_tokens": None, "ignore_eos": True}
+ODD = "a\x00\x1b\uffff\ud83d"
 SOUND = data_url(make_wav(np.zeros(800, np.int16), 8000)).partition(",")[2]
 
 
@@ -37,7 +38,7 @@ def schema(definition):
         (asking("hi", response_format=schema({"type": "colour"})), "cannot be enforced"),
         (asking("hi", response_format=schema({"$ref": "#/nowhere"})), "cannot be enforced"),
         (asking("hi", logit_bias=dict.fromkeys(range(tiny.VOCAB), "-inf")), "logit_bias"),
-        (asking("\ud800"), "nicode"),
+        (asking("hi", continue_final_message=True), "last message from the assistant"),
         (asking("x" * 5000), "too long"),
         (asking({"type": "file", "file": {}}), "messages.0.content.0"),
         (asking(part("image", "data:,x", zoom=2)), "messages.0.content.0.image_url.zoom is not"),
@@ -65,6 +66,40 @@ def test_a_bad_request_gets_a_status_and_its_cause(server, body, cause, stream):
 def test_a_body_that_is_no_json_object(server, body):
     response = server.call(CHAT, body)
     assert (response.status, response.json["error"]["type"]) == (400, "invalid_request_error")
+
+
+def test_a_last_message_is_continued_or_left_closed(server, endless):
+    def prompt_tokens(**fields):
+        messages = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "one,"}]
+        body = {"messages": messages, "max_tokens": 1, "model": str(endless)} | fields
+        return server.call(CHAT, body).json["usage"]["prompt_tokens"]
+
+    continued = prompt_tokens(continue_final_message=True)
+    assert prompt_tokens(continue_final_message=True, add_generation_prompt=False) == continued
+    assert prompt_tokens(add_generation_prompt=False) == continued + 2  # The turn's end, a newline.
+    assert prompt_tokens() > continued + 2
+
+
+@pytest.mark.parametrize("arguments", ['{"text": "cu', "", None, {"text": "whole"}])
+def test_an_earlier_call_need_not_be_json_text(server, arguments):
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": arguments}}
+    messages = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "no"}]
+    assert server.call(CHAT, {"messages": messages, "max_tokens": 1}).status == 200
+
+
+@pytest.mark.parametrize(
+    ("route", "body"),
+    [
+        (CHAT, asking(ODD, stop=ODD, user=ODD)),
+        (CHAT, asking("hi", response_format=schema({"enum": [ODD]}))),
+        ("/v1/completions", {"prompt": ODD, "echo": True, "max_tokens": 1}),
+        ("/v1/embeddings", {"input": ODD}),
+    ],
+)
+def test_any_text_that_json_can_hold_is_taken(server, route, body):
+    response = server.call(route, body)
+    assert response.status == 200
+    assert any("U+FFFD" in line for line in response.json["warnings"])
 
 
 def test_nulls_count_as_absent(server):

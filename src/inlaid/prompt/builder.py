@@ -12,13 +12,15 @@ from inlaid.errors import CheckpointError, InputError
 from inlaid.media import Media
 from inlaid.ops import PAGE_TOKENS
 from inlaid.prompt.expansions import Expansion, ExpansionCache
-from inlaid.prompt.messages import ChatInput, read_conversation
+from inlaid.prompt.messages import ChatInput, Message, read_conversation
+from inlaid.prompt.prefill import Prefill
 from inlaid.prompt.processor import Processor
 from inlaid.prompt.rows import read_rows
 from inlaid.prompt.spans import ROWS, Prompt, Span, digest_of
 from inlaid.prompt.template import ChatTemplate
 from inlaid.prompt.tokenizer import Tokenizer
 from inlaid.prompt.tools import Tools
+from inlaid.prompt.values import MAX_NESTING, nests_beyond
 
 # Text with more characters than this for each token of context is refused without tokenizing it.
 MAX_CHARACTERS_PER_TOKEN = 64
@@ -38,15 +40,25 @@ class PromptBuilder:
     def from_chat(
         self, conversation: ChatInput, options: Mapping[str, Any], tools: Tools
     ) -> Prompt:
-        messages = read_conversation(conversation)
+        return self.from_messages(read_conversation(conversation), options, tools)
+
+    def from_messages(
+        self,
+        messages: list[Message],
+        options: Mapping[str, Any],
+        tools: Tools,
+        prefill: Prefill | None = None,
+    ) -> Prompt:
+        fields = [message.fields for message in messages]
+        if nests_beyond([fields, options], MAX_NESTING + 3):
+            raise InputError(f"calls and template options may nest {MAX_NESTING} levels at most")
         parts = [part for message in messages for part in message.parts]
         media = [part for part in parts if not isinstance(part, str)]
         texts = [part for part in parts if isinstance(part, str)]
-        self.check_characters(
-            _characters([texts, [m.fields for m in messages], options, tools.offered])
-        )
+        self.check_characters(_characters([texts, fields, options, tools.offered]))
         self.check_media(media)
-        return self._from_text(self.template.render(messages, options, tools), media, framed=False)
+        text = self.template.render(messages, options, tools, prefill)
+        return self._from_text(text, media, framed=False)
 
     def from_raw(self, prompt: str | Sequence[int], media: Sequence[Media]) -> Prompt:
         self.check_media(media)

@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from inlaid.errors import InputError
+
 Markers = tuple[str, str]  # What opens, and what closes. "" for the end of the answer.
 
 
@@ -21,6 +23,7 @@ class Dialect:
     text_opening: str = ""  # A control token that must come before plain text.
     arguments_key: str = "arguments"
     template_knows_tools: bool = False
+    end_after_call: str = ""  # A control token that ends the answer, beside the usual ones.
 
     @classmethod
     def of_template(cls, source: str) -> "Dialect":
@@ -50,9 +53,25 @@ class Dialect:
             )
         if "ipython" in source:  # Llama 3.
             return replace(
-                native, call=('{"name"', ""), call_is_bare=True, arguments_key="parameters"
+                native,
+                call=('{"name"', ""),
+                call_is_bare=True,
+                stray_opening="<|python_tag|>",
+                arguments_key="parameters",
+                end_after_call="<|eom_id|>",
             )
         return plain
+
+    def call_openings(self, names: Sequence[str]) -> list[str]:
+        """Every way in which the model may begin a call of one of these functions."""
+        openings = [self.call[0], self.stray_opening]
+        if self.call_is_named:
+            openings += [name + self.call[0] for name in names]
+        if self.call_is_bare:  # Meta's own example is indented, and has the type first.
+            keys = ('"name"', '"type": "function"', '"type":"function"')
+            gaps = ("", " ", "\n", "\n\t", "\n  ", "\n    ")
+            openings += ["{" + gap + key for gap in gaps for key in keys]
+        return [opening for opening in openings if opening]
 
     def describe(self, tools: Sequence[Mapping[str, Any]]) -> str:
         """Instructions for a model whose template has none."""
@@ -66,7 +85,10 @@ class Dialect:
     def spell(self, name: str, arguments: object) -> str:
         """What stands between a call's markers."""
         call = {"name": name, self.arguments_key: arguments}
-        return json.dumps([call] if self.calls_are_listed else call, ensure_ascii=False)
+        try:
+            return json.dumps([call] if self.calls_are_listed else call, ensure_ascii=False)
+        except TypeError as error:
+            raise InputError(f"the arguments of a call of {name} are not JSON: {error}") from None
 
     def around_arguments(self, name: str) -> tuple[str, str]:
         """What stands before and after the arguments, between a call's markers."""

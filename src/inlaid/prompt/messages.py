@@ -1,14 +1,15 @@
 """Every accepted form of a conversation, brought to one."""
 
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import PIL.Image
 
 from inlaid.errors import InputError
 from inlaid.media import Audio, Image, Media, Video
+from inlaid.prompt.values import MAX_NESTING, nests_beyond
 
 Part = str | Media
 ChatInput = Part | Sequence[Part] | Sequence[Mapping[str, Any]]
@@ -19,7 +20,7 @@ SOURCE_FIELDS = ("url", "path", "data", "format")  # The last is ignored: the co
 
 # The type of a part: its class, and the options that may stand beside its source.
 _IMAGE = (Image, ("detail", "max_pixels"))
-_AUDIO = (Audio, ("sample_rate",))
+_AUDIO = (Audio, ("sample_rate", "track"))
 _VIDEO = (Video, ("fps", "max_frames", "max_pixels"))
 MEDIA_PARTS: dict[str, tuple[Any, tuple[str, ...]]] = {
     "image": _IMAGE,
@@ -43,6 +44,21 @@ class Message:
     parts: Sequence[Part]
     plain: bool = False  # Its content was a string, which templates may treat apart from a list.
     fields: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def calls(self) -> list[dict[str, Any]]:
+        return self.fields.get("tool_calls", [])
+
+    def fields_without_calls(self) -> dict[str, Any]:
+        return {name: value for name, value in self.fields.items() if name != "tool_calls"}
+
+    def with_arguments(self, change: Callable[[Any], object]) -> "Message":
+        """A copy in which `change` has been applied to the arguments of each call."""
+        calls = [
+            {**c, "function": {**c["function"], "arguments": change(c["function"]["arguments"])}}
+            for c in self.calls
+        ]
+        return replace(self, fields={**self.fields, "tool_calls": calls}) if calls else self
 
 
 def read_conversation(conversation: ChatInput) -> list[Message]:
@@ -86,16 +102,29 @@ def _read_message(message: object, where: str) -> Message:
 
 
 def _read_tool_calls(calls: Any, where: str) -> list[dict[str, Any]]:
-    """Templates expect the arguments as an object, where OpenAI's messages hold JSON text."""
     try:
         read = [{**call, "function": dict(call["function"])} for call in calls]
         for function in (call["function"] for call in read):
             function["name"] = str(function["name"])
-            if isinstance(function["arguments"], str):
-                function["arguments"] = json.loads(function["arguments"] or "{}")
+            function["arguments"] = _read_arguments(function.get("arguments"))
     except (TypeError, KeyError, ValueError, RecursionError):
-        raise InputError(f"{where}: each tool call needs a name and JSON arguments") from None
+        raise InputError(f"{where}: each tool call needs a function with a name") from None
     return read
+
+
+def _read_arguments(arguments: object) -> object:
+    """Templates expect an object, where OpenAI's messages hold JSON text.
+
+    Text that cannot be parsed, as when the call was cut off, stays as the model wrote it.
+    """
+    if not isinstance(arguments, str):
+        return {} if arguments is None else arguments
+    try:
+        parsed = json.loads(arguments.strip() or "{}")
+    except (ValueError, RecursionError):
+        return arguments
+    # The message's fields, its calls, the call and its function lie around the arguments.
+    return arguments if nests_beyond(parsed, MAX_NESTING - 4) else parsed
 
 
 def _read_part(part: object, where: str) -> Part:

@@ -15,6 +15,8 @@ def read_rows(name: str, given: ArrayLike, width: int) -> NDArray[np.float32]:
         rows = np.array(given, np.float32)
     except (TypeError, ValueError):
         raise InputError(f"{name} must be an array of numbers") from None
+    if rows.ndim == 3 and len(rows) == 1:  # A batch of one, as a model's embedding layer gives.
+        rows = rows[0]
     if rows.ndim != 2 or rows.shape[1] != width:
         raise InputError(f"{name} has the shape {list(rows.shape)}; expected [n, {width}]")
     if not np.isfinite(rows).all():

@@ -1,11 +1,12 @@
 """Renders a conversation with the checkpoint's own Jinja template, in a sandbox."""
 
 import json
+import re
+import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
-from itertools import count
 from typing import Any, Literal, NoReturn, TypeGuard
 
 import jinja2
@@ -13,12 +14,22 @@ from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from inlaid import cancellation, notices
 from inlaid.errors import CheckpointError, InputError, one_line
 from inlaid.prompt.dialect import Dialect
 from inlaid.prompt.messages import Message, Part, Verbatim
+from inlaid.prompt.prefill import Prefill
 from inlaid.prompt.processor import Placeholder
+from inlaid.prompt.reshaping import (
+    Reshaping,
+    calls_as_text,
+    later_systems_as_user,
+    reshapings,
+    systems_as_user,
+)
 from inlaid.prompt.tokenizer import Tokenizer
-from inlaid.prompt.tools import Tools, with_calls_spelled, with_tools_described
+from inlaid.prompt.tools import Tools, with_tools_described
+from inlaid.prompt.values import MAX_NESTING
 from inlaid.weights import Checkpoint
 
 # The ways of handing content to a template, in order of preference: as it came; always as a list;
@@ -27,7 +38,33 @@ from inlaid.weights import Checkpoint
 Form = Literal["given", "list", "placeholders", "string"]
 FORMS: tuple[Form, ...] = ("given", "list", "placeholders", "string")
 
-MAX_NESTING = 100
+
+class _Probe:
+    """A conversation with marks for its texts and arguments, to see what a template leaves out."""
+
+    def __init__(self, messages: Sequence[Message]) -> None:
+        # Digits, which no filter changes. They are random, so that no caller can write them.
+        self.stem = f"{secrets.randbelow(10**18):018}"
+        self._described: dict[str, str] = {}
+        self.messages = [self._marked(m, f"message {i} ({m.role})") for i, m in enumerate(messages)]
+
+    def missing(self, rendered: str) -> Iterator[str]:
+        found = set(re.findall(f"{self.stem}[0-9]{{9}}", rendered))
+        return (what for mark, what in self._described.items() if mark not in found)
+
+    def _marked(self, message: Message, where: str) -> Message:
+        def mark(what: str) -> str:
+            self._described[made := f"{self.stem}{len(self._described):09}"] = what
+            return made
+
+        def arguments_like(given: object) -> object:
+            made = mark(f"a tool call of {where}")
+            if isinstance(given, Mapping):
+                return {**given, "mark": made}
+            return made if isinstance(given, str) else [made]
+
+        marked = _with_texts(message, lambda _: mark(f"the text of {where}"))
+        return marked.with_arguments(arguments_like)
 
 
 class ChatTemplate:
@@ -40,40 +77,105 @@ class ChatTemplate:
         self.source = template_source(checkpoint)
         self.dialect = Dialect.of_template(self.source)
 
-    def render(self, messages: list[Message], options: Mapping[str, Any], tools: Tools) -> str:
+    def render(
+        self,
+        messages: list[Message],
+        options: Mapping[str, Any],
+        tools: Tools,
+        prefill: Prefill | None = None,
+    ) -> str:
         """The text of the prompt, in which each media item stands once, as its placeholder.
 
-        Templates skip what they do not know without a word. So each form is first tried with
-        marks for texts, and used only if every mark and every item comes out.
+        With `prefill`, which was read from the last message, it ends where that message does.
         """
         if "messages" in options or "tools" in options:
             raise InputError("template options cannot replace the messages or the tools")
+        if prefill and options.get("add_generation_prompt"):
+            raise InputError("continue_final_message and add_generation_prompt cannot both be true")
+        if prefill and prefill.is_thinking:
+            return self._render_thinking(messages[:-1], options, tools, prefill.text)
         knows_tools = self.dialect.template_knows_tools
-        if tools.offered and not knows_tools:
-            messages = with_tools_described(messages, tools, self.dialect)
-        if not knows_tools or "tool_calls" not in self.source:
-            messages = [with_calls_spelled(message, self.dialect) for message in messages]
         variables = {
-            "add_generation_prompt": True,
+            "add_generation_prompt": not prefill,
             **self._tokenizer.named_tokens,
             **self._escape(options),
             "tools": self._escape(tools.offered) if tools.offered and knows_tools else None,
         }
-        marks = (f"\ufdd1{number}\ufdd1" for number in count())
-        marked = [_with_texts(message, lambda _: next(marks)) for message in messages]
-        template, faults = self._template, []
-        for form in FORMS:
-            try:
-                trial = template.render(variables, messages=self._present(marked, form))
-                if lost := next(self._lost_parts(marked, trial), None):
-                    faults.append(f"it would leave out {lost}")
-                    continue
-                safe = [_with_texts(message, self._tokenizer.escape) for message in messages]
-                return template.render(variables, messages=self._present(safe, form))
-            except Exception as error:  # A template is a program, and can fail in any way.
-                faults.append(one_line(error))
-        raise InputError(
-            f"the chat template of {self._model!r} cannot take this conversation: {faults[-1]}"
+        if tools.offered and not knows_tools:
+            messages = with_tools_described(messages, tools, self.dialect)
+        safe = [
+            replace(_with_texts(m, self._tokenizer.escape), fields=self._escape(m.fields))
+            for m in messages
+        ]
+        if not knows_tools or "tool_calls" not in self.source:
+            safe = calls_as_text(safe, self.dialect)
+        if not prefill:
+            return self._render_whole(safe, variables)
+        # The template closes the last turn, and may trim it. A mark shows where its text ends.
+        end, (*earlier, last) = secrets.token_hex(16), safe
+        last = replace(last, parts=[*last.parts[:-1], f"{last.parts[-1]}{end}"])
+        text, found, _ = self._render_whole([*earlier, last], variables).rpartition(end)
+        if not found:
+            raise self._refusal("it changes the last message, which therefore cannot be continued")
+        return text
+
+    def _render_thinking(
+        self, messages: list[Message], options: Mapping[str, Any], tools: Tools, thought: str
+    ) -> str:
+        """Templates close all thinking in a message, so open thinking goes after a new turn."""
+        assert self.dialect.thinking
+        opening = self.dialect.thinking[0]
+        if not messages:
+            raise InputError("continue_final_message needs a message before open thinking")
+        text = self.render(messages, {**options, "add_generation_prompt": True}, tools)
+        if not text.rstrip().endswith(opening):
+            text += opening
+        return (text.rstrip() if thought[:1].isspace() else text) + self._tokenizer.escape(thought)
+
+    def _render_whole(self, messages: list[Message], variables: Mapping[str, Any]) -> str:
+        """Render `messages` as they are or, failing that, with the fewest reshapings that work.
+
+        Templates skip what they do not know without a word. So each shape is first tried with
+        marks for texts, and used only if every mark and every item comes out.
+        """
+        template, probe, faults = self._template, _Probe(messages), []
+
+        def attempt(steps: Sequence[Reshaping]) -> str | None:
+            marked = _reshaped(probe.messages, steps)
+            for form in FORMS:
+                cancellation.check()
+                try:
+                    trial = template.render(variables, messages=self._present(marked, form))
+                    if lost := next(self._lost_parts(probe, trial), None):
+                        faults.append(f"it would leave out {lost}")
+                        continue
+                    shaped = self._present(_reshaped(messages, steps), form)
+                    return template.render(variables, messages=shaped)
+                except Exception as error:  # A template is a program, and can fail in any way.
+                    faults.append(one_line(error))
+            return None
+
+        steps: list[Reshaping] = []
+        remaining = iter(reshapings(self.dialect))
+        while (text := attempt(steps)) is None:
+            shape = _reshaped(probe.messages, steps)
+            if not (step := next((step for step in remaining if step(shape) != shape), None)):
+                raise self._refusal(faults[len(FORMS) - 1])  # As the caller wrote it.
+            steps.append(step)
+        for step in steps[-2::-1]:  # The last was needed; those before it may not be.
+            fewer = [other for other in steps if other is not step]
+            if (plainer := attempt(fewer)) is not None:
+                steps, text = fewer, plainer
+        if later_systems_as_user in steps or systems_as_user in steps:
+            notices.warn(
+                f"the chat template of {self._model!r} has no place for one of the system "
+                "messages, so it was given as the user's"
+            )
+        return text
+
+    def _refusal(self, cause: str) -> InputError:
+        return InputError(
+            f"the chat template of {self._model!r} cannot take this conversation: {cause}"
         )
 
     @cached_property
@@ -118,28 +220,27 @@ class ChatTemplate:
             ]
 
         return [
-            {"role": message.role, "content": content_of(message), **self._escape(message.fields)}
+            {"role": message.role, "content": content_of(message), **message.fields}
             for message in messages
         ]
 
     def _lacks(self, modality: str) -> bool:
         return self._placeholders[modality].text not in self.source
 
-    def _lost_parts(self, marked: Sequence[Message], rendered: str) -> Iterator[str]:
+    def _lost_parts(self, probe: _Probe, rendered: str) -> Iterator[str]:
         if "'type': 'text'" in rendered:
             yield "the parts, printing their list instead"
-        found = set(rendered.split("\ufdd1"))
-        for index, message in enumerate(marked):
-            if any(_is_typed(p) and p[1:-1] not in found for p in message.parts):
-                yield f"the text of message {index} ({message.role})"
-        modalities = [p.modality for m in marked for p in m.parts if not isinstance(p, str)]
+        yield from probe.missing(rendered)
+        modalities = [p.modality for m in probe.messages for p in m.parts if not isinstance(p, str)]
         for modality in dict.fromkeys(modalities):
             if rendered.count(self._placeholders[modality].text) != modalities.count(modality):
                 yield f"the {modality} in one of the messages"
 
     def _escape(self, value: Any, depth: int = 0) -> Any:
         if depth > MAX_NESTING:
-            raise InputError(f"tools and template options may nest {MAX_NESTING} levels at most")
+            raise InputError(
+                f"tools, calls and template options may nest {MAX_NESTING} levels at most"
+            )
         if isinstance(value, str):
             return self._tokenizer.escape(value)
         if isinstance(value, Mapping):
@@ -158,9 +259,22 @@ def template_source(checkpoint: Checkpoint) -> str:
         or checkpoint.read_json("chat_template.json").get("chat_template")
         or checkpoint.read_json("tokenizer_config.json").get("chat_template")
     )
-    if isinstance(source, list):
-        source = {entry["name"]: entry["template"] for entry in source}.get("default")
+    if isinstance(source, list) and all(isinstance(entry, dict) for entry in source):
+        source = {str(entry.get("name")): entry.get("template") for entry in source}
+    if isinstance(source, dict):  # Several, by name.
+        source = next(iter(source.values())) if len(source) == 1 else source.get("default")
+    if source and not isinstance(source, str):
+        raise CheckpointError(
+            f"model {checkpoint.name!r}: its chat_template must be text, or a list of named "
+            f"templates, not {source!r:.40}"
+        )
     return source or ""
+
+
+def _reshaped(messages: list[Message], steps: Sequence[Reshaping]) -> list[Message]:
+    for step in steps:
+        messages = step(messages)
+    return messages
 
 
 def _is_typed(part: Part) -> TypeGuard[str]:

@@ -3,16 +3,21 @@
 import re
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 
 import tokenizers
 from tokenizers import normalizers, pre_tokenizers
 
-from inlaid.errors import InputError, one_line
+from inlaid import notices
+from inlaid.errors import CheckpointError, one_line
+from inlaid.prompt.values import well_formed
 from inlaid.weights import Checkpoint
 
 # A Unicode noncharacter, reserved for uses like this one. Inside a control token it spoils the
 # match; the tokenizer then drops it, and spells the token out as ordinary text.
 BREAK = "\ufdd0"
+# Controls and noncharacters, for which a vocabulary may have no token.
+_UNUSUAL = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ufdd0-\ufdef\ufffe\uffff]")
 
 
 class Tokenizer:
@@ -21,14 +26,10 @@ class Tokenizer:
         self._inner = inner = _read(checkpoint)
         inner.no_truncation()
         inner.no_padding()
+        self._dropped: dict[str, bool] = {}  # By character.
         self.size = inner.get_vocab_size()
 
-        config = checkpoint.read_json("tokenizer_config.json")
-        self.named_tokens: dict[str, str] = {  # bos_token, eos_token...
-            name: token["content"] if isinstance(token, dict) else token
-            for name, token in config.items()
-            if name.endswith("_token") and isinstance(token, str | dict)
-        }
+        self.named_tokens = _named_tokens(checkpoint, inner)  # bos_token, eos_token...
 
         special = [token for token in inner.get_added_tokens_decoder().values() if token.special]
         self._drop_breaks(after_normalizing=any(token.normalized for token in special))
@@ -38,8 +39,16 @@ class Tokenizer:
         self._beginnings = {text[:end] for text in controls for end in range(1, len(text))}
         self._longest_control = max(map(len, controls), default=0)
 
+    def screen(self, text: str) -> str:
+        """A caller's `text` as valid Unicode, with a warning for characters that get no token."""
+        if lost := [c for c in sorted(set(_UNUSUAL.findall(text))) if self._drops(c)]:
+            names = ", ".join(f"U+{ord(character):04X}" for character in lost)
+            notices.warn(f"the text holds {names}, which this model has no token for; left out")
+        return well_formed(text)
+
     def escape(self, text: str) -> str:
         """`text`, such that no part of it becomes a control token, whatever follows it."""
+        text = self.screen(text)
         # A token may begin inside another, where one pass would step over it.
         while (broken := self._control.sub(lambda m: m[0][0] + BREAK + m[0][1:], text)) != text:
             text = broken
@@ -56,14 +65,8 @@ class Tokenizer:
         self, text: str, marks: Sequence[int], *, framed: bool = False
     ) -> tuple[list[int], list[int]]:
         """The ids, and the index of the token that holds each of the characters `marks`."""
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InputError(
-                f"the text holds {text[error.start]!a}, which is not valid Unicode; is it UTF-8?"
-            ) from None
         # Only the batch call lets other threads run meanwhile.
-        (encoding,) = self._inner.encode_batch([text], add_special_tokens=framed)
+        (encoding,) = self._inner.encode_batch([well_formed(text)], add_special_tokens=framed)
         if not marks:
             return encoding.ids, []
         starts = sorted(
@@ -85,6 +88,11 @@ class Tokenizer:
     def token_of(self, token_id: int) -> str | None:
         return self._inner.id_to_token(token_id)
 
+    def _drops(self, character: str) -> bool:
+        if character not in self._dropped:
+            self._dropped[character] = self.encode(f"a{character}a") == self.encode("aa")
+        return self._dropped[character]
+
     def _drop_breaks(self, after_normalizing: bool) -> None:
         """Drop them just after control tokens have been matched."""
         inner = self._inner
@@ -94,6 +102,27 @@ class Tokenizer:
         else:
             steps = [normalizers.Replace(BREAK, ""), inner.normalizer]
             inner.normalizer = normalizers.Sequence([s for s in steps if s is not None])
+
+
+def _named_tokens(checkpoint: Checkpoint, inner: tokenizers.Tokenizer) -> dict[str, str]:
+    """A token is given as text, as an object with its `content`, or by mistake as its id.
+
+    Anything else, such as null or `{}`, names none. Older checkpoints have only the second file.
+    """
+    given = checkpoint.read_json("tokenizer_config.json")
+    if not all(name in given and given[name] != {} for name in ("bos_token", "eos_token")):
+        with suppress(CheckpointError):  # The model runs without it.
+            older = checkpoint.read_json("special_tokens_map.json")
+            given = older | {name: token for name, token in given.items() if token != {}}
+    named: dict[str, str] = {}
+    for name, token in given.items():
+        if isinstance(token, dict):
+            token = token.get("content")
+        if type(token) is int and 0 <= token < inner.get_vocab_size():
+            token = inner.id_to_token(token)
+        if name.endswith("_token") and isinstance(token, str):
+            named[name] = token
+    return named
 
 
 def _read(checkpoint: Checkpoint) -> tokenizers.Tokenizer:

@@ -9,8 +9,10 @@ from typing import Any
 from inlaid.errors import InputError
 from inlaid.prompt.dialect import Dialect
 from inlaid.prompt.messages import Message, Part, Verbatim
+from inlaid.prompt.values import nests_beyond
 
 MAX_TOOLS = 128
+MAX_TOOL_NESTING = 200  # Well short of where the json module runs out of stack.
 
 Tool = Mapping[str, Any]  # As in OpenAI's API.
 ToolChoice = str | Mapping[str, Any] | None
@@ -26,6 +28,8 @@ class Tools:
 
 
 def read_tools(tools: Sequence[Tool] | None, choice: ToolChoice, single: bool = False) -> Tools:
+    if nests_beyond(tools, MAX_TOOL_NESTING):
+        raise InputError(f"tools may nest {MAX_TOOL_NESTING} levels at most")
     try:
         offered = json.loads(json.dumps(tools or []))
         names = [tool["function"]["name"] for tool in offered]
@@ -61,10 +65,11 @@ def with_tools_described(messages: list[Message], tools: Tools, dialect: Dialect
 
 def with_calls_spelled(message: Message, dialect: Dialect) -> Message:
     """For a template that would leave a message's tool calls out."""
-    fields = dict(message.fields)
+    if not message.calls:
+        return message
     opening, closing = ("", "") if dialect.call_is_bare else dialect.call
     parts: list[Part] = []
-    for function in (call["function"] for call in fields.pop("tool_calls", ())):
+    for function in (call["function"] for call in message.calls):
         body = dialect.spell(function["name"], function["arguments"])
         parts += [Verbatim(opening), body, Verbatim(closing)]
-    return replace(message, parts=[*message.parts, *parts], fields=fields)
+    return replace(message, parts=[*message.parts, *parts], fields=message.fields_without_calls())

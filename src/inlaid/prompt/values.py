@@ -5,6 +5,8 @@ from collections.abc import Mapping
 
 from inlaid import notices
 
+MAX_NESTING = 100  # Of tools, arguments and template options.
+
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 

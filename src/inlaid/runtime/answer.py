@@ -27,6 +27,7 @@ class AnswerParser:
         self._names = [tool["function"]["name"] for tool in tools.allowed]
         self._opening = self._call = ""
         self._trim = thinking  # White space after a marker belongs to the markup.
+        self._written = 0  # Characters of the open call that the caller wrote.
         self.calls = 0
         self._enter("thinking" if thinking else "opening")
 
@@ -40,8 +41,21 @@ class AnswerParser:
         return self._call + self._scanner.held if self._section == "call" else None
 
     def awaits(self, marker: str) -> bool:
-        is_late_thinking = self._section == "text" and marker != self._dialect.call[0]
+        is_late_thinking = self._section == "text" and marker not in self._openings
         return marker in self._scanner.markers and not is_late_thinking
+
+    def resume(self, written: str) -> None:
+        """Go on from what the caller wrote of the answer, which is not given out again."""
+        if not self.is_thinking and written.strip():
+            self._enter("text")
+        self.add(written)
+        if self._section != "call":
+            self._scanner.held = ""
+        self._trim = self._trim and not written.strip()
+        self._written = (
+            len(self._opening + (self.open_call or "")) if self._section == "call" else 0
+        )
+        self.calls = 0
 
     def add(self, text: str, last: bool = False) -> Sorted:
         out = Sorted()
@@ -55,14 +69,12 @@ class AnswerParser:
         if last:
             self._take(self._scanner.held, out)
             if self._section == "call" and not self._close_call(out):
-                out.text += self._opening + self._call
+                out.text += (self._opening + self._call)[self._written :]
         return out
 
     def _enter(self, section: Section) -> None:
         thinking, call = self._dialect.thinking or ("", ""), self._dialect.call
-        heads = ["", *self._names] if self._dialect.call_is_named else [""]
-        openings = [head + call[0] for head in heads] + [self._dialect.stray_opening]
-        self._openings = openings = openings if self._names else []
+        self._openings = openings = self._dialect.call_openings(self._names) if self._names else []
         ends = {
             "opening": [thinking[0], *openings],
             "thinking": [thinking[1]],
@@ -100,7 +112,7 @@ class AnswerParser:
                 self._enter("call")
         elif marker in self._openings:
             self._opening = "" if dialect.call_is_bare else marker
-            self._call = marker if dialect.call_is_bare else ""
+            self._call = marker if dialect.call_is_bare and marker != dialect.stray_opening else ""
             self._enter("call")
         elif self._section == "opening":
             self._trim = True
@@ -125,4 +137,5 @@ class AnswerParser:
             call_id = f"call_{secrets.token_hex(12)}"
             out.tool_calls.append({"id": call_id, "type": "function", "function": function})
         self.calls += len(calls)
+        self._written = 0
         return True

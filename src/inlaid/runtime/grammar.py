@@ -5,6 +5,7 @@ import re
 import threading
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
@@ -36,6 +37,7 @@ STYLE = {
 LINE_BREAK = r'"\n"?'  # Some models set a call's markers on lines of their own.
 # Llama 3.1 may indent a call, and put its type first.
 BARE_CALL_HEAD = r'/\{\s{0,8}("type": ?"function",\s{1,8})?/'
+_JSON_PIECE = re.compile(r'("(?:\\.?|[^"\\])*+"?)|([,:])|\s', re.DOTALL)
 # Masks are made on the engine's thread. Over the answers of one job, they may take this much
 # processor time on average, and that much more at a stretch.
 MASK_SECONDS = 0.05
@@ -72,26 +74,52 @@ class Rules:
 class Grammar:
     """Where one answer stands in its grammar."""
 
-    def __init__(self, matcher: "LLMatcher", rules: Rules, text: str = "") -> None:
-        """`matcher` has read `text`."""
+    def __init__(self, matcher: "LLMatcher", rules: Rules) -> None:
         self._matcher = matcher
+        self._is_borrowed = False  # The matcher is another grammar's, until it has to change.
         self._rules = rules
-        self._check()
+        self._written = ""  # By the caller, before the model began.
         self._sets = [SetGuard(b.schema, b.opening) for b in rules.bound if b.relaxed.has_sets]
-        for guard in self._sets:
-            guard.add(text.encode())
+        self._check()
 
-    def after(self, text: str) -> "Grammar | None":
-        """A copy that has read `text`; None if the text already breaks the grammar."""
-        matcher = self._matcher.deep_copy()
-        fits = matcher.consume_tokens(self._rules.tokens.greedy_tokenize(text))
-        return Grammar(matcher, self._rules, text) if fits else None
+    def fork(self) -> "Grammar":
+        """A copy for one answer. It is cheap: the matcher is copied at its first use."""
+        twin = copy(self)
+        twin._is_borrowed, twin._sets = True, [guard.copy() for guard in self._sets]
+        return twin
+
+    def after(self, text: str, first: Sequence[int] = ()) -> "Grammar | None":
+        """A copy that has read the tokens `first`, and `text`; None if they break the grammar."""
+        twin, tokens = self.fork(), [*first, *self._rules.tokens.greedy_tokenize(text)]
+        if not twin._own_matcher().consume_tokens(tokens):
+            return None
+        twin._written += text
+        for guard in twin._sets:
+            guard.add(text.encode())
+        return twin
+
+    def continuing(self, written: str, dialect: Dialect, tokenizer: Tokenizer) -> "Grammar":
+        """The start for an answer whose beginning the caller wrote.
+
+        If that is not the beginning of the JSON, as in "Here it is:", all of the JSON follows.
+        """
+        text = _JSON_PIECE.sub(_respace, written)
+        if written.endswith((",", ":")):  # The model writes the space that follows.
+            text = text.removesuffix(" ")
+        is_call = text.startswith(dialect.call[0])
+        marker = tokenizer.id_of(dialect.call[0] if is_call else dialect.text_opening)
+        first = [] if marker is None else [marker]
+        if grammar := self.after(text.removeprefix(dialect.call[0]) if first else text, first):
+            return grammar
+        if is_call or text.startswith(("{", "[")):
+            raise InputError("the last message cannot be continued: it already breaks the schema")
+        return self.after("", first) or self
 
     def allowed(self) -> NDArray[np.bool_]:
         rules, started = self._rules, time.thread_time()
         if rules.spare_seconds < 0:
             raise InputError("the schema takes too long to enforce at each token; simplify it")
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        bits = np.frombuffer(self._own_matcher().compute_bitmask(), np.uint8)
         self._check()
         allowed = np.unpackbits(bits, count=rules.vocab_size, bitorder="little").view(bool)
         for guard in (guard for guard in self._sets if guard.is_in_set):
@@ -105,7 +133,7 @@ class Grammar:
 
     def advance(self, token_id: int) -> bool:
         """True if nothing more can follow."""
-        self._matcher.consume_token(token_id)
+        self._own_matcher().consume_token(token_id)
         self._check()
         for guard in self._sets:
             guard.add(self._rules.tokens.decode_bytes([token_id]))
@@ -115,9 +143,14 @@ class Grammar:
         """A line for a finished `text`, and for each call, that breaks its schema after all."""
         written = [(c["function"]["name"], c["function"]["arguments"]) for c in calls]
         checkers = {bound.function: bound.checker for bound in self._rules.bound}
-        for name, value in written or [(None, text)]:
+        for name, value in written or [(None, None if text is None else self._written + text)]:
             if value and (checker := checkers.get(name)) and (fault := checker.fault(value)):
                 yield f"the call of {name} {fault}" if name else f"the answer {fault}"
+
+    def _own_matcher(self) -> "LLMatcher":
+        if self._is_borrowed:
+            self._matcher, self._is_borrowed = self._matcher.deep_copy(), False
+        return self._matcher
 
     def _check(self) -> None:
         if self._matcher.is_error():
@@ -210,6 +243,11 @@ class Vocabulary:
     def _literal(self, text: str) -> str:
         token_id = self._tokenizer.id_of(text)
         return f"<[{token_id}]>" if token_id is not None else json.dumps(text) if text else ""
+
+
+def _respace(piece: re.Match[str]) -> str:
+    """A string as it is, a separator as `STYLE` has it, and no other white space."""
+    return piece[1] or (f"{piece[2]} " if piece[2] else "")
 
 
 def _check_size(characters: int) -> None:

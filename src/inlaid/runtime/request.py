@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Collection
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -31,6 +32,12 @@ class Job:
     tools: Tools = field(default_factory=Tools)
     grammar: Grammar | None = None
     warnings: tuple[str, ...] = ()  # From preparing the prompt.
+    resumed: AnswerParser | None = None  # It has read what the caller wrote of the answer.
+
+    @property
+    def binds_whole(self) -> bool:
+        """Whether the grammar binds all of the answer, and not only the calls in it."""
+        return self.sampling.schema is not None or self.tools.required
 
 
 class Request:
@@ -46,26 +53,32 @@ class Request:
         )
         has_ids = not any(span.modality == ROWS for span in prompt.spans)
         self._sampler = Sampler(sampling, prompt.token_ids if has_ids else (), job.eos_ids, choice)
-        self._binds_whole = sampling.schema is not None or job.tools.required
-        self._grammar = job.grammar.after("") if job.grammar and self._binds_whole else None
-        self._detokenizer = Detokenizer(job.tokenizer.decode)
+        self._binds_whole = job.binds_whole
+        self._grammar = job.grammar.fork() if job.grammar and self._binds_whole else None
+        self._detokenizer = Detokenizer(
+            job.tokenizer.decode, prompt.token_ids[-8:] if job.resumed else ()
+        )
         self._stops = MarkerScanner(sampling.stop)
 
         # Markers that are control tokens have no text of their own, but the parser must see them.
-        markers = [*(dialect.thinking or ()), *(dialect.call if job.tools.allowed else ())]
+        call_markers = (*dialect.call, dialect.stray_opening)
+        markers = [*(dialect.thinking or ()), *(call_markers if job.tools.allowed else ())]
         ids = {job.tokenizer.id_of(marker): marker for marker in markers}
         self._markers = {
             i: m for i, m in ids.items() if i is not None and not job.tokenizer.decode([i])
         }
         tail = job.tokenizer.decode(prompt.token_ids[-8:], keep_controls=True).rstrip()
         opening, closing = dialect.thinking or ("", "")
-        self._parser = AnswerParser(dialect, job.tools, bool(opening) and tail.endswith(opening))
+        is_thinking = bool(opening) and tail.endswith(opening)
+        self._parser = deepcopy(job.resumed) or AnswerParser(dialect, job.tools, is_thinking)
         # The grammar lets the token that opens thinking pass, and then the one that follows it.
         opening_id = None if tail.endswith(closing) else job.tokenizer.id_of(opening)
-        self._exempt = [] if opening_id is None else [opening_id]
+        self._exempt = [] if opening_id is None or job.resumed else [opening_id]
         self._after_thinking = (
             job.tokenizer.encode(dialect.after_thinking)[:1] if job.grammar else []
         )
+        if job.grammar and not self._binds_whole and self._parser.open_call is not None:
+            self._grammar = job.grammar.after(self._parser.open_call)
 
         self._deltas: list[Delta] = []
         self._timings = {"prepared": time.perf_counter() - job.started}

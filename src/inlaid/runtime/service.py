@@ -1,5 +1,6 @@
 """A loaded model: prepares jobs on the caller's thread, for its worker to run."""
 
+import re
 import time
 from collections.abc import Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
@@ -9,7 +10,7 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from inlaid import cancellation, notices
-from inlaid.errors import InputError
+from inlaid.errors import CheckpointError, InputError
 from inlaid.media import Media
 from inlaid.prompt import (
     ChatInput,
@@ -21,6 +22,10 @@ from inlaid.prompt import (
     Tokenizer,
     Tools,
 )
+from inlaid.prompt.messages import read_conversation
+from inlaid.prompt.prefill import Prefill, read_prefill
+from inlaid.prompt.values import well_formed
+from inlaid.runtime.answer import AnswerParser
 from inlaid.runtime.blueprint import Blueprint
 from inlaid.runtime.grammar import Vocabulary
 from inlaid.runtime.parallel.crew import Crew
@@ -74,6 +79,7 @@ class Service:
         template_options: Mapping[str, Any] | None,
         keywords: Mapping[str, Any],
         adapter: str | None = None,
+        continue_final_message: bool = False,
     ) -> Job:
         self.blueprint.require("chat")
         self.blueprint.adapters.require(adapter)
@@ -81,9 +87,13 @@ class Service:
         if not isinstance(template_options, Mapping | None):
             raise InputError("template_options must be a dictionary")
         with self.call() as warnings:
-            prompt = self.prompts.from_chat(conversation, template_options or {}, tools)
+            messages, dialect = read_conversation(conversation), self.template.dialect
+            prefill = read_prefill(messages, dialect) if continue_final_message else None
+            prompt = self.prompts.from_messages(messages, template_options or {}, tools, prefill)
             prompt = self.blueprint.adapters.marked(prompt, adapter)
-            job = self._job(prompt, sampling, started, self.template.dialect, tools)
+            job = self._job(prompt, sampling, started, dialect, tools)
+            if prefill and (prefill.text or prefill.is_thinking):
+                job = self._resumed(job, prefill)
         return replace(job, warnings=tuple(warnings))
 
     def generate(
@@ -99,6 +109,8 @@ class Service:
         started, sampling = time.perf_counter(), self._sampling(keywords)
         items: list[Any] = list(media) if isinstance(media, list | tuple) else [media]
         with self.call() as warnings:
+            if isinstance(prompt, str):
+                prompt = self.tokenizer.screen(prompt)
             if embeds is None:
                 built = self.prompts.from_raw("" if prompt is None else prompt, items)
             elif items or (prompt is not None and (not isinstance(prompt, Sized) or len(prompt))):
@@ -131,13 +143,37 @@ class Service:
             grammar,
         )
 
+    def _resumed(self, job: Job, prefill: Prefill) -> Job:
+        """The job, with its parser and its grammar at the end of what the caller wrote."""
+        text = well_formed(prefill.text)
+        parser, grammar = AnswerParser(job.dialect, job.tools, prefill.is_thinking), job.grammar
+        parser.resume(text)
+        if grammar and job.binds_whole and not prefill.is_thinking:
+            grammar = grammar.continuing(text, job.dialect, self.tokenizer)
+        return replace(job, resumed=parser, grammar=grammar)
+
     def _find_eos_ids(self) -> frozenset[int]:
         config = self.blueprint.checkpoint.config
-        sources = self._generation_config, config, config.get("text_config", {})
+        sources = [self._generation_config, config, config.get("text_config")]
         named = self.tokenizer.id_of(self.tokenizer.named_tokens.get("eos_token", ""))
-        given = [source.get("eos_token_id") for source in sources] + [named]
-        found: object = next((ids for ids in given if ids is not None), [])
-        ids = found if isinstance(found, list) else [found]
+        given = [source.get("eos_token_id") for source in sources if isinstance(source, dict)]
+        # `{}` and "" state nothing, as null does. An empty list states that there is no end.
+        found: object = next((ids for ids in [*given, named] if ids not in (None, {}, "")), [])
+        ids = [self._token_id(entry) for entry in (found if isinstance(found, list) else [found])]
         # A turn's end that is a control token leaves no text to stop at.
-        ids = [*ids, *map(self.tokenizer.id_of, self.blueprint.family.stop_strings)]
-        return frozenset(i for i in ids if isinstance(i, int) and 0 <= i < self.blueprint.choices)
+        endings = [*self.blueprint.family.stop_strings, self.template.dialect.end_after_call]
+        ids += map(self.tokenizer.id_of, endings)
+        return frozenset(i for i in ids if i is not None and 0 <= i < self.blueprint.choices)
+
+    def _token_id(self, given: object) -> int | None:
+        """An `eos_token_id`, which may be written as 2, 2.0, "2" or the token itself."""
+        if given is None or type(given) is int:
+            return given
+        if number := re.fullmatch(r"([0-9]{1,9})(\.0)?", str(given)):
+            return int(number[1])
+        if isinstance(given, str) and (token_id := self.tokenizer.id_of(given)) is not None:
+            return token_id
+        raise CheckpointError(
+            f"model {self.blueprint.checkpoint.name!r}: eos_token_id must be a token id or a list "
+            f"of them, not {given!r:.40}; mend it in generation_config.json or config.json"
+        )

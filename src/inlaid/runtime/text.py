@@ -7,11 +7,12 @@ class Detokenizer:
     """A token's text can depend on the token before it, and a character can span several. So
     new tokens are decoded after the last ones that gave text, and held until they make sense."""
 
-    def __init__(self, decode: Callable[[Sequence[int]], str]) -> None:
+    def __init__(self, decode: Callable[[Sequence[int]], str], before: Sequence[int] = ()) -> None:
+        """`before` ends a text that the new tokens continue, so that a first space is kept."""
         self._decode = decode
-        self._window: list[int] = []
-        self._settled = 0  # Tokens of the window whose text has been given out.
-        self._settled_length = 0
+        self._window = list(before)
+        self._settled = len(before)  # Tokens of the window whose text has been given out.
+        self._settled_length = len(decode(before)) if before else 0
 
     def add(self, token_id: int) -> str:
         self._window.append(token_id)

@@ -40,6 +40,8 @@ class Preparer:
                 message = "this model has no reasoning_effort; leave it out"
                 raise ApiError(400, message, param="reasoning_effort")
             options["reasoning_effort"] = body.reasoning_effort
+        if body.add_generation_prompt is not None:
+            options["add_generation_prompt"] = body.add_generation_prompt
         choice = body.tool_choice
         tools = read_tools(
             [tool.plain() for tool in body.tools or ()],
@@ -52,7 +54,8 @@ class Preparer:
         def prepare() -> list[Job]:
             if body.logprobs:
                 service.vocabulary.load()
-            return [service.chat(messages, tools, options, keywords, _adapter(service, body))]
+            adapter, continues = _adapter(service, body), body.continue_final_message
+            return [service.chat(messages, tools, options, keywords, adapter, continues)]
 
         is_slow = has_media or "schema" in keywords or tools.required or tools.strict
         return await in_thread(prepare, pool=None if is_slow else self._text)

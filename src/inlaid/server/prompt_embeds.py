@@ -34,12 +34,11 @@ def read_prompt_embeds(text: str) -> ArrayLike:
     except ValueError:
         raise _refusal("is not base64") from None
     try:
-        rows = _read_npy(data) if data.startswith(npy.MAGIC_PREFIX) else _read_tensor(data)
+        return _read_npy(data) if data.startswith(npy.MAGIC_PREFIX) else _read_tensor(data)
     except InputError:
         raise
     except Exception:  # A damaged archive, pickle or header can raise anything.
         raise _refusal("is damaged, or in another format") from None
-    return rows[0] if rows.ndim == 3 and len(rows) == 1 else rows
 
 
 def _read_npy(data: bytes) -> np.ndarray:

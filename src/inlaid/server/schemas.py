@@ -45,6 +45,10 @@ class ImageUrl(Url):
     max_pixels: int | None = Field(None, gt=0)
 
 
+class AudioUrl(Url):
+    track: int | None = Field(None, gt=0)
+
+
 class VideoUrl(Url):
     fps: float | None = Field(None, gt=0)
     max_frames: int | None = Field(None, gt=0)
@@ -54,6 +58,10 @@ class VideoUrl(Url):
 class Encoded(Strict):
     data: str
     format: str | None = Field(None, description="Accepted, but the content decides.")
+
+
+class EncodedAudio(Encoded):
+    track: int | None = Field(None, gt=0)
 
 
 class TextPart(Strict):
@@ -68,7 +76,7 @@ class ImagePart(Strict):
 
 class AudioUrlPart(Strict):
     type: Literal["audio_url"]
-    audio_url: Annotated[Text | Annotated[Url, Tag("<dict>")], ByJsonType]
+    audio_url: Annotated[Text | Annotated[AudioUrl, Tag("<dict>")], ByJsonType]
 
 
 class VideoPart(Strict):
@@ -78,7 +86,7 @@ class VideoPart(Strict):
 
 class InputAudioPart(Strict):
     type: Literal["input_audio"]
-    input_audio: Encoded
+    input_audio: EncodedAudio
 
 
 class InputVideoPart(Strict):
@@ -104,7 +112,7 @@ Part = Annotated[
 
 class Called(Strict):
     name: str
-    arguments: str
+    arguments: Annotated[Text | Annotated[dict[str, Any], Tag("<dict>")], ByJsonType] = ""
     parsed_arguments: Any = Field(None, exclude=True)  # The official client's own copy.
 
 
@@ -152,7 +160,7 @@ class JsonSchema(Strict):
     name: str | None = None
     description: str | None = None
     definition: dict[str, Any] = Field(alias="schema")
-    strict: bool | None = Field(None, description="A schema is always enforced.")
+    strict: bool | None = Field(None, description="A schema is enforced whatever this says.")
 
 
 class ResponseFormat(Strict):
@@ -202,6 +210,8 @@ class ChatRequest(Generation):
     parallel_tool_calls: bool = True
     reasoning_effort: str | float | None = None
     chat_template_kwargs: dict[str, Any] = {}
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = Field(None, description="By default, unless continuing.")
     # These ask for nothing that would change the answer.
     modalities: list[Literal["text"]] | None = Field(None, max_length=1)
     store: Literal[False] = False

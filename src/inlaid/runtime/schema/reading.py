@@ -178,8 +178,8 @@ class _Reader:
                 resolved = resolver.lookup(reference)
             except (Unresolvable, AttributeError, TypeError, ValueError):
                 raise InputError(
-                    f"the schema refers to {reference!r:.80}, which is not in it; nothing is "
-                    "fetched, so put that schema under $defs"
+                    f"the schema cannot be enforced: it refers to {reference!r:.80}, which is not "
+                    "in it; nothing is fetched, so put that schema under $defs"
                 ) from None
             target, resolver = resolved.contents, resolved.resolver
             if id(target) in passed:

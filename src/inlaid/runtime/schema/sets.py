@@ -4,7 +4,8 @@ No grammar can: it would need a rule for every subset. So this follows the answe
 """
 
 import json
-from dataclasses import dataclass, field
+from copy import copy
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from inlaid.runtime.schema.reading import Node, Schema
@@ -32,6 +33,11 @@ class SetGuard:
         self._before: bytes | None = b"" if opening else None  # The text, until `opening` is seen.
         self._stack: list[_Open] = []
         self._in_string = self._escaped = False
+
+    def copy(self) -> "SetGuard":
+        twin = copy(self)
+        twin._stack = [replace(o, unused=copy(o.unused), item=copy(o.item)) for o in self._stack]
+        return twin
 
     @property
     def is_in_set(self) -> bool:

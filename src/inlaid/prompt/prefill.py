@@ -1,0 +1,32 @@
+"""A last assistant message that the model is to go on with."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from inlaid.errors import InputError
+from inlaid.prompt.dialect import Dialect
+from inlaid.prompt.messages import Message
+
+
+@dataclass(frozen=True)
+class Prefill:
+    text: str  # What has been written of the answer, or of the thinking that comes before it.
+    is_thinking: bool = False
+
+
+def read_prefill(messages: Sequence[Message], dialect: Dialect) -> Prefill:
+    last = messages[-1]
+    if last.role != "assistant" or last.calls or not isinstance(last.parts[-1], str):
+        raise InputError(
+            "continue_final_message needs a last message from the assistant that ends in text, "
+            "without tool calls"
+        )
+    text = "".join(part for part in last.parts if isinstance(part, str))
+    if dialect.thinking and all(isinstance(part, str) for part in last.parts):
+        opening, closing = dialect.thinking
+        if not text and isinstance(reasoning := last.fields.get("reasoning_content"), str):
+            return Prefill(reasoning, is_thinking=True)
+        if text.lstrip().startswith(opening):
+            thought, closed, answer = text.lstrip().removeprefix(opening).partition(closing)
+            return Prefill(answer.lstrip()) if closed else Prefill(thought, is_thinking=True)
+    return Prefill(text)
