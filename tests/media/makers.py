@@ -1,7 +1,9 @@
 """Media made on the spot, for these tests and any others."""
 
 import io
+import struct
 import wave
+import zlib
 from fractions import Fraction
 
 import av
@@ -113,3 +115,66 @@ def _write_sound(container, track, samples):
     frame = av.AudioFrame.from_ndarray(interleaved, "flt", track.layout.name)
     frame.sample_rate, frame.pts = track.rate, 0
     container.mux(track.encode(frame) + track.encode())
+
+
+def make_profile(primaries, gamma, cicp=None):
+    """An ICC profile. `primaries` holds the XYZ of red, green and blue under D50; None for grey."""
+
+    def xyz(values):
+        return b"XYZ \0\0\0\0" + struct.pack(">3i", *(round(v * 65536) for v in values))
+
+    white, curve = (
+        xyz((0.9642, 1, 0.8249)),
+        struct.pack(">4s4xIH2x", b"curv", 1, round(gamma * 256)),
+    )
+    tags = {b"wtpt": white} | ({b"cicp": b"cicp\0\0\0\0" + bytes(cicp)} if cicp else {})
+    for channel, values in zip([b"r", b"g", b"b"], primaries or (), strict=False):
+        tags |= {channel + b"XYZ": xyz(values), channel + b"TRC": curve}
+    tags |= {} if primaries else {b"kTRC": curve}
+    table, body, start = struct.pack(">I", len(tags)), b"", 132 + 12 * len(tags)
+    for tag, data in tags.items():
+        table, body = table + struct.pack(">4sII", tag, start + len(body), len(data)), body + data
+    kind = b"mntrRGB XYZ " if primaries else b"mntrGRAYXYZ "
+    fields = start + len(body), b"\2\0\0\0", kind, b"acsp", white[8:]
+    return struct.pack(">I4x4s12s12x4s28x12s48x", *fields) + table + body
+
+
+def png_chunk(kind, data):
+    return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+
+
+def with_png_chunk(data, kind, fields):
+    """The PNG with one more chunk, after its header."""
+    return data[:33] + png_chunk(kind, fields) + data[33:]
+
+
+def box(kind, *contents):
+    """One box of an MP4, HEIF or JPEG 2000 file."""
+    return struct.pack(">I", 8 + sum(map(len, contents))) + kind + b"".join(contents)
+
+
+def make_tiff(*pictures, nested=False):
+    """Uncompressed, from pairs of an array and {tag: integers, or bytes}. With `nested`, the second
+    is a sub-directory of the first."""
+    data, link = bytearray(b"II*\0\0\0\0\0"), 4
+    for number, (pixels, extra) in enumerate(pictures):
+        height, width, samples = np.atleast_3d(pixels).shape
+        tags = {256: [width], 257: [height], 258: [8 * pixels.itemsize], 259: [1], 277: [samples]}
+        tags |= {262: [2 if samples == 3 else 1], 273: [len(data)], 279: [pixels.nbytes], **extra}
+        tags |= {330: [0]} if nested and not number else {}
+        data += pixels.tobytes()
+        struct.pack_into("<I", data, link, len(data))
+        data += struct.pack("<H", len(tags))
+        for tag, values in sorted(tags.items()):
+            if isinstance(values, bytes):
+                data += struct.pack("<HHI4s", tag, 1, len(values), values)
+            elif len(values) == 2:
+                data += struct.pack("<HHI2H", tag, 3, 2, *values)
+            else:
+                data += struct.pack(
+                    "<HHII", tag, 4 if tag in (254, 273, 279, 330) else 3, 1, *values
+                )
+            link = len(data) - 4 if tag == 330 else link
+        link = link if 330 in tags else len(data)
+        data += bytes(4)
+    return bytes(data)

@@ -192,7 +192,8 @@ def test_a_transparent_colour_becomes_white(image, format, key):
 
 def test_an_animation_gives_its_first_frame():
     red, blue = (PIL.Image.new("RGB", (4, 4), colour) for colour in ("red", "blue"))
-    assert_array_equal(pixels(make_image(red, "GIF", save_all=True, append_images=[blue])), red)
+    with pytest.warns(UserWarning, match="only its first frame"):
+        assert_array_equal(pixels(make_image(red, "GIF", save_all=True, append_images=[blue])), red)
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (27, 257), (1, 70_000), (3, 5), (4, 3)])

@@ -13,6 +13,8 @@ from inlaid.media import Video, limits, open_video
 from inlaid.media.film import Film
 from tests.media.makers import make_audio, make_image, make_video, noise, tone, video_bytes
 
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")  # whole files must not warn
+
 SCENE = noise(4, 16).repeat(8, 0).repeat(8, 1)
 FRAMES = [np.roll(SCENE, 2 * n, axis=1)[:, :48] for n in range(40)]  # 32 x 48, panning
 B_FRAMES = {"g": 10, "bf": 2, "b_strategy": 0}
@@ -125,7 +127,8 @@ def test_the_headers_frame_count_is_ignored(claimed):
 )
 def test_a_good_frame_stands_in_with_its_own_time(spoiled, wanted, given):
     data = video_bytes(FRAMES, 25, g=1)
-    _, frames = read(spoil(data, spoiled), wanted)
+    with pytest.warns(UserWarning, match="frames are replaced"):
+        _, frames = read(spoil(data, spoiled), wanted)
     assert [frame.time for frame in frames] == pytest.approx([index / 25 for index in given])
     assert_array_equal([frame.image for frame in frames], np.array(reference(data))[given])
 
@@ -144,7 +147,8 @@ def test_truncated_files_are_refused(format):
 
 def test_a_file_that_lost_only_its_last_moment_is_used(tmp_path):
     make_video(tmp_path / "a.mp4", FRAMES, 25, g=1, container_options=INDEX_FIRST)
-    clip, frames = read((tmp_path / "a.mp4").read_bytes()[:-20])
+    with pytest.warns(UserWarning, match="is truncated|is damaged"):
+        clip, frames = read((tmp_path / "a.mp4").read_bytes()[:-20])
     assert len(frames) == len(clip.times) >= 39
 
 

@@ -1,18 +1,21 @@
-"""A clip made of an image file: an animated GIF, WebP, PNG or AVIF, or any still as one frame."""
+"""A clip made of an animated GIF, WebP, PNG or AVIF."""
 
 from collections.abc import Generator, Iterator
 from itertools import accumulate, count
 
 import PIL.Image
 
+from inlaid.errors import InlaidError, InputError
 from inlaid.media import footprint, limits
 from inlaid.media.clip import Clip, Frame
 from inlaid.media.content import Content, Reader
 from inlaid.media.image_file import open_image
-from inlaid.media.pixels import upright_rgb
+from inlaid.media.metadata import ANIMATED_FORMATS, metadata_of
+from inlaid.media.pixels import upright
+from inlaid.media.refusal import warn
 
-_ANIMATED_FORMATS = ("GIF", "WEBP", "PNG", "AVIF")  # the further images of others are not frames
-_TOO_BRIEF_MS, _DEFAULT_MS = 10, 100  # browsers lengthen a frame this brief to that
+_TOO_BRIEF_MS, DEFAULT_MS = 10, 100  # browsers lengthen a frame this brief to that
+_GIF_TRAILER = b";"
 
 
 class Animation(Clip):
@@ -29,35 +32,70 @@ class Animation(Clip):
     def _frames(self, indices: list[int]) -> Generator[Frame]:
         reader = Reader(self._content)
         with open_image(reader) as image:
+            metadata_of(image)  # while the image still has its file
+            first = _first_frame(image)
             for index in indices:
-                if index:
-                    image.seek(index)
-                frame = Frame(float(self.times[index]), upright_rgb(image))
+                while image.tell() < first + index:  # one long seek could not be cancelled
+                    reader.check_time()
+                    image.seek(image.tell() + 1)
+                    image.load()
+                frame = Frame(float(self.times[index]), upright(image, self._content.name))
                 reader.check_time()
                 with reader.paused():
                     yield frame
 
 
 def is_animated(content: Content) -> bool:
-    with open_image(Reader(content)) as image:
-        return image.format in _ANIMATED_FORMATS and getattr(image, "is_animated", False)
+    """False for a file whose header does not open: loading it mends it, or says what is wrong."""
+    try:
+        with open_image(Reader(content)) as image:
+            return image.format in ANIMATED_FORMATS and metadata_of(image).is_animated
+    except InputError:
+        return False
+
+
+def _first_frame(image: PIL.Image.Image) -> int:
+    """An APNG may begin with a still for viewers that cannot animate."""
+    return 1 if image.info.get("default_image") else 0
 
 
 def _durations_ms(image: PIL.Image.Image, reader: Reader) -> Iterator[float]:
-    name = reader.content.name
-    limits.check_pixels(name, *image.size, limits.FRAME_PIXELS)
-    with reader.paused():
-        footprint.claim_picture(image, is_animation=True)
-    image.load()
-    for frames in count(1):
+    name, first = reader.content.name, _first_frame(image)
+    for frames in count():
         reader.check_time()
-        limits.check_frames(name, frames)
-        duration = image.info.get("duration") or 0
-        yield duration if duration > _TOO_BRIEF_MS else _DEFAULT_MS
-        if image.format not in _ANIMATED_FORMATS:
-            return
         try:
-            image.seek(frames)
+            if not _step(image, first + frames, reader):
+                return
+            limits.check_frames(name, frames + 1)
+            limits.check_pixels(name, *image.size, limits.FRAME_PIXELS)  # a GIF's frames can grow
+            with reader.paused():
+                footprint.claim_picture(image, is_animation=True)
             image.load()
-        except Exception:  # the end, or damage, past which nothing can be drawn
+        except (InlaidError, MemoryError, PIL.Image.DecompressionBombError):
+            raise
+        except Exception:  # damage, past which nothing can be drawn
+            reader.check_time()
+            if not frames:
+                raise
+            warn(
+                name,
+                f"is damaged after frame {frames:,}, and ends there",
+                "copy or export it again",
+            )
             return
+        duration = image.info.get("duration") or 0
+        yield duration if duration > _TOO_BRIEF_MS else DEFAULT_MS
+
+
+def _step(image: PIL.Image.Image, number: int, reader: Reader) -> bool:
+    """Go to that frame, unless the animation is over. A GIF does not state how many it has."""
+    is_gif = image.format == "GIF"
+    if not is_gif and number >= getattr(image, "n_frames", 1):
+        return False
+    try:
+        image.seek(number)
+    except EOFError:
+        if is_gif and reader.content.read_at(reader.tell() - 1, 1) == _GIF_TRAILER:
+            return False
+        raise
+    return True

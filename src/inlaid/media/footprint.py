@@ -3,21 +3,24 @@
 import PIL.Image
 
 from inlaid.media import budget
+from inlaid.media.metadata import metadata_of
 
 # Peak bytes for each pixel. Pillow keeps RGB in 4, and a picture is held as decoded, as converted
 # and as turned or resized. Some decoders keep planes or canvases of their own beside those.
 _PICTURE_BYTES = 12
-_DECODER_BYTES = {"AVIF": 8, "HEIF": 8, "JPEG2000": 12, "WEBP": 12}
+_DECODER_BYTES = {"AVIF": 8, "HEIF": 8, "JPEG2000": 12, "RAW": 8, "WEBP": 12}
 _ALPHA_BYTES = 4
 _ANIMATION_BYTES = 8  # the frame before, and what to restore after this one
 _FILTER_BYTES = 80  # Pillow's resizing weights, for each pixel along a side
-_FRAMES_HELD = 12  # by a video decoder: references, and one on each thread
+_FRAMES_HELD = 16  # by a video decoder: references, and one on each thread
 
 
 def claim_picture(image: PIL.Image.Image, *, is_animation: bool = False) -> None:
     per_pixel = _PICTURE_BYTES + _DECODER_BYTES.get(image.format or "", 0)
     per_pixel += _ALPHA_BYTES * image.has_transparency_data + _ANIMATION_BYTES * is_animation
-    budget.claim(_bytes(*image.size, per_pixel), is_lasting=is_animation)
+    budget.claim(
+        _bytes(*metadata_of(image).squared(image.size), per_pixel), is_lasting=is_animation
+    )
 
 
 def claim_array(width: int, height: int) -> None:

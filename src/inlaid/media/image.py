@@ -1,37 +1,106 @@
 """An Image to its pixels."""
 
-import PIL.Image
+import io
+from typing import IO, cast
 
-from inlaid.media import footprint, limits
+import PIL.Image
+from PIL.ExifTags import Base as Tag
+
+from inlaid.errors import InputError
+from inlaid.media import endings, footprint, limits
 from inlaid.media.arrays import image_from_array
-from inlaid.media.content import Reader, blaming
-from inlaid.media.image_file import open_image
+from inlaid.media.background import flattened
+from inlaid.media.content import Content, Reader, blaming
+from inlaid.media.image_file import begins_with_preview, open_image
 from inlaid.media.items import Image
 from inlaid.media.locks import lock_for
-from inlaid.media.pixels import upright_rgb
-from inlaid.media.refusal import refusal
+from inlaid.media.metadata import metadata_of
+from inlaid.media.pixels import upright
+from inlaid.media.refusal import refusal, warn
 from inlaid.media.source import is_encoded, name_of, opened
+
+_UNDECODED = (128, (128, 128, 128))  # what a JPEG decoder shows where it has no data
 
 
 def load_image(item: Image) -> PIL.Image.Image:
-    """A new, upright RGB image; of an animation, the first frame."""
+    """A new, upright RGB image. Of several pages or frames it is the first, with a warning."""
     return load_pixels(item.source, item.modality)
 
 
 def load_pixels(source: object, noun: str) -> PIL.Image.Image:
+    return flattened(load_with_alpha(source, noun))
+
+
+def load_with_alpha(source: object, noun: str) -> PIL.Image.Image:
+    """A new, upright image: RGBA if any of it is transparent, and otherwise RGB."""
     if is_encoded(source):
-        with opened(source, noun) as content, open_image(reader := Reader(content)) as image:
-            with reader.paused():
-                footprint.claim_picture(image)
-            return upright_rgb(image)
+        with opened(source, noun) as content:
+            return _from_file(content)
     name = name_of(source, noun)
     if not isinstance(source, PIL.Image.Image):
-        return upright_rgb(image_from_array(source, name))
+        return upright(image_from_array(source, name), name)
     if 0 in source.size:
         raise refusal(name, "is empty", "pass an image with pixels in it")
     limits.check_pixels(name, *source.size, limits.IMAGE_PIXELS)
-    footprint.claim_picture(source)
     with lock_for(source), blaming(name):  # it may have yet to read its file
-        if getattr(source, "tile", None) and getattr(source, "fp", None) is None:
-            raise refusal(name, "its file was closed before it was read", "call .load() first")
-        return upright_rgb(source)
+        footprint.claim_picture(source)
+        return _from_pillow(source, name, noun)
+
+
+def _from_file(content: Content) -> PIL.Image.Image:
+    try:
+        return _decode(content)
+    except InputError as error:
+        may_be_cut = isinstance(error.__cause__, OSError)  # not a limit, nor the clock
+        if not (may_be_cut and (whole := endings.mended(Reader(content)))):
+            raise
+    return _decode(Content(content.name, io.BytesIO(whole)))
+
+
+def _decode(content: Content) -> PIL.Image.Image:
+    reader = Reader(content)
+    with open_image(reader) as image:
+        with reader.paused():
+            footprint.claim_picture(image)
+        picture = _first_picture(image, content.name)
+        if _is_jpeg_ending_in_grey(image) and endings.jpeg_ends_early(reader):
+            loss = "lacks its last pixels, which are left grey"
+            warn(content.name, loss, "copy or export it again")
+        return picture
+
+
+def _is_jpeg_ending_in_grey(image: PIL.Image.Image) -> bool:
+    corner = image.width - 1, image.height - 1
+    return image.format in ("JPEG", "MPO") and image.getpixel(corner) in _UNDECODED
+
+
+def _from_pillow(image: PIL.Image.Image, name: str, noun: str) -> PIL.Image.Image:
+    """Where Pillow would show less than its file holds, that file is read in its place."""
+    file = cast("IO[bytes] | None", getattr(image, "fp", None))
+    if getattr(image, "tile", None) and file is None:
+        raise refusal(name, "its file was closed before it was read", "call .load() first")
+    if image.format == "TIFF" and image.tell() == 0:
+        if file is not None and begins_with_preview(file):
+            return load_with_alpha(file, noun)
+        if Tag.DNGVersion in getattr(image, "tag_v2", ()):
+            raise refusal(name, "is the thumbnail of a camera raw file", "pass the file itself")
+    try:
+        return _first_picture(image, name)
+    except OSError:
+        if file is None or image.tell() or image.format not in ("JPEG", "PNG", "JPEG2000"):
+            raise
+    return load_with_alpha(file, noun)
+
+
+def _first_picture(image: PIL.Image.Image, name: str) -> PIL.Image.Image:
+    stated, picture = metadata_of(image), upright(image, name)
+    if image.tell() and image.format != "HEIF":  # the caller chose this one
+        return picture
+    if stated.is_animated:
+        is_readable = image.format != "HEIF"
+        remedy = "pass its file as a Video" if is_readable else "convert it to MP4"
+        warn(name, "is animated, and only its first frame is read", remedy)
+    elif stated.pictures != 1:
+        loss = f"has {stated.pictures or 'several'} pages or pictures, and only the first is read"
+        warn(name, loss, "pass each as an image of its own")
+    return picture

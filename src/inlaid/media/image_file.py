@@ -7,12 +7,14 @@ global were raised. So the formats' own openers are called, under this package's
 import struct
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
+from itertools import chain
 from typing import IO, cast
 
 import PIL.Image
 from PIL.ExifTags import Base as Tag
 
-from inlaid.media import limits
+from inlaid.media import camera_raw, limits, tiff
 from inlaid.media.content import Content, Reader
 from inlaid.media.refusal import reason, refusal
 from inlaid.media.signatures import is_recording, unreadable
@@ -24,7 +26,14 @@ _Opener = Callable[[IO[bytes], str], PIL.Image.Image]
 
 
 def is_image(content: Content) -> bool:
-    return bool(_openers(content))
+    return bool(_openers(content)) or camera_raw.has_raw_signature(content.read_at(0, 16))
+
+
+def begins_with_preview(file: IO[bytes]) -> bool:
+    """Whether the picture that Pillow finds first in this TIFF only stands for another."""
+    directories = tiff.directories(file)
+    is_raw = camera_raw.is_raw(_head(file), directories)
+    return is_raw or _page_behind_preview(directories) is not None
 
 
 @contextmanager
@@ -44,16 +53,33 @@ def open_image(reader: Reader) -> Iterator[PIL.Image.Image]:
 
 
 def _read_header(reader: Reader) -> PIL.Image.Image:
-    content, complaint = reader.content, None
+    content, complaint, file = reader.content, None, cast(IO[bytes], reader)
+    head, directories = _head(file), tiff.directories(file)
+    if camera_raw.is_raw(head, directories):
+        return camera_raw.RawImageFile(reader)
+    if page := _page_behind_preview(directories):
+        reader.seek(len(header := tiff.header_for(head, page)))
+        chunks = chain([header], iter(partial(reader.read, 1 << 20), b""))
+        file = cast(IO[bytes], Reader(Content.spool(content.name, chunks)))
     for opener in _openers(content):
-        reader.seek(0)
+        file.seek(0)
         try:
-            return opener(cast(IO[bytes], reader), "")
+            return opener(file, "")
         except (SyntaxError, OSError, ValueError, RuntimeError) as error:
-            complaint = reason(error)
+            complaint = error
     if complaint is None and is_recording(content):
         raise refusal(content.name, "is audio or video, not an image", "pass it as Audio or Video")
-    raise unreadable(content, "an image", complaint)
+    raise unreadable(content, "an image", reason(complaint) if complaint else None) from complaint
+
+
+def _head(file: IO[bytes]) -> bytes:
+    file.seek(0)
+    return file.read(16)
+
+
+def _page_behind_preview(directories: list[tiff.Directory]) -> tiff.Directory | None:
+    pages = tiff.pages(directories)
+    return pages[0] if pages and pages[0] is not directories[0] else None
 
 
 def _openers(content: Content) -> list[_Opener]:

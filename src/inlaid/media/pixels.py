@@ -7,7 +7,14 @@ import numpy as np
 import PIL.Image
 from numpy.typing import NDArray
 from PIL.ExifTags import Base as Tag
-from PIL.Image import Transpose
+from PIL.Image import Resampling, Transpose
+
+from inlaid import cancellation
+from inlaid.media import limits
+from inlaid.media.background import flattened
+from inlaid.media.boxes import inside
+from inlaid.media.colour import converted, for_still
+from inlaid.media.metadata import metadata_of
 
 _EXIF_TURNS = {
     2: Transpose.FLIP_LEFT_RIGHT,
@@ -22,42 +29,70 @@ _OVERSHOOT = 0.1  # how far past black and white filtering may have pushed undec
 
 
 def upright_rgb(image: PIL.Image.Image) -> PIL.Image.Image:
-    """A new image. It has no metadata, so it cannot be turned a second time."""
+    """As `upright`, with a background behind what is transparent."""
+    return flattened(upright(image, "image"))
+
+
+def upright(image: PIL.Image.Image, name: str) -> PIL.Image.Image:
+    """A new RGB or RGBA image. It has no metadata, so it cannot be turned a second time."""
+    stated = metadata_of(image)
+    limits.check_pixels(name, *stated.squared(image.size), limits.IMAGE_PIXELS)
     image.load()  # before the tag is read: Pillow turns a TIFF as it loads, and drops the tag
-    turn = _exif_turn(image)
-    rgb = _to_rgb(image)
+    cancellation.check()
+    turn = _EXIF_TURNS.get(stated.orientation or _orientation(image))
+    shown = _to_rgb(image, stated.key_bits)
+    if stated.crop and inside(stated.crop, shown.size):
+        shown = shown.crop(stated.crop)
+    profile = stated.profile or image.info.get("icc_profile")
+    is_usable = isinstance(profile, bytes) and image.mode not in ("CMYK", "LAB")
+    if conversion := for_still(stated.space, profile if is_usable else None):
+        shown = converted(shown, conversion)
+    if (size := stated.squared(shown.size)) != shown.size:
+        shown = shown.resize(size, Resampling.BICUBIC)
+    cancellation.check()
     if turn is not None:
-        rgb = rgb.transpose(turn)
-    elif rgb is image:
-        rgb = image.copy()
-    rgb.info = {}
-    return rgb
+        shown = shown.transpose(turn)
+    elif shown is image:
+        shown = image.copy()
+    shown.info = {}
+    return shown
 
 
-def _exif_turn(image: PIL.Image.Image) -> Transpose | None:
+def without_idle_alpha(rgba: PIL.Image.Image) -> PIL.Image.Image:
+    return rgba.convert("RGB") if rgba.getchannel("A").getextrema()[0] == 255 else rgba
+
+
+def _orientation(image: PIL.Image.Image) -> int:
     # Not ImageOps.exif_transpose: that rewrites the tags, and fails on unrelated broken ones.
     with suppress(Exception):  # viewers show a picture whose tags are beyond reading
-        return _EXIF_TURNS.get(image.getexif().get(Tag.Orientation, 1))
-    return None
+        return int(image.getexif().get(Tag.Orientation, 1))
+    return 1
 
 
-def _to_rgb(image: PIL.Image.Image) -> PIL.Image.Image:
+def _to_rgb(image: PIL.Image.Image, key_bits: int) -> PIL.Image.Image:
+    """RGB, or RGBA if any of it is transparent."""
     if image.mode == "F" or image.mode.startswith("I"):
-        return _deep_grey_to_8_bits(image).convert("RGB")
+        image = _deep_grey_to_8_bits(image)
     if image.mode == "CMYK":
         return _cmyk_to_rgb(image)
     if image.has_transparency_data:
-        return _onto_white(image)
+        return without_idle_alpha(_to_rgba(image, key_bits))
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def _onto_white(image: PIL.Image.Image) -> PIL.Image.Image:
+def _to_rgba(image: PIL.Image.Image, key_bits: int) -> PIL.Image.Image:
+    key = image.info.get("transparency")
     if image.mode == "La":
         image = image.convert("LA")
     elif image.mode == "P":
         image = image.copy()  # converting writes the alpha values into the palette
-    white = PIL.Image.new("RGBA", image.size, "white")
-    return PIL.Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
+    elif image.mode in ("L", "RGB") and key is not None and key_bits != 8:
+        image = image.copy()  # Pillow brings the samples to 8 bits, but not the key
+        if image.mode == "RGB":
+            image.info["transparency"] = tuple(sample >> 8 for sample in key)
+        elif key < 1 << key_bits:
+            image.info["transparency"] = key * 255 // ((1 << key_bits) - 1)
+    return image if image.mode == "RGBA" else image.convert("RGBA")
 
 
 def _cmyk_to_rgb(image: PIL.Image.Image) -> PIL.Image.Image:
@@ -84,7 +119,8 @@ def _deep_grey_to_8_bits(image: PIL.Image.Image) -> PIL.Image.Image:
     if tiff_tags.get(Tag.PhotometricInterpretation) == 0:  # zero is white
         grey = ~grey
     if "transparency" in image.info:
-        grey[values == image.info["transparency"]] = 255
+        alpha = (values != image.info["transparency"]) * np.uint8(255)
+        return PIL.Image.fromarray(np.dstack([grey, alpha]))
     return PIL.Image.fromarray(grey)
 
 

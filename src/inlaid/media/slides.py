@@ -8,8 +8,10 @@ from inlaid import cancellation
 from inlaid.media import footprint, limits
 from inlaid.media.arrays import as_array
 from inlaid.media.clip import Clip, Frame
-from inlaid.media.image import load_pixels
+from inlaid.media.content import Content
+from inlaid.media.image import load_with_alpha
 from inlaid.media.refusal import refusal
+from inlaid.media.source import fetch, is_encoded
 
 
 class Slides(Clip):
@@ -24,9 +26,17 @@ class Slides(Clip):
         footprint.claim_video()  # each frame raises the claim to its own size
         super().__init__(np.arange(len(frames)) / fps, len(frames) / fps)
         self._sources = frames
+        self._fetched: dict[int, Content] = {}  # a URL or a pipe is read once
 
     def _frames(self, indices: list[int]) -> Generator[Frame]:
         for index in indices:
             cancellation.check()
-            image = load_pixels(self._sources[index], f"video frame {index}")
-            yield Frame(float(self.times[index]), image)
+            source, noun = self._fetched.get(index, self._sources[index]), f"video frame {index}"
+            if index in self._sampled and is_encoded(source) and not isinstance(source, Content):
+                source = self._fetched[index] = fetch(source, noun)
+            yield Frame(float(self.times[index]), load_with_alpha(source, noun))
+
+    def close(self) -> None:
+        super().close()
+        while self._fetched:
+            self._fetched.popitem()[1].close()

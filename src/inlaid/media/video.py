@@ -5,7 +5,7 @@ from contextlib import ExitStack, closing, contextmanager
 
 import PIL.Image
 
-from inlaid.media.animation import Animation
+from inlaid.media.animation import DEFAULT_MS, Animation, is_animated
 from inlaid.media.clip import Clip
 from inlaid.media.content import Content
 from inlaid.media.image_file import is_image
@@ -28,7 +28,9 @@ def open_video(item: Video) -> Iterator[Clip]:
 
 def _from_file(content: Content) -> Clip:
     if is_image(content):
-        return Animation(content)
+        if is_animated(content):
+            return Animation(content)
+        return Slides([content], 1000 / DEFAULT_MS, content.name)
     from inlaid.media.film import Film
 
     return Film(content)

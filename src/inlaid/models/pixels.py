@@ -2,15 +2,42 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from PIL import Image as Pillow
 from torch import Tensor
 
+from inlaid import cancellation
 from inlaid.ops import upload
 from inlaid.prompt import digest_of
+
+_BAND_PIXELS = 1 << 24
+
+
+def resized(
+    picture: Pillow.Image, size: tuple[int, int], resample: Pillow.Resampling
+) -> Pillow.Image:
+    """As `picture.resize`, but a very large picture goes in bands, so that it can be cancelled.
+
+    Pillow resizes one axis and then the other, and begins with the height only in a tall picture.
+    """
+    cancellation.check()
+    width, height = picture.size
+    if width * height <= 2 * _BAND_PIXELS:
+        return picture.resize(size, resample)
+    is_tall = height - size[1] > 2 * (width - size[0])
+    halfway = Pillow.new(picture.mode, (width, size[1]) if is_tall else (size[0], height))
+    across, down = (_BAND_PIXELS // height, height) if is_tall else (width, _BAND_PIXELS // width)
+    for left, top in product(range(0, width, across), range(0, height, down)):
+        band = picture.crop((left, top, min(left + across, width), min(top + down, height)))
+        band_size = (band.width, size[1]) if is_tall else (size[0], band.height)
+        halfway.paste(band.resize(band_size, resample), (left, top))
+        cancellation.check()
+    return halfway.resize(size, resample)
 
 
 @dataclass(frozen=True)

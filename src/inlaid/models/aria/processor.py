@@ -11,7 +11,7 @@ from inlaid.errors import InputError
 from inlaid.media import Image, Media, load_image
 from inlaid.models.aria.tower import Crop, TowerConfig
 from inlaid.models.family import processor_settings
-from inlaid.models.pixels import Normalization, Pixels
+from inlaid.models.pixels import Normalization, Pixels, resized
 from inlaid.prompt import Placeholder, Processor, Span, digest_of
 from inlaid.weights import Checkpoint
 
@@ -76,7 +76,7 @@ class CropProcessor(Processor):
             size = min(math.ceil(picture.width * down), width), height
         whole = Pillow.new("RGB", resolution)
         corner = (width - size[0]) // 2, (height - size[1]) // 2
-        whole.paste(picture.resize(size, self._resample), corner)
+        whole.paste(resized(picture, size, self._resample), corner)
         for top in range(0, height, side):
             for left in range(0, width, side):
                 yield whole.crop((left, top, min(left + side, width), min(top + side, height)))
@@ -86,7 +86,7 @@ class CropProcessor(Processor):
         size = self._fitted(picture.size, canvas)
         width, height = (min(math.ceil(side / patch), canvas // patch) * patch for side in size)
         # Pillow fills what lies outside the picture with black, as the canvas is.
-        values = np.array(picture.resize(size, self._resample).crop((0, 0, width, height)))
+        values = np.array(resized(picture, size, self._resample).crop((0, 0, width, height)))
         crop = Crop(Pixels(values, self._normalization), queries)
         return Span("image", digest_of(values, self._normalization, queries), queries, crop)
 

@@ -15,7 +15,7 @@ from inlaid.models.ernie.config import ErnieConfig
 from inlaid.models.ernie.timestamps import Stamp
 from inlaid.models.family import processor_settings
 from inlaid.models.grid import Canvas, fit_to_grid, nearest_frames, with_grid_positions
-from inlaid.models.pixels import Normalization, Pixels
+from inlaid.models.pixels import Normalization, Pixels, resized
 from inlaid.prompt import ROWS, Placeholder, Processor, Prompt, Span
 from inlaid.prompt.template import template_source
 from inlaid.weights import Checkpoint
@@ -67,7 +67,7 @@ class Sizing:
         return fit_to_grid(fitted, self.unit, 0, most) if max_pixels else fitted
 
     def pixels(self, picture: Pillow.Image, size: tuple[int, int]) -> Pixels:
-        return Pixels(np.array(picture.resize(size, self.resample)), self.normalization)
+        return Pixels(np.array(resized(picture, size, self.resample)), self.normalization)
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import product
 from numbers import Integral, Real
 
 import numpy as np
@@ -12,6 +13,7 @@ from PIL import Image as Pillow
 
 from inlaid.errors import InputError
 from inlaid.media import Image, load_image
+from inlaid.models.pixels import resized
 
 MEAN = np.array([0.48145466, 0.4578275, 0.40821073], np.float32)
 STD = np.array([0.26862954, 0.2613026, 0.2757771], np.float32)
@@ -52,22 +54,22 @@ class Patching:
                 f"rescale_image_frac makes this picture over {MAX_RESCALED_PIXELS:,} pixels"
             )
         width, height = (max(1, math.floor(side * ratio + 0.5)) for side in picture.size)
-        return picture.resize((width, height), Pillow.Resampling.LANCZOS)
+        return resized(picture, (width, height), Pillow.Resampling.LANCZOS)
 
     def bands(self, picture: Pillow.Image, patches: int) -> Iterator[NDArray[np.int16]]:
-        """`[n, size, size, 3]` bytes in reading order, in whole rows of about `patches` in all."""
+        """`[n, size, size, 3]` bytes in reading order, about `patches` at a time: whole rows, or
+        parts of a row that is longer than that."""
         size = self.patch_size
         columns = picture.width // size + 1  # A width that divides gains a column of padding.
-        height = max(1, patches // columns) * size
-        for top in range(0, picture.height, height):
-            band = np.asarray(
-                picture.crop((0, top, picture.width, min(top + height, picture.height)))
-            )
-            padding = (0, -len(band) % size), (0, columns * size - picture.width), (0, 0)
-            padded = np.pad(band.astype(np.int16), padding, constant_values=PADDING)
-            yield (
-                padded.reshape(-1, size, columns, size, 3).swapaxes(1, 2).reshape(-1, size, size, 3)
-            )
+        height, width = max(1, patches // columns) * size, min(columns, patches) * size
+        for top, left in product(range(0, picture.height, height), range(0, columns * size, width)):
+            right, bottom = min(left + width, picture.width), min(top + height, picture.height)
+            band = np.asarray(picture.crop((left, top, right, bottom)), np.int16)
+            across = min(width, columns * size - left)
+            padding = (0, -len(band) % size), (0, across - band.shape[1]), (0, 0)
+            padded = np.pad(band, padding, constant_values=PADDING)
+            squares = padded.reshape(-1, size, across // size, size, 3).swapaxes(1, 2)
+            yield squares.reshape(-1, size, size, 3)
 
 
 def normalized(patches: NDArray[np.int16]) -> NDArray[np.float32]:

@@ -12,7 +12,7 @@ from PIL import Image as Pillow
 from inlaid.media import Clip, Image, Media, Video, load_image, open_video
 from inlaid.models.family import processor_settings
 from inlaid.models.grid import Canvas, fit_to_grid, nearest_frames, with_grid_positions
-from inlaid.models.pixels import Normalization, Pixels
+from inlaid.models.pixels import Normalization, Pixels, resized
 from inlaid.models.qwen3_vl.tower import TowerConfig
 from inlaid.prompt import Placeholder, Processor, Prompt, Span
 from inlaid.weights import Checkpoint
@@ -82,7 +82,7 @@ class Sizing:
         return fit_to_grid(size, self.unit, 0, limit)
 
     def pixels(self, picture: Pillow.Image, size: Size) -> Pixels:
-        return Pixels(np.array(picture.resize(size, self.resample)), self.normalization)
+        return Pixels(np.array(resized(picture, size, self.resample)), self.normalization)
 
 
 class CanvasProcessor(Processor):

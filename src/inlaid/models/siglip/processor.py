@@ -13,7 +13,7 @@ from inlaid.errors import CheckpointError, InputError
 from inlaid.media import Image, Media, Video, load_image, open_video
 from inlaid.models.family import Embedding, Role, processor_settings
 from inlaid.models.grid import nearest_frames
-from inlaid.models.pixels import Normalization, Pixels
+from inlaid.models.pixels import Normalization, Pixels, resized
 from inlaid.models.siglip.config import TextConfig
 from inlaid.models.siglip.trunk import TrunkConfig
 from inlaid.prompt import Part, Placeholder, Processor, Prompt, PromptBuilder, Span, digest_of
@@ -58,7 +58,9 @@ class FrameProcessor(Processor):
         assert isinstance(item, Image | Video)
         pictures = _sampled(item) if isinstance(item, Video) else [load_image(item)]
         pixels = [
-            Pixels(np.array(picture.resize((self._side,) * 2, self._resample)), self._normalization)
+            Pixels(
+                np.array(resized(picture, (self._side,) * 2, self._resample)), self._normalization
+            )
             for picture in pictures
         ]
         digests = np.frombuffer(b"".join(frame.digest() for frame in pixels), np.uint8)

@@ -13,7 +13,7 @@ from inlaid.errors import InputError
 from inlaid.media import Clip, Image, Media, Video, load_image, open_video
 from inlaid.models.family import processor_settings
 from inlaid.models.grid import nearest_frames
-from inlaid.models.pixels import Normalization, Pixels
+from inlaid.models.pixels import Normalization, Pixels, resized
 from inlaid.models.smolvlm.tower import TowerConfig
 from inlaid.prompt import Placeholder, Processor, Span
 from inlaid.weights import Checkpoint
@@ -85,11 +85,11 @@ class TileProcessor(Processor):
             if math.prod(_grid(size, tile)) * tile**2 <= item.max_pixels:
                 break
             size = _scaled(picture.size, (max(_grid(size, tile)) - 1) * tile)
-        picture = picture.resize(size, sizing.resample)
+        picture = resized(picture, size, sizing.resample)
 
         if split and max(size) > tile:
             columns, rows = _grid(size, tile)
-            picture = picture.resize((columns * tile, rows * tile), sizing.resample)
+            picture = resized(picture, (columns * tile, rows * tile), sizing.resample)
             for row in range(rows):
                 for column in range(columns):
                     left, top = column * tile, row * tile
@@ -116,12 +116,12 @@ class TileProcessor(Processor):
                 minutes, seconds = divmod(int(frame.time), 60)
                 size = _scaled(frame.image.size, sizing.longest_edge)
                 yield f"\nFrame from {minutes:02d}:{seconds:02d}:"
-                yield from self._whole("video", frame.image.resize(size, sizing.resample), sizing)
+                yield from self._whole("video", resized(frame.image, size, sizing.resample), sizing)
         yield "\n\n"
 
     def _whole(self, modality: str, picture: Pillow.Image, sizing: Sizing) -> Iterator[str | Span]:
         yield FENCE + WHOLE
-        yield self._span(modality, picture.resize((sizing.tile,) * 2, sizing.resample), sizing)
+        yield self._span(modality, resized(picture, (sizing.tile,) * 2, sizing.resample), sizing)
         yield FENCE
 
     def _span(self, modality: str, tile: Pillow.Image, sizing: Sizing) -> Span:
