@@ -31,6 +31,7 @@ JPEGS = {
 
 
 def several(format, others=OTHERS, **options):
+    others = [image.copy() for image in others]  # saving leaves its settings on an image
     return make_image(PHOTO, format, save_all=True, append_images=others, **options)
 
 
