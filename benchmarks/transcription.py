@@ -3,6 +3,7 @@
     python -m benchmarks.transcription talk.mp3 --converted whisper-base-ct2 --words words.json
 
 `--converted` is the model as ct2-transformers-converter writes it; `--python` has faster-whisper.
+Without it, Inlaid runs alone.
 `--words` maps the paths of clips to what is said in them. Both engines decode greedily and are told
 that the language is English. The time includes decoding the file.
 """
@@ -12,6 +13,7 @@ import json
 import os
 import re
 import resource
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -125,7 +127,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("recording")
     parser.add_argument("--model", default="openai/whisper-base")
-    parser.add_argument("--converted", required=True)
+    parser.add_argument("--converted")
     parser.add_argument("--python", default=sys.executable)
     parser.add_argument("--words", type=Path)
     parser.add_argument("--minutes", type=int, nargs="*", default=[6, 60])
@@ -134,9 +136,14 @@ def main():
     args = parser.parse_args()
 
     ours = Inlaid, args.model, args.threads
-    contestants = [ours, (FasterWhisper, args.python, args.converted, args.threads)]
+    peer = FasterWhisper, args.python, args.converted, args.threads
+    contestants = [ours, peer] if args.converted else [ours]
     results = alternate(contestants, [args.recording] * (args.rounds + 1))
-    print_ratios("faster-whisper", *([{"seconds": r["seconds"]} for r in side] for side in results))
+    sides = [[{"seconds": result["seconds"]} for result in side] for side in results]
+    if args.converted:
+        print_ratios("faster-whisper", *sides)
+    else:
+        print(f"Inlaid: {statistics.median(figures['seconds'] for figures in sides[0]):.2f} s")
     if args.words:
         compare_words(contestants, json.loads(args.words.read_bytes()))
     compare_lengths(ours, args.recording, args.minutes)

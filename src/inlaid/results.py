@@ -1,5 +1,6 @@
 """What the engine gives back."""
 
+import re
 import zlib
 from dataclasses import dataclass, field
 from html import escape
@@ -8,6 +9,11 @@ from typing import Any, Literal
 FinishReason = Literal["stop", "length", "tool_calls"]
 # As in OpenAI's API, so that it can go back into a conversation as it is.
 ToolCall = dict[str, Any]
+
+# The places inside a tag, an arrow, an entity or a line break of SSA, which SRT players know too.
+_INSIDE_MARKUP = re.compile(r"(?<=<)(?=\S|[^<]*>)|(?<=--)(?=>)|(?<=&)(?=#?\w+;)|(?<=\\)(?=[Nnh])")
+_WORD_JOINER = "\u2060"
+_WIDE_BRACES = str.maketrans("{}", "\uff5b\uff5d")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,7 +71,9 @@ class Segment:
 
 @dataclass(frozen=True, kw_only=True)
 class Transcript:
-    """`language` is the code of the one spoken; None if it was not given and nobody spoke."""
+    """`language` is the code of the one spoken for longest; None if it was not given and nobody
+    spoke. `warnings` has a line for each part of the recording that was left out or changed.
+    """
 
     text: str
     language: str | None
@@ -75,19 +83,29 @@ class Transcript:
 
     def to_srt(self) -> str:
         return "".join(
-            f"{number}\n{_timing(segment, ',')}\n{' '.join(segment.text.split())}\n\n"
+            f"{number}\n{_timing(segment, ',')}\n{_srt_text(segment.text)}\n\n"
             for number, segment in enumerate(self.segments, 1)
         )
 
     def to_vtt(self) -> str:
         return "WEBVTT\n\n" + "".join(
-            f"{_timing(segment, '.')}\n{escape(' '.join(segment.text.split()), quote=False)}\n\n"
+            f"{_timing(segment, '.')}\n{escape(_one_line(segment.text), quote=False)}\n\n"
             for segment in self.segments
         )
 
 
 def compression_ratio(text: str) -> float:
     return len(data := text.encode()) / len(zlib.compress(data))
+
+
+def _one_line(text: str) -> str:
+    return " ".join(text.replace("\0", " ").split())
+
+
+def _srt_text(text: str) -> str:
+    """SRT has no escapes. An invisible character breaks up what would be markup, and braces are
+    made wide, since players hide whatever stands between two."""
+    return _INSIDE_MARKUP.sub(_WORD_JOINER, _one_line(text)).translate(_WIDE_BRACES)
 
 
 def _timing(segment: Segment, decimal_mark: str) -> str:

@@ -1,9 +1,13 @@
 import asyncio
+import html
+import io
 import json
+import unicodedata
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 from pathlib import Path
 
+import av
 import numpy as np
 import pytest
 import torch
@@ -199,8 +203,23 @@ def test_subtitles():
     scores = {"token_ids": [], "logprob": 0, "no_speech": 0, "temperature": 0}
     segment = Segment(start=59.9996, end=3725.25, text="a <b>\n\n& c", **scores)
     transcript = Transcript(text="", language="en", segments=[segment], duration=4000)
-    assert transcript.to_srt() == "1\n00:01:00,000 --> 01:02:05,250\na <b> & c\n\n"
+    assert transcript.to_srt() == "1\n00:01:00,000 --> 01:02:05,250\na <\u2060b> & c\n\n"
     assert transcript.to_vtt() == "WEBVTT\n\n00:01:00.000 --> 01:02:05.250\na &lt;b&gt; &amp; c\n\n"
+
+
+@pytest.mark.parametrize(
+    "text", ["<i>a</i>", r"{\an8}a", "{y:i}a", r"a\Nb", "a --> b", "<br>", "&lt;", "< b >c"]
+)
+def test_heard_text_stays_text_in_subtitles(text):
+    scores = {"token_ids": [], "logprob": 0, "no_speech": 0, "temperature": 0}
+    segments = [Segment(start=0, end=1, text=text, **scores)]
+    transcript = Transcript(text=text, language="en", segments=segments, duration=1)
+    assert transcript.to_srt().count("-->") == transcript.to_vtt().count("-->") == 1
+    assert html.unescape(transcript.to_vtt().splitlines()[3]) == text
+    with av.open(io.BytesIO(transcript.to_srt().encode()), format="srt") as container:
+        (cue,) = next(container.demux()).decode()
+    shown = html.unescape(cue.dialogue.decode())
+    assert unicodedata.normalize("NFKC", shown).replace("\u2060", "") == text
 
 
 def test_the_command_goes_on_past_a_bad_file(inlaid, whisper, engine):

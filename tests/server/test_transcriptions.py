@@ -1,8 +1,14 @@
+import asyncio
+import io
+import json
+
 import numpy as np
 import openai
 import pytest
+from fastapi import UploadFile
 
 from inlaid import Engine
+from inlaid.server.transcriptions import TranscriptionForm, answer_transcription
 from tests.families.whisper import babble
 from tests.media.makers import make_wav
 
@@ -32,6 +38,8 @@ def test_every_format(client, upload, engine):
     assert (create("srt"), create("vtt")) == (expected.to_srt(), expected.to_vtt())
     verbose = create("verbose_json", timestamp_granularities=["segment"])
     openai.types.audio.TranscriptionVerbose.model_validate(verbose.model_dump())
+    assert {s.language for s in verbose.segments} == {"german"}
+    assert "warnings" not in verbose.model_dump()
     assert (verbose.language, verbose.duration) == ("german", 4)
     assert [(s.start, s.end, s.tokens) for s in verbose.segments] == [
         (s.start, s.end, s.token_ids) for s in expected.segments
@@ -42,6 +50,33 @@ def test_translation(client, upload, engine):
     translated = client.audio.translations.create(**upload).text
     assert translated == engine.transcribe(SOUND, translate=True).text
     assert translated != engine.transcribe(SOUND).text
+
+
+def test_warnings_come_with_every_format(client, upload):
+    cut = upload | {"file": ("é \u202e.wav", SOUND[:-999])}
+    create = client.audio.transcriptions.with_raw_response.create
+    (line,) = json.loads(create(**cut).text)["warnings"]
+    assert line.startswith("é \\u202e.wav: is truncated")
+    assert json.loads(create(**cut, response_format="verbose_json").text)["warnings"] == [line]
+    for form in "text", "srt", "vtt":
+        assert json.loads(create(**cut, response_format=form).headers["x-inlaid-warnings"]) == [
+            line
+        ]
+
+
+def test_an_upload_is_decoded_where_it_lies(engine):
+    reads = []
+
+    class Spooled(io.BytesIO):
+        def read(self, size=-1):
+            reads.append(len(data := super().read(size)))
+            return data
+
+    data = make_wav(np.zeros(10**6), 16_000)
+    form = TranscriptionForm(file=UploadFile(Spooled(data)))
+    response = asyncio.run(answer_transcription(form, engine._service, translate=False))
+    assert json.loads(response.body)["usage"]["seconds"] == 62.5
+    assert max(reads) < len(data) / 10
 
 
 def test_sound_is_not_held_to_the_limit_on_json(client, upload):
@@ -56,6 +91,8 @@ def test_sound_is_not_held_to_the_limit_on_json(client, upload):
         ({"file": b"/etc/hostname"}, "audio"),
         ({"language": "xx"}, "not one of Whisper's"),
         ({"timestamp_granularities": ["word"]}, "timestamp_granularities"),
+        ({"extra_body": {"track": 2}}, "no sound track 2"),
+        ({"extra_body": {"track": 0}}, "track"),
         ({"stream": True}, "stream"),
         ({"include": ["logprobs"]}, "not supported"),
         ({"response_format": "doc"}, "response_format"),

@@ -7,6 +7,7 @@ from typing import Any, cast
 import av
 import numpy as np
 from av.container import InputContainer
+from av.stream import Disposition
 from numpy.typing import NDArray
 
 from inlaid.errors import InputError
@@ -96,7 +97,7 @@ def _decode_track(
         if kind == "flac":
             check_whole(content.name, round(present * stream.rate), stream.duration or 0, "samples")
         if stated - present > (2 * TOLERANCE if kind == "mp3" else 1e-3):
-            loss = f"is truncated, and has only {present:.2f} of its {stated:.2f} s"
+            loss = f"is truncated or damaged, and has only {present:.2f} of its {stated:.2f} s"
             warn(content.name, loss, "copy or export it again")
 
 
@@ -111,16 +112,15 @@ class _Decoder:
         self.lost = 0.0  # seconds
         self.has_decoded = False
         self._reader, self._container, self._stream = reader, container, stream
-        # A player's clock starts with the earliest track. Just before zero lies only the encoder's
-        # priming, which is not played.
-        origin = (container.start_time or 0) / av.time_base
-        self._origin = 0 if -_MOST_PRIMING_SECONDS < origin < 0 else origin
 
     def blocks(self) -> Iterator[Stamped]:
         stream, kind = self._stream, _kind(self._container)
         tick = float(stream.time_base or 0) if kind in _TIMED else 0
         rate, failed = stream.rate, []
-        for packet in chain(packets(self._container, stream, self._reader), [None]):
+        first: av.Packet[Any] = next(self._container.demux())
+        origin = _origin(self._container, first)
+        own = [first] if first.stream_index == stream.index and first.size else []
+        for packet in chain(own, packets(self._container, stream, self._reader), [None]):
             try:
                 frames = stream.codec_context.decode(packet)
             except av.FFmpegError:
@@ -139,8 +139,19 @@ class _Decoder:
                 rate = frame.sample_rate
                 limits.check_sample_rate(self._reader.content.name, rate)
                 self.has_decoded = True
-                time = frame.pts * tick - self._origin if tick and frame.pts is not None else None
+                time = frame.pts * tick - origin if tick and frame.pts is not None else None
                 yield Stamped(time, rate, _samples(frame))
+
+
+def _origin(container: InputContainer, first: "av.Packet[Any]") -> float:
+    """Where a player's clock starts, in seconds: with the earliest track."""
+    origin = (container.start_time or 0) / av.time_base
+    is_art = Disposition.attached_pic in first.stream.disposition
+    # FFmpeg leaves out a picture that has only a few frames before the sound begins.
+    if first.stream.type == "video" and first.pts is not None and first.pts >= 0 and not is_art:
+        origin = min(origin, float(first.pts * first.time_base))
+    # Just before zero lies only the encoder's priming, which is not played.
+    return 0 if -_MOST_PRIMING_SECONDS < origin < 0 else origin
 
 
 def _samples(frame: av.AudioFrame) -> NDArray[Any]:

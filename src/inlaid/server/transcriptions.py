@@ -1,11 +1,15 @@
 """`POST /v1/audio/transcriptions` and `/translations`: their form, and their answers."""
 
+import json
 from typing import Any, Literal
 
 from fastapi import UploadFile
 from pydantic import BaseModel, ConfigDict, Field
 from starlette.responses import PlainTextResponse, Response
 
+from inlaid.media import Audio
+from inlaid.media.content import Content
+from inlaid.media.refusal import shorten
 from inlaid.models.family import Listening
 from inlaid.models.whisper.languages import NAMES
 from inlaid.results import Segment, Transcript, compression_ratio
@@ -13,6 +17,8 @@ from inlaid.runtime import calls
 from inlaid.runtime.service import Service
 from inlaid.runtime.transcription import transcribe
 from inlaid.server.errors import json_response
+
+HEADER_CHARACTERS = 3000
 
 
 class TranscriptionForm(BaseModel):
@@ -22,6 +28,7 @@ class TranscriptionForm(BaseModel):
     model: str | None = Field(None, description="By default, the first that transcribes.")
     language: str | None = None
     prompt: str = Field("", description="Names and spellings to expect.")
+    track: int | None = Field(None, ge=1, description="Which sound track, from 1.")
     response_format: Literal["json", "text", "srt", "vtt", "verbose_json"] = "json"
     temperature: float = Field(0, ge=0, le=1)
     granularities: list[Literal["segment"]] = Field([], alias="timestamp_granularities[]")
@@ -32,18 +39,34 @@ async def answer_transcription(
     form: TranscriptionForm, service: Service, translate: bool
 ) -> Response:
     asked = Listening(form.language or None, translate, form.prompt, form.temperature)
-    transcript = await calls.in_thread(transcribe, service, await form.file.read(), asked)
-    usage = {"type": "duration", "seconds": transcript.duration}
+    # The decoder reads the upload where the form's parser put it, which is on disk if it is large.
+    upload = Content(shorten(form.file.filename or "file"), form.file.file)
+    transcript = await calls.in_thread(transcribe, service, Audio(upload, track=form.track), asked)
+    extras: dict[str, Any] = {"usage": {"type": "duration", "seconds": transcript.duration}}
+    if transcript.warnings:
+        extras["warnings"] = transcript.warnings
+    headers = _warnings_header(transcript.warnings)
     match form.response_format:
         case "text":
-            return PlainTextResponse(transcript.text + "\n")
+            return PlainTextResponse(transcript.text + "\n", headers=headers)
         case "srt":
-            return PlainTextResponse(transcript.to_srt())
+            return PlainTextResponse(transcript.to_srt(), headers=headers)
         case "vtt":
-            return Response(transcript.to_vtt(), media_type="text/vtt")
+            return Response(transcript.to_vtt(), headers=headers, media_type="text/vtt")
         case "verbose_json":
-            return json_response(_verbose(transcript, translate) | {"usage": usage})
-    return json_response({"text": transcript.text, "usage": usage})
+            return json_response(_verbose(transcript, translate) | extras)
+    return json_response({"text": transcript.text} | extras)
+
+
+def _warnings_header(warnings: list[str]) -> dict[str, str]:
+    """A JSON list in ASCII, cut to fit a proxy's buffer."""
+    kept = list(warnings)
+    while True:
+        left_out = len(warnings) - len(kept)
+        value = json.dumps(kept + [f"and {left_out} more; ask for json"] * bool(left_out))
+        if len(value) <= HEADER_CHARACTERS:
+            return {"X-Inlaid-Warnings": value} if warnings else {}
+        del kept[len(kept) // 2 :]
 
 
 def _verbose(transcript: Transcript, translate: bool) -> dict[str, Any]:
@@ -63,6 +86,7 @@ def _segment(number: int, segment: Segment) -> dict[str, Any]:
         "start": segment.start,
         "end": segment.end,
         "text": segment.text,
+        "language": NAMES.get(segment.language or "", ""),
         "tokens": segment.token_ids,
         "temperature": segment.temperature,
         "avg_logprob": segment.logprob,

@@ -1,6 +1,6 @@
 """One pass of the decoder over one window: which tokens may follow which."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from inlaid.errors import CheckpointError, InlaidError
+from inlaid.models.whisper.detection import Chances
 from inlaid.models.whisper.languages import NAMES
 from inlaid.prompt import Prompt, Tokenizer
 
@@ -57,33 +58,38 @@ class Marks:
 
 
 class Reading:
-    """The prompt ends at the start mark, whose scores tell the language and if anybody speaks."""
+    """The prompt ends at the start mark, whose scores tell the language and if anybody speaks.
+
+    `choose_language` is given their chances. Without it, the reading ends there.
+    """
 
     def __init__(
         self,
         prompt: Prompt,
         marks: Marks,
-        language: str | None,
+        choose_language: Callable[[Chances], str] | None,
         task: str,
         temperature: float,
         room: int,
     ) -> None:
         self.prompt = prompt
-        self.language = language
+        self.language: str | None = None
+        self.chances: Chances = {}  # Empty if the model knows only English.
         self.temperature = temperature
         self.no_speech = np.nan
         self.tokens: list[int] = []  # Timestamps and text.
+        self.logprobs: list[float] = []  # One for each of those, and for the end mark.
         self.ran_over = False
+        self._choose_language = choose_language
         self._marks = marks
         self._task = task
         self._room = room
-        self._logprobs: list[float] = []
         self._random = np.random.default_rng(round(10 * temperature))
 
     @property
     def logprob(self) -> float:
         """The mean for a token."""
-        return float(np.mean(self._logprobs))
+        return float(np.mean(self.logprobs))
 
     def choose(self, logits: Scores) -> list[int]:
         marks = self._marks
@@ -92,16 +98,18 @@ class Reading:
         if np.isnan(self.no_speech):
             self.no_speech = np.exp(logits[marks.no_speech] - _log_total(logits))
             if marks.languages:
-                codes = marks.languages
-                self.language = self.language or max(codes, key=lambda code: logits[codes[code]])
-                return [codes[self.language], marks.tasks[self._task]]
+                self.chances = _chances(logits, marks.languages)
+                if self._choose_language is None:
+                    return []
+                self.language = self._choose_language(self.chances)
+                return [marks.languages[self.language], marks.tasks[self._task]]
 
         scores = self._allowed(logits)
         drawn: NDArray[Any] = scores
         if self.temperature:
             drawn = scores + self._random.gumbel(0, self.temperature, len(scores))
         token = int(drawn.argmax())
-        self._logprobs.append(scores[token] - _log_total(scores))
+        self.logprobs.append(scores[token] - _log_total(scores))
         if token == marks.end:
             return []
         self.tokens.append(token)
@@ -128,6 +136,12 @@ class Reading:
         if _log_total(times) > others.max():
             others[:] = -np.inf
         return scores
+
+
+def _chances(logits: Scores, languages: Mapping[str, int]) -> Chances:
+    scores = logits[list(languages.values())]
+    chances = zip(languages, np.exp(scores - _log_total(scores)).tolist(), strict=True)
+    return dict(sorted(chances, key=lambda pair: -pair[1]))
 
 
 def _log_total(scores: Scores) -> float:

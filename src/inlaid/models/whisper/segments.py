@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
+from inlaid.models.whisper.reading import Reading
 from inlaid.models.whisper.trunk import ROW_SAMPLES, SAMPLE_RATE
 from inlaid.prompt import Tokenizer
 from inlaid.results import compression_ratio
@@ -20,16 +21,18 @@ class Phrase(NamedTuple):
     end: int | None  # None if the window ended first.
     token_ids: list[int]
     text: str
+    logprob: float  # The mean for a token of its text.
 
 
-def phrases_of(tokens: Sequence[int], first_time: int, tokenizer: Tokenizer) -> Iterator[Phrase]:
+def phrases_of(reading: Reading, first_time: int, tokenizer: Tokenizer) -> Iterator[Phrase]:
+    tokens = reading.tokens
     stamps = [index for index, token in enumerate(tokens) if token >= first_time]
     for opening, closing in zip(stamps[::2], [*stamps[1::2], None], strict=False):
         said = list(tokens[opening + 1 : closing])
         end = None if closing is None else (tokens[closing] - first_time) * ROW_SAMPLES
-        yield Phrase(
-            (tokens[opening] - first_time) * ROW_SAMPLES, end, said, tokenizer.decode(said)
-        )
+        start = (tokens[opening] - first_time) * ROW_SAMPLES
+        logprob = sum(reading.logprobs[opening + 1 :][: len(said)]) / max(1, len(said))
+        yield Phrase(start, end, said, tokenizer.decode(said), logprob)
 
 
 def loops(phrases: Sequence[Phrase], length: int) -> bool:
@@ -37,7 +40,7 @@ def loops(phrases: Sequence[Phrase], length: int) -> bool:
     return max(runs, default=0) >= LOOP_SEGMENTS or any(
         compression_ratio(text) > LOOP_RATIO
         and len(token_ids) * SAMPLE_RATE > LOOP_TOKENS_PER_SECOND * ((end or length) - start)
-        for start, end, token_ids, text in phrases
+        for start, end, token_ids, text, _ in phrases
     )
 
 
@@ -46,5 +49,5 @@ def without_repeats(phrases: Sequence[Phrase], tokenizer: Tokenizer) -> list[Phr
     for _, (first, *others) in groupby(phrases, key=lambda phrase: phrase.text):
         text, end = REPEATS.sub(r"\1", first.text), (others or [first])[-1].end
         token_ids = first.token_ids if text == first.text else tokenizer.encode(text)
-        kept.append(Phrase(first.start, end, token_ids, text))
+        kept.append(Phrase(first.start, end, token_ids, text, first.logprob))
     return kept
