@@ -9,6 +9,13 @@ import torch
 from torch import Tensor
 
 from inlaid.ops import Rotation
+from inlaid.weights.settings import section, setting, with_defaults, without_nulls
+
+# The numbers that a scaling may state. Its type decides which of them it needs.
+SCALING_NUMBERS = (
+    *("factor", "low_freq_factor", "high_freq_factor", "beta_fast", "beta_slow"),
+    *("mscale", "mscale_all_dim", "attention_factor", "original_max_position_embeddings"),
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,16 +39,32 @@ def geometric_frequencies(head_size: int, base: float) -> Tensor:
     return 1.0 / base ** (torch.arange(0, head_size, 2, dtype=torch.float32) / head_size)
 
 
-def rotary_from_config(config: Mapping[str, Any], head_size: int) -> Rotary:
-    """Reads `rope_parameters`, or the older `rope_theta` with `rope_scaling`."""
-    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    base = rope.get("rope_theta", config.get("rope_theta", 10_000.0))
-    if rope.get("partial_rotary_factor", config.get("partial_rotary_factor", 1)) != 1:
+def rope_parameters(config: Mapping[str, Any], base: float = 10_000.0) -> dict[str, Any]:
+    """`rope_parameters`, or the older `rope_theta` with `rope_scaling`, in the newer form. It
+    always has a `rope_type` and a `rope_theta`, which by default is `base`."""
+    rope = section(config, "rope_scaling") or section(config, "rope_parameters")
+    if nested := [key for key, value in rope.items() if isinstance(value, Mapping)]:
+        raise ValueError(f"rope_parameters by type of layer ({nested[0]}) are not supported")
+    rope = without_nulls(rope)
+    if "rope_theta" not in rope:
+        rope["rope_theta"] = setting(config, "rope_theta", base)
+    if (trained := config.get("original_max_position_embeddings")) is not None:
+        rope["original_max_position_embeddings"] = trained  # It wins, as in transformers.
+    if rope.get("partial_rotary_factor", config.get("partial_rotary_factor")) not in (1, None):
         raise ValueError("partial_rotary_factor is not supported")
+    kinds = {key: 1.0 for key in SCALING_NUMBERS if key in rope}
+    return with_defaults(
+        rope, kinds | {"rope_theta": base, "rope_type": rope.get("type", "default")}
+    )
+
+
+def rotary_from_config(config: Mapping[str, Any], head_size: int) -> Rotary:
+    rope = rope_parameters(config)
+    base = rope["rope_theta"]
     frequencies = geometric_frequencies(head_size, base)
     trained = rope.get("original_max_position_embeddings", config["max_position_embeddings"])
 
-    match kind := rope.get("rope_type", rope.get("type", "default")):
+    match kind := rope["rope_type"]:
         case "default" | "dynamic":  # They differ only past max_position_embeddings.
             return Rotary(frequencies)
         case "linear":

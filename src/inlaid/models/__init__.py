@@ -44,6 +44,8 @@ def family_of(checkpoint: Checkpoint) -> type[Family]:
         return EntryPoint(model_type, BUILT_IN[model_type], GROUP).load()
     if outside := entry_points(group=GROUP, name=model_type):
         return outside[model_type].load()
+    if checkpoint.config.get("model_type") is None:
+        raise checkpoint.invalid("config.json", "there is no model_type to tell its architecture")
     raise CheckpointError(
         f"model {checkpoint.name!r} has the architecture {model_type!r}, which is not "
         f"supported; these are: {', '.join(model_types())}"

@@ -20,9 +20,17 @@ from inlaid.ops import Precision
 from inlaid.prompt import Part, Processor, Prompt, PromptBuilder, Tokenizer
 from inlaid.results import Transcript
 from inlaid.weights import Checkpoint, Weights
+from inlaid.weights.settings import misfit, section, with_defaults, without_nulls
 
 Pooling = Literal["last", "mean"]
 Role = Literal["query", "document"]
+# For the settings that processors share, a value of the kind that each must be.
+PROCESSOR_KINDS = {
+    **dict.fromkeys(("do_resize", "do_rescale", "do_normalize", "split_image"), True),
+    **dict.fromkeys(("rescale_factor", "fps"), 1.0),
+    **dict.fromkeys(("resample", "num_frames", "min_frames", "max_frames"), 1),
+    "video_sampling": {},
+}
 
 
 class Encoder(Protocol):
@@ -167,9 +175,21 @@ class Family(ABC):
 
 
 def processor_settings(checkpoint: Checkpoint, kind: str) -> dict[str, Any]:
-    """Those for an `image` or a `video`, wherever the checkpoint keeps them."""
-    nested = checkpoint.read_json("processor_config.json").get(f"{kind}_processor")
-    if nested:
-        return dict(nested)
-    own = checkpoint.read_json(f"{kind}_preprocessor_config.json") if kind != "image" else None
-    return own or checkpoint.read_json("preprocessor_config.json")
+    """Those for an `image` or a `video`, wherever the checkpoint keeps them. As in transformers,
+    a null stands for the default, so it is left out."""
+    file = "processor_config.json"
+    try:
+        stored = section(checkpoint.read_json(file), f"{kind}_processor")
+        if not stored and kind != "image":
+            stored = checkpoint.read_json(file := f"{kind}_preprocessor_config.json")
+        if not stored:
+            stored = checkpoint.read_json(file := "preprocessor_config.json")
+        stored = without_nulls(stored)
+        for key in ("image_mean", "image_std"):
+            values = stored.get(key, 0)
+            for value in values if isinstance(values, list) and len(values) in (1, 3) else [values]:
+                if type(value) not in (int, float):
+                    raise ValueError(misfit(key, values, "one number or three"))
+        return with_defaults(stored, {k: x for k, x in PROCESSOR_KINDS.items() if k in stored})
+    except ValueError as error:
+        raise checkpoint.invalid(file, str(error)) from None

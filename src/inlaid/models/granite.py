@@ -10,12 +10,21 @@ from inlaid.layers.mixture import Bank, Mixture
 from inlaid.models.family import Family, Model
 from inlaid.models.llama import decoder_config
 from inlaid.weights import Checkpoint, Weights
+from inlaid.weights.settings import with_defaults
 
 # transformers' names in memory, which it can also save, and the published ones.
 RENAMED = {
     "experts.gate_up_proj": "input_linear.weight",
     "experts.down_proj": "output_linear.weight",
     "router.weight": "router.layer.weight",
+}
+DEFAULTS = {
+    "attention_multiplier": 1.0,
+    "embedding_multiplier": 1.0,
+    "residual_multiplier": 1.0,
+    "logits_scaling": 1.0,
+    "num_local_experts": 8,
+    "num_experts_per_tok": 2,
 }
 
 
@@ -24,17 +33,17 @@ class GraniteMoe(Family):
 
     def __init__(self, checkpoint: Checkpoint, processor_options: Mapping[str, Any]) -> None:
         super().__init__(checkpoint, processor_options)
-        config = checkpoint.config
-        plain, scale = decoder_config(config, "llama"), config.get("attention_multiplier", 1.0)
+        config = with_defaults(checkpoint.config, DEFAULTS)
+        plain, scale = decoder_config(config, "llama"), config["attention_multiplier"]
         self.config = replace(
             plain,
             attention=[replace(layer, scale=scale) for layer in plain.attention],
-            embedding_scale=config.get("embedding_multiplier", 1.0),
-            residual_scale=config.get("residual_multiplier", 1.0),
-            logit_scale=1 / config.get("logits_scaling", 1.0),
+            embedding_scale=config["embedding_multiplier"],
+            residual_scale=config["residual_multiplier"],
+            logit_scale=1 / config["logits_scaling"],
         )
-        self.count = config.get("num_local_experts", 8)
-        self.chosen = config.get("num_experts_per_tok", 2)
+        self.count = config["num_local_experts"]
+        self.chosen = config["num_experts_per_tok"]
 
     def build(self, weights: Weights) -> Model:
         return Model(

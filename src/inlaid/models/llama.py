@@ -9,6 +9,7 @@ from inlaid.layers.rotary import rotary_from_config
 from inlaid.models.family import Family, Model
 from inlaid.models.qwen_embedding import TextEmbedding, in_body, only_embeds
 from inlaid.weights import Checkpoint, Weights
+from inlaid.weights.settings import with_defaults
 
 # Published configs leave out values that equal their architecture's defaults.
 _COMMON = {
@@ -17,6 +18,14 @@ _COMMON = {
     "num_attention_heads": 32,
     "rms_norm_eps": 1e-6,
     "hidden_act": "silu",
+    "num_key_value_heads": 0,  # As many as there are heads.
+    "head_dim": 0,  # The width, divided among the heads.
+    "attention_bias": False,
+    "mlp_bias": False,
+    "tie_word_embeddings": False,
+    "use_sliding_window": False,
+    "layer_types": [],
+    "is_causal": True,
 }
 _QWEN = _COMMON | {
     "vocab_size": 151_936,
@@ -32,22 +41,31 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     "qwen2": _QWEN,
     "qwen3": _QWEN | {"head_dim": 128},
 }
+NULLABLE = (
+    *("num_key_value_heads", "head_dim", "is_causal"),
+    *("layer_types", "sliding_window", "max_window_layers"),
+)
 
 
-def decoder_config(published: Mapping[str, Any], kind: str | None = None) -> DecoderConfig:
+def decoder_config(
+    published: Mapping[str, Any], kind: str | None = None, headless: bool = False
+) -> DecoderConfig:
     """`kind` overrides the config's own type, for a family that shares its keys."""
     kind = kind or published.get("model_type", "llama")
-    if kind not in DEFAULTS:
+    if str(kind) not in DEFAULTS:
         raise ValueError(f"the text architecture {kind!r} is not supported")
-    config = {**DEFAULTS[kind], **published}
+    config = with_defaults(published, DEFAULTS[kind], NULLABLE)
+    causal = config["is_causal"] is not False
+    if not causal and (config["use_sliding_window"] or not headless):
+        raise ValueError("is_causal is false, which only a model for vectors with no window can be")
     heads = config["num_attention_heads"]
-    head_size = config.get("head_dim") or config["hidden_size"] // heads
-    biased = kind != "qwen2" and config.get("attention_bias", False)
+    head_size = config["head_dim"] or config["hidden_size"] // heads
+    biased = kind != "qwen2" and config["attention_bias"]
 
     def window_of(layer: int) -> int | None:
-        if not config.get("use_sliding_window"):
+        if not config["use_sliding_window"]:
             return None
-        types = config.get("layer_types")
+        types = config["layer_types"]
         slides = (
             types[layer] == "sliding_attention" if types else layer >= config["max_window_layers"]
         )
@@ -61,7 +79,7 @@ def decoder_config(published: Mapping[str, Any], kind: str | None = None) -> Dec
         attention=[
             AttentionConfig(
                 heads=heads,
-                kv_heads=config.get("num_key_value_heads") or heads,
+                kv_heads=config["num_key_value_heads"] or heads,
                 head_size=head_size,
                 window=window_of(layer),
                 qkv_bias=biased or kind == "qwen2",
@@ -71,20 +89,21 @@ def decoder_config(published: Mapping[str, Any], kind: str | None = None) -> Dec
             for layer in range(config["num_hidden_layers"])
         ],
         positional=rotary_from_config(config, head_size),
-        eps=float(config["rms_norm_eps"]),
+        eps=config["rms_norm_eps"],
         activation=activation_named(config["hidden_act"]),
-        mlp_bias=config.get("mlp_bias", False),
-        tied_head=config.get("tie_word_embeddings", False),
+        mlp_bias=config["mlp_bias"],
+        tied_head=config["tie_word_embeddings"],
+        causal=causal,
     )
 
 
 class Llama(Family):
     def __init__(self, checkpoint: Checkpoint, processor_options: Mapping[str, Any]) -> None:
         super().__init__(checkpoint, processor_options)
-        self.config = decoder_config(checkpoint.config)
         self.headless = False
         if checkpoint.config.get("model_type") == "qwen3":
             self.embedding, self.headless = TextEmbedding(checkpoint), only_embeds(checkpoint)
+        self.config = decoder_config(checkpoint.config, headless=self.headless)
 
     def build(self, weights: Weights) -> Model:
         head = None if self.headless else "lm_head"

@@ -53,6 +53,10 @@ class Adapter:
         stored.pop("auto_map", None)
         return hf.AutoConfig.for_model(**stored)
 
+    def scaled(self, logits: Tensor) -> Tensor:
+        """For a family whose config scales the logits in a way that transformers does not know."""
+        return logits
+
     def inputs(self, case: Case) -> Inputs:
         text, framed = self.render(case), not self.tokenizer.chat_template
         ids = self.tokenizer(text, add_special_tokens=framed, return_tensors="pt")["input_ids"]

@@ -26,6 +26,7 @@ class Reference:
     def __init__(self, adapter: Adapter, threads: int) -> None:
         torch.set_num_threads(threads)
         self._placeholders = torch.tensor(sorted(adapter.placeholder_ids), dtype=torch.long)
+        self._scaled = adapter.scaled
         self._model = _load(adapter)
         self._decoder = self._model.get_decoder()
         _widen(self._model, self._decoder.layers)
@@ -49,7 +50,7 @@ class Reference:
         if (is_media := torch.isin(whole["input_ids"], self._placeholders)).any():
             deeper = fed.get("deepstack_visual_embeds") or ()
             rows = torch.cat([fed["inputs_embeds"][is_media], *deeper], dim=1)
-        return rows, logits[0, -len(answer) :].log_softmax(-1)
+        return rows, self._scaled(logits[0, -len(answer) :]).log_softmax(-1)
 
 
 def require_room(checkpoint: Checkpoint) -> None:

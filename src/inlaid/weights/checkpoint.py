@@ -8,12 +8,14 @@ from typing import Any
 
 from inlaid.errors import CheckpointError, one_line
 from inlaid.weights.hub import HubRepository
+from inlaid.weights.settings import misfit
 
 SINGLE_FILE = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
 # Of a model that keeps its speech in this folder, that is the part which runs here.
 TALKER_FOLDER = "talker/"
 MODEL_SUFFIXES = (".axmodel", ".bin", ".jinja", ".json", ".model", ".onnx", ".safetensors")
+PLACEHOLDER_IDS = {"image_token_id", "image_token_index", "video_token_id", "audio_token_id"}
 
 
 class Checkpoint:
@@ -29,6 +31,11 @@ class Checkpoint:
             self._root = TALKER_FOLDER
         self.require("config.json")
         self.config = self.read_json("config.json")
+        for key in PLACEHOLDER_IDS & self.config.keys():
+            if (token_id := self.config[key]) is None:
+                del self.config[key]  # The family's default holds.
+            elif not isinstance(token_id, int | list):
+                raise self.invalid("config.json", misfit(key, token_id, "a token id"))
 
     def revision(self) -> str:
         """Changes whenever the model's files may have."""
@@ -70,21 +77,40 @@ class Checkpoint:
         text = self.read_text(name)
         try:
             value = {} if text is None else json.loads(text)
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise self.unreadable(name, one_line(error)) from None
         if not isinstance(value, dict):
             raise self.unreadable(name, "it holds no JSON object")
         return value
 
+    def weight_map(self) -> dict[str, str]:
+        """The shard that holds each tensor. Empty if there is no index."""
+        shards = self.read_json(SHARD_INDEX).get("weight_map")
+        if not shards and (self.has(SINGLE_FILE) or not self.has(SHARD_INDEX)):
+            return {}
+        if not (shards and isinstance(shards, dict)):
+            raise self.invalid(
+                SHARD_INDEX, misfit("weight_map", shards, "a map of tensors to files")
+            )
+        for tensor, file in shards.items():
+            if not isinstance(file, str):
+                raise self.invalid(
+                    SHARD_INDEX, misfit(f"the shard of {tensor}", file, "a file name")
+                )
+        return shards
+
     def weight_files(self) -> list[Path]:
         if single := self.find(SINGLE_FILE):
             return [single]
-        if shards := self.read_json(SHARD_INDEX).get("weight_map"):
+        if shards := self.weight_map():
             return [self.require(name) for name in sorted(set(shards.values()))]
         raise CheckpointError(
             f"model {self.name!r} has no {SINGLE_FILE} or {SHARD_INDEX}; "
             "pickled and GGUF weights are not read, so use a safetensors checkpoint"
         )
+
+    def invalid(self, name: str, cause: str) -> CheckpointError:
+        return CheckpointError(f"model {self.name!r}: in {name}, {cause}")
 
     def unreadable(self, name: str, cause: str) -> CheckpointError:
         return CheckpointError(f"model {self.name!r}: cannot read {name} ({cause}); fetch it again")

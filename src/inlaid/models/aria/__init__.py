@@ -11,7 +11,6 @@ from inlaid.models.aria.tower import Tower, TowerConfig
 from inlaid.models.family import Family, Model
 from inlaid.ops import Precision
 from inlaid.weights import Checkpoint, Weights
-from inlaid.weights.checkpoint import SHARD_INDEX
 
 # To the names that rhymes-ai/Aria is published with. In order.
 RENAMED = {
@@ -42,7 +41,7 @@ class Aria(Family):
         self.text = TextConfig.read(checkpoint.config)
         self.vision = TowerConfig.read(checkpoint.config)
         self.processor = CropProcessor(checkpoint, self.vision, processor_options)
-        for name in checkpoint.read_json(SHARD_INDEX).get("weight_map", ()):
+        for name in checkpoint.weight_map():
             self._require_packed(name)  # Before any shard is fetched.
 
     def build(self, weights: Weights) -> Model:

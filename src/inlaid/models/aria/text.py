@@ -1,7 +1,7 @@
 """Llama's attention, and in every layer routed experts beside one shared MLP."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -10,6 +10,7 @@ from inlaid.layers.feedforward import Feedforward
 from inlaid.layers.mixture import Bank, Mixture
 from inlaid.models.llama import decoder_config
 from inlaid.weights import Weights
+from inlaid.weights.settings import section, setting
 
 
 @dataclass(frozen=True)
@@ -21,18 +22,20 @@ class TextConfig:
 
     @classmethod
     def read(cls, config: Mapping[str, Any]) -> "TextConfig":
-        text = config["text_config"]
+        text = section(config, "text_config", required=True)
         overrides = {
             # In a legacy config, `intermediate_size` is left over from Llama and means nothing.
             "intermediate_size": text.get("moe_intermediate_size")
             or text.get("intermediate_size", 4096),
             "tie_word_embeddings": config.get("tie_word_embeddings", False),
         }
+        # vLLM reads this from the top of the config. transformers has no such setting.
+        scale = 1.0 if config.get("logit_scale") is None else setting(config, "logit_scale", 1.0)
         return cls(
-            decoder_config(text | overrides, "llama"),
-            experts=text.get("moe_num_experts", 8),
-            chosen=text.get("moe_topk", 2),
-            shared=text.get("moe_num_shared_experts", 2),
+            replace(decoder_config(text | overrides, "llama"), logit_scale=scale),
+            experts=setting(text, "moe_num_experts", 8),
+            chosen=setting(text, "moe_topk", 2),
+            shared=setting(text, "moe_num_shared_experts", 2),
         )
 
 

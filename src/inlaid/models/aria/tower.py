@@ -11,6 +11,7 @@ from inlaid.models.pixels import Pixels
 from inlaid.models.siglip.trunk import Trunk, TrunkConfig
 from inlaid.ops import Heads, pages_for
 from inlaid.weights import Weights
+from inlaid.weights.settings import section, setting
 
 PROJECTOR_EPS = 1e-5
 
@@ -38,16 +39,16 @@ class TowerConfig:
 
     @classmethod
     def read(cls, config: Mapping[str, Any]) -> "TowerConfig":
-        trunk = TrunkConfig.read(config["vision_config"])
+        trunk = TrunkConfig.read(section(config, "vision_config", required=True))
         stored, layer = trunk.encoder.layers, config.get("vision_feature_layer", -1)
         if layer not in range(-stored - 1, stored + 1):
             raise ValueError(f"vision_feature_layer {layer!r} is not one of {stored} layers")
         used = layer % (stored + 1)  # 0 stands for the embeddings.
-        table = config.get("projector_patch_to_query_dict") or {1225: 128, 4900: 256}
+        table = section(config, "projector_patch_to_query_dict") or {"1225": 128, "4900": 256}
         return cls(
             replace(trunk, encoder=replace(trunk.encoder, layers=used)),
             range(used, stored),
-            {int(patches): int(queries) for patches, queries in table.items()},
+            {int(patches): setting(table, patches, 0) for patches in table},
         )
 
 

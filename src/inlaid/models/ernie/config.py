@@ -9,8 +9,9 @@ import torch
 from inlaid.layers.activations import activation_named
 from inlaid.layers.decoder import DecoderConfig
 from inlaid.layers.encoder import EncoderConfig
-from inlaid.layers.rotary import Rotary, geometric_frequencies
+from inlaid.layers.rotary import Rotary, geometric_frequencies, rope_parameters
 from inlaid.models.llama import decoder_config
+from inlaid.weights.settings import misfit, section, setting, with_defaults
 
 # Those of the 28B model, which are transformers' defaults.
 TEXT_DEFAULTS = {
@@ -29,6 +30,8 @@ TEXT_DEFAULTS = {
     "moe_k": 6,
     "moe_num_shared_experts": 2,
 }
+SIZE_KEYS = ("num_hidden_layers", "hidden_size", "num_attention_heads")
+EXPERT_KEYS = ("moe_intermediate_size", "moe_k", "moe_num_shared_experts")
 MARKERS = {
     "image_start_token_id": 101_304,
     "image_end_token_id": 101_305,
@@ -50,10 +53,12 @@ class ExpertsConfig:
     def read(cls, text: Mapping[str, Any]) -> "ExpertsConfig":
         if text.get("moe_norm_min", 1e-12) != 1e-12:
             raise ValueError("a moe_norm_min other than 1e-12 is not supported")
-        count, *others = _by_bank(text["moe_num_experts"])
+        count, *others = _by_bank(text, "moe_num_experts")
         if others != [count]:
             raise ValueError("moe_num_experts must be the same for text and vision")
         types = text.get("mlp_layer_types") or ["dense"] + ["sparse"] * text["num_hidden_layers"]
+        if not isinstance(types, list):
+            raise ValueError(misfit("mlp_layer_types", types, "a list"))
         text_width, vision_width = text["moe_intermediate_size"]
         return cls(
             layers={index for index, kind in enumerate(types) if kind == "sparse"},
@@ -75,18 +80,18 @@ class VisionConfig:
     @classmethod
     def read(cls, vision: Mapping[str, Any]) -> "VisionConfig":
         encoder = EncoderConfig(
-            width=vision.get("hidden_size", 1280),
-            mlp_width=vision.get("intermediate_size", 5120),
-            layers=vision.get("depth", 32),
-            heads=vision.get("num_heads", 16),
-            eps=vision.get("rms_norm_eps", 1e-6),
-            activation=activation_named(vision.get("hidden_act", "quick_gelu")),
+            width=setting(vision, "hidden_size", 1280),
+            mlp_width=setting(vision, "intermediate_size", 5120),
+            layers=setting(vision, "depth", 32),
+            heads=setting(vision, "num_heads", 16),
+            eps=setting(vision, "rms_norm_eps", 1e-6),
+            activation=activation_named(setting(vision, "hidden_act", "quick_gelu")),
             fused_qkv=True,
         )
-        if (frames := vision.get("temporal_merge_size", 2)) not in (1, 2):
+        if (frames := setting(vision, "temporal_merge_size", 2)) not in (1, 2):
             raise ValueError(f"frames are merged in pairs, not {frames} at a time")
-        base = (vision.get("rope_parameters") or {}).get("rope_theta", 10_000.0)
-        sizes = vision.get("patch_size", 14), vision.get("spatial_merge_size", 2)
+        base = rope_parameters(vision)["rope_theta"]
+        sizes = setting(vision, "patch_size", 14), setting(vision, "spatial_merge_size", 2)
         return cls(encoder, *sizes, frames, base)
 
 
@@ -103,14 +108,15 @@ class ErnieConfig:
     def read(cls, config: Mapping[str, Any]) -> "ErnieConfig":
         if config["model_type"] == "ernie4_5_moe_vl":
             config = nested(config)
-        text = TEXT_DEFAULTS | config["text_config"]
+        text = TEXT_DEFAULTS | section(config, "text_config", required=True)
+        text = with_defaults(text, {key: TEXT_DEFAULTS[key] for key in EXPERT_KEYS})
         return cls(
-            text=_decoder(text, tied=config.get("tie_word_embeddings", True)),
+            text=_decoder(text, tied=setting(config, "tie_word_embeddings", True)),
             experts=ExpertsConfig.read(text),
-            vision=VisionConfig.read(config["vision_config"]),
-            image_token_id=config.get("image_token_id", PATCH_TOKEN),
-            video_token_id=config.get("video_token_id", 103_367),
-            marker_ids=tuple(config.get(name, default) for name, default in MARKERS.items()),
+            vision=VisionConfig.read(section(config, "vision_config", required=True)),
+            image_token_id=setting(config, "image_token_id", PATCH_TOKEN),
+            video_token_id=setting(config, "video_token_id", 103_367),
+            marker_ids=tuple(setting(config, name, default) for name, default in MARKERS.items()),
         )
 
 
@@ -118,17 +124,20 @@ def nested(flat: Mapping[str, Any]) -> dict[str, Any]:
     """Baidu's config in transformers' format. A `temporal_merge_size` of 1, which transformers
     cannot run, stands for the lack of a temporal stage."""
     text = {name: flat.get(name, default) for name, default in TEXT_DEFAULTS.items()}
-    text |= {name: flat[name] for name in ("head_dim", "hidden_act") if flat.get(name)}
-    layers, interval = text["num_hidden_layers"], flat.get("moe_layer_interval", 1)
-    first = min(_by_bank(flat.get("moe_layer_start_index", 0)))
-    last = max(_by_bank(flat.get("moe_layer_end_index", -1)))
+    text |= {
+        name: flat[name] for name in ("head_dim", "hidden_act", "moe_norm_min") if flat.get(name)
+    }
+    text = with_defaults(text, {key: TEXT_DEFAULTS[key] for key in SIZE_KEYS})
+    layers, interval = text["num_hidden_layers"], setting(flat, "moe_layer_interval", 1)
+    first = min(_by_bank(flat, "moe_layer_start_index"))
+    last = max(_by_bank(flat, "moe_layer_end_index", -1))
     sparse = range(first, layers if last == -1 else last + 1)
-    if len({*_by_bank(text["moe_num_experts"])}) == 1:
-        text["moe_num_experts"] = _by_bank(text["moe_num_experts"])[0]
+    if len(counts := {*_by_bank(text, "moe_num_experts")}) == 1:
+        (text["moe_num_experts"],) = counts
 
-    rope = flat.get("rope_scaling") or {}
+    rope = section(flat, "rope_scaling")
     pairs = (text.get("head_dim") or text["hidden_size"] // text["num_attention_heads"]) // 2
-    time = flat.get("freq_allocation", 20)
+    time = setting(flat, "freq_allocation", 20)
     kind = rope.get("rope_type", rope.get("type", "default"))
     text |= {
         "moe_num_shared_experts": flat.get("moe_num_shared_experts") or 0,
@@ -142,9 +151,9 @@ def nested(flat: Mapping[str, Any]) -> dict[str, Any]:
         },
     }
 
-    tower = flat["vision_config"]
-    width = tower.get("embed_dim") or tower.get("hidden_size", 1280)
-    temporal = flat.get("use_temporal_conv", True)
+    tower = section(flat, "vision_config", required=True)
+    width = setting(tower, "embed_dim" if tower.get("embed_dim") else "hidden_size", 1280)
+    temporal = setting(flat, "use_temporal_conv", True)
     vision = {
         name: tower[name]
         for name in ("depth", "num_heads", "patch_size", "hidden_act")
@@ -152,11 +161,11 @@ def nested(flat: Mapping[str, Any]) -> dict[str, Any]:
     }
     vision |= {
         "hidden_size": width,
-        "intermediate_size": int(width * tower.get("mlp_ratio", 4)),
+        "intermediate_size": int(width * setting(tower, "mlp_ratio", 4.0)),
         "spatial_merge_size": flat.get("spatial_conv_size", tower.get("spatial_merge_size", 2)),
         "temporal_merge_size": flat.get("temporal_conv_size", 2) if temporal else 1,
     }
-    patch_token = flat.get("im_patch_id", PATCH_TOKEN)
+    patch_token = setting(flat, "im_patch_id", PATCH_TOKEN)
     return {
         "model_type": "ernie4_5_vl_moe",
         "text_config": text,
@@ -169,17 +178,17 @@ def nested(flat: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _decoder(text: Mapping[str, Any], tied: bool) -> DecoderConfig:
-    bias, rope = bool(text["use_bias"]), text.get("rope_parameters") or {}
-    if (kind := rope.get("rope_type", "default")) != "default":
+    bias, rope = setting(text, "use_bias", False), rope_parameters(text)
+    if (kind := rope["rope_type"]) not in ("default", "mrope"):
         raise ValueError(f"the rotary scaling {kind!r} is not supported")
     plain = decoder_config({**text, "attention_bias": bias, "mlp_bias": bias}, "llama")
     size = plain.attention[0].head_size
-    rows, columns, time = section = rope.get("mrope_section", [22, 22, 20])
-    if rows != columns or 2 * sum(section) != size:
-        raise ValueError(f"mrope_section {section} does not fit heads of {size} channels")
+    rows, columns, time = shares = setting(rope, "mrope_section", [22, 22, 20])
+    if rows != columns or 2 * sum(shares) != size:
+        raise ValueError(f"mrope_section {shares} does not fit heads of {size} channels")
     # Positions are (time, row, column). Rows and columns take turns, and time turns slowest.
     axes = torch.tensor([1, 2] * rows + [0] * time)
-    frequencies = geometric_frequencies(size, rope.get("rope_theta", text["rope_theta"]))
+    frequencies = geometric_frequencies(size, rope["rope_theta"])
     return replace(
         plain,
         attention=[replace(layer, rotates_neighbours=True) for layer in plain.attention],
@@ -188,6 +197,7 @@ def _decoder(text: Mapping[str, Any], tied: bool) -> DecoderConfig:
     )
 
 
-def _by_bank(value: int | list[int]) -> list[int]:
+def _by_bank(config: Mapping[str, Any], key: str, default: int = 0) -> list[int]:
     """Baidu gives one value for both banks, or one for each."""
-    return value if isinstance(value, list) else [value, value]
+    value = config.get(key)
+    return value if isinstance(value, list) else [setting(config, key, default)] * 2

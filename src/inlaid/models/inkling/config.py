@@ -8,6 +8,7 @@ from torch import Tensor
 
 from inlaid.layers.activations import activation_named
 from inlaid.layers.decoder import AttentionConfig, DecoderConfig
+from inlaid.weights.settings import section, setting, with_defaults
 
 DEFAULTS = {
     "vocab_size": 201_024,
@@ -34,7 +35,17 @@ DEFAULTS = {
     "n_shared_experts": 2,
     "route_scale": 8.0,
     "logits_mup_width_multiplier": 24.0,
+    "layer_types": [],
+    "mlp_layer_types": [],
+    "dense_mlp_idx": 0,
+    "dense_intermediate_size": 0,
+    "unpadded_vocab_size": 0,
+    "log_scaling_n_floor": 0.0,
 }
+NULLABLE = (
+    *("layer_types", "mlp_layer_types", "dense_mlp_idx", "dense_intermediate_size"),
+    *("moe_intermediate_size", "unpadded_vocab_size", "log_scaling_n_floor"),
+)
 MAX_TAPS = 16
 
 
@@ -80,17 +91,17 @@ class InklingConfig:
 
     @classmethod
     def read(cls, config: Mapping[str, Any]) -> "InklingConfig":
-        text = DEFAULTS | config["text_config"]
+        text = with_defaults(section(config, "text_config", required=True), DEFAULTS, NULLABLE)
         layers = range(text["num_hidden_layers"])
         # Published configs call the experts' width what transformers calls the dense layers'.
-        published = text.get("dense_intermediate_size")
+        published = text["dense_intermediate_size"]
         sliding = text.get("local_layer_ids")
-        if kinds := text.get("layer_types"):
+        if kinds := text["layer_types"]:
             sliding = [i for i in layers if kinds[i] == "hybrid_sliding"]
         elif sliding is None:
             sliding = [i for i in layers if i % 6 != 5]
-        kinds, first_sparse = text.get("mlp_layer_types"), text.get("dense_mlp_idx", 0)
-        taps = text.get("sconv_kernel_size", text["conv_kernel_size"])
+        kinds, first_sparse = text["mlp_layer_types"], text["dense_mlp_idx"] or 0
+        taps = setting(text, "sconv_kernel_size", text["conv_kernel_size"])
         if not 2 <= taps <= MAX_TAPS:
             raise ValueError(f"a convolution must have 2 to {MAX_TAPS} taps, not {taps}")
 
@@ -106,19 +117,21 @@ class InklingConfig:
         return cls(
             decoder=DecoderConfig(
                 vocab_size=text["vocab_size"],
-                unpadded_vocab_size=text.get("unpadded_vocab_size"),
-                context=text.get("model_max_length", text["max_position_embeddings"]),
+                unpadded_vocab_size=text["unpadded_vocab_size"] or None,
+                context=setting(text, "model_max_length", text["max_position_embeddings"]),
                 width=text["hidden_size"],
                 mlp_width=published or text["intermediate_size"],
                 attention=[near if i in sliding else far for i in layers],
-                positional=LogGain(text.get("log_scaling_n_floor"), text["log_scaling_alpha"]),
+                positional=LogGain(text["log_scaling_n_floor"], text["log_scaling_alpha"]),
                 eps=text["rms_norm_eps"],
                 activation=activation_named(text["hidden_act"]),
                 embedding_norm=True,
                 logit_scale=1 / text["logits_mup_width_multiplier"],
             ),
             dense=[kinds[i] == "dense" if kinds else i < first_sparse for i in layers],
-            expert_width=text["intermediate_size" if published else "moe_intermediate_size"],
+            expert_width=setting(
+                text, "intermediate_size" if published else "moe_intermediate_size", 0
+            ),
             routed=text["n_routed_experts"],
             chosen=text["num_experts_per_tok"],
             shared=text["n_shared_experts"],
@@ -129,17 +142,19 @@ class InklingConfig:
             vision=None
             if vision is None
             else VisionConfig(
-                vision.get("patch_size", 40),
-                vision.get("temporal_patch_size", 2),
-                vision.get("n_layers", vision.get("num_hidden_layers", 4)),
+                setting(vision, "patch_size", 40),
+                setting(vision, "temporal_patch_size", 2),
+                setting(vision, "n_layers", setting(vision, "num_hidden_layers", 4)),
             ),
             audio=None
             if audio is None
-            else AudioConfig(audio.get("n_mel_bins", 80), audio.get("mel_vocab_size", 16)),
+            else AudioConfig(
+                setting(audio, "n_mel_bins", 80), setting(audio, "mel_vocab_size", 16)
+            ),
         )
 
 
 def _tower(config: Mapping[str, Any], name: str) -> Mapping[str, Any] | None:
     """A null `decoder_dmodel` turns a tower off."""
-    own = config.get(name)
-    return None if own is None or own.get("decoder_dmodel", True) is None else own
+    own = section(config, name)
+    return None if config.get(name) is None or own.get("decoder_dmodel", True) is None else own

@@ -19,6 +19,7 @@ from inlaid.models.whisper.trunk import renamed_blocks
 from inlaid.ops import Precision
 from inlaid.weights import Checkpoint, Weights
 from inlaid.weights.lora import Lora
+from inlaid.weights.settings import section
 
 # Parts of the original models that Jina's does not run.
 UNUSED = ("lm_head.", "audio_tower.audio_bos_eos_token.", "visual.deepstack_merger_list.")
@@ -43,8 +44,8 @@ class JinaOmni(Family):
         super().__init__(checkpoint, processor_options)
         config = checkpoint.config
         self.text = text_config(config)
-        self.vision = TowerConfig.read(config["vision_config"])
-        self.sound = SoundConfig.read(config["audio_config"])
+        self.vision = TowerConfig.read(section(config, "vision_config", required=True))
+        self.sound = SoundConfig.read(section(config, "audio_config", required=True))
         self.adapters = {
             task: Lora.inside(checkpoint, folder) for task, folder in task_folders(config).items()
         }

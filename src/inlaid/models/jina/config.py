@@ -7,6 +7,7 @@ from typing import Any
 from inlaid.layers.decoder import DecoderConfig
 from inlaid.models.llama import decoder_config
 from inlaid.npu.layout import task_name
+from inlaid.weights.settings import section
 
 TASKS = ("retrieval", "text-matching", "clustering", "classification")
 MAX_TOKENS = 32_768
@@ -14,18 +15,17 @@ MAX_TOKENS = 32_768
 
 def is_nano(config: Mapping[str, Any]) -> bool:
     """Both sizes share the `model_type` of their checkpoints of several tasks."""
-    text_type = (config.get("text_config") or {}).get("model_type")
+    text_type = section(config, "text_config").get("model_type")
     return text_type in ("eurobert", "llama") or config.get("image_token_index") is not None
 
 
 def text_config(config: Mapping[str, Any]) -> DecoderConfig:
-    text, nano = dict(config["text_config"]), is_nano(config)
+    text, nano = section(config, "text_config", required=True), is_nano(config)
     if not nano:  # Its config may be Qwen3-VL's, but positions have one axis and no scaling.
-        base = (text.get("rope_parameters") or text).get("rope_theta", 3_500_000.0)
+        base = (section(text, "rope_parameters") or text).get("rope_theta", 3_500_000.0)
         text |= {"rope_scaling": None, "rope_parameters": {"rope_theta": base}}
-    plain = decoder_config(text, "llama" if nano else "qwen3")
-    causal = not nano and text.get("is_causal", True)
-    return replace(plain, causal=causal, context=min(plain.context, MAX_TOKENS))
+    plain = decoder_config(text, "llama" if nano else "qwen3", headless=True)
+    return replace(plain, causal=plain.causal and not nano, context=min(plain.context, MAX_TOKENS))
 
 
 def task_folders(config: Mapping[str, Any]) -> dict[str, str]:

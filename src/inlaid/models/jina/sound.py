@@ -15,6 +15,7 @@ from inlaid.models.whisper.trunk import HOP, SAMPLE_RATE, Trunk, TrunkConfig, lo
 from inlaid.ops import Matrix
 from inlaid.prompt import Span, digest_of
 from inlaid.weights import Source, Weights
+from inlaid.weights.settings import with_defaults
 
 MAX_SAMPLES = 30 * SAMPLE_RATE
 SPECTRUM_BYTES = 8 * 4 * MAX_SAMPLES  # Working space for `Sound.mel`.
@@ -24,6 +25,7 @@ DEFAULTS = {
     "encoder_layers": 32,
     "encoder_attention_heads": 20,
     "num_mel_bins": 128,
+    "n_window": 100,
 }
 
 
@@ -60,7 +62,8 @@ class SoundConfig:
 
     @classmethod
     def read(cls, audio: Mapping[str, Any]) -> "SoundConfig":
-        return cls(TrunkConfig.read({**DEFAULTS, **audio}), audio.get("n_window", 100))
+        audio = with_defaults(audio, DEFAULTS)
+        return cls(TrunkConfig.read(audio), audio["n_window"])
 
 
 class SoundTower:

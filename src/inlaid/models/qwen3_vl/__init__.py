@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import torch
 
 from inlaid.layers.decoder import Decoder, DecoderConfig
-from inlaid.layers.rotary import rotary_from_config
+from inlaid.layers.rotary import rope_parameters, rotary_from_config
 from inlaid.models.family import Family, Model
 from inlaid.models.llama import decoder_config
 from inlaid.models.qwen3_vl.embedding import MAX_TOKENS, EmbeddingProcessor, TurnEmbedding
@@ -16,6 +16,7 @@ from inlaid.models.qwen3_vl.tower import Merger, Tower, TowerConfig, rename_bloc
 from inlaid.models.qwen_embedding import in_body, only_embeds
 from inlaid.ops import Precision
 from inlaid.weights import Checkpoint, Weights
+from inlaid.weights.settings import section, setting
 
 # Where they are not Qwen3's.
 TEXT_DEFAULTS = {"max_position_embeddings": 128_000, "rope_theta": 500_000.0}
@@ -29,16 +30,16 @@ class Qwen3Vl(Family):
     def __init__(self, checkpoint: Checkpoint, processor_options: Mapping[str, Any]) -> None:
         super().__init__(checkpoint, processor_options)
         config = checkpoint.config
-        vision = config["vision_config"]
-        self.text = text_config(config)
-        self.vision = TowerConfig.read(vision)
-        self.deepstack_blocks = list(vision.get("deepstack_visual_indexes", (8, 16, 24)))
+        vision = section(config, "vision_config", required=True)
         self.embedding, self.headless = TurnEmbedding(), only_embeds(checkpoint)
+        self.text = text_config(config, self.headless)
+        self.vision = TowerConfig.read(vision)
+        self.deepstack_blocks = list(setting(vision, "deepstack_visual_indexes", (8, 16, 24)))
         processor = EmbeddingProcessor if self.headless else CanvasProcessor
         self.processor = processor(checkpoint, self.vision, processor_options)
         if self.headless:
             self.text = replace(self.text, context=min(self.text.context, MAX_TOKENS))
-        if (width := vision.get("out_hidden_size", self.text.width)) != self.text.width:
+        if (width := setting(vision, "out_hidden_size", self.text.width)) != self.text.width:
             raise ValueError(f"out_hidden_size is {width}, but the text is {self.text.width} wide")
 
     def build(self, weights: Weights) -> Model:
@@ -58,14 +59,14 @@ class Qwen3Vl(Family):
         return stored and super().rename(rename_block(stored))
 
 
-def text_config(config: Mapping[str, Any]) -> DecoderConfig:
-    text = TEXT_DEFAULTS | config["text_config"]
-    plain = decoder_config(text, "qwen3")
+def text_config(config: Mapping[str, Any], headless: bool = False) -> DecoderConfig:
+    text = TEXT_DEFAULTS | section(config, "text_config", required=True)
+    plain = decoder_config(text, "qwen3", headless)
     rotary = rotary_from_config(text, plain.attention[0].head_size)
-    rope = text.get("rope_scaling") or text.get("rope_parameters") or {}
+    rope = rope_parameters(text)
     # Frequencies follow time, row, column, time... until rows and columns have had their share.
-    _, rows, columns = rope.get("mrope_section", (24, 20, 20))
+    _, rows, columns = setting(rope, "mrope_section", (24, 20, 20))
     axes = torch.zeros(len(rotary.frequencies), dtype=torch.long)
     axes[1 : 3 * rows : 3], axes[2 : 3 * columns : 3] = 1, 2
-    tied = plain.tied_head or config.get("tie_word_embeddings", False)
+    tied = plain.tied_head or setting(config, "tie_word_embeddings", False)
     return replace(plain, positional=replace(rotary, axes=axes), tied_head=tied)

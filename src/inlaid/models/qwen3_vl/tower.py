@@ -13,8 +13,10 @@ from torch.nn.functional import interpolate
 
 from inlaid.layers.activations import activation_named
 from inlaid.layers.encoder import SLICE_ROWS, EncoderConfig, EncoderStack, Encoding
+from inlaid.layers.rotary import rope_parameters
 from inlaid.models.grid import Canvas
 from inlaid.weights import Weights
+from inlaid.weights.settings import setting
 
 EPS = 1e-6
 # A block's stored names, and the encoder stack's.
@@ -46,25 +48,25 @@ class TowerConfig:
     @classmethod
     def read(cls, vision: Mapping[str, Any]) -> "TowerConfig":
         encoder = EncoderConfig(
-            width=vision.get("hidden_size", 1152),
-            mlp_width=vision.get("intermediate_size", 4304),
-            layers=vision.get("depth", 27),
-            heads=vision.get("num_heads", 16),
+            width=setting(vision, "hidden_size", 1152),
+            mlp_width=setting(vision, "intermediate_size", 4304),
+            layers=setting(vision, "depth", 27),
+            heads=setting(vision, "num_heads", 16),
             eps=EPS,
-            activation=activation_named(vision.get("hidden_act", "gelu_pytorch_tanh")),
+            activation=activation_named(setting(vision, "hidden_act", "gelu_pytorch_tanh")),
             fused_qkv=True,
         )
         if (size := encoder.width // encoder.heads) % 4:
             raise ValueError(f"the tower's heads are {size} wide, which is not a multiple of 4")
-        if (channels := vision.get("in_channels", 3)) != 3:
+        if (channels := setting(vision, "in_channels", 3)) != 3:
             raise ValueError(f"in_channels is {channels}; only RGB is supported")
         return cls(
             encoder,
-            patch_size=vision.get("patch_size", 16),
-            patch_frames=vision.get("temporal_patch_size", 2),
-            merge=vision.get("spatial_merge_size", 2),
-            table_side=math.isqrt(vision.get("num_position_embeddings", 2304)),
-            rotary_base=(vision.get("rope_parameters") or {}).get("rope_theta", 10_000.0),
+            patch_size=setting(vision, "patch_size", 16),
+            patch_frames=setting(vision, "temporal_patch_size", 2),
+            merge=setting(vision, "spatial_merge_size", 2),
+            table_side=math.isqrt(setting(vision, "num_position_embeddings", 2304)),
+            rotary_base=rope_parameters(vision)["rope_theta"],
         )
 
 

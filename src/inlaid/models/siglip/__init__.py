@@ -10,6 +10,7 @@ from inlaid.models.siglip.processor import OPTION_NAMES, FrameProcessor, PartsEm
 from inlaid.models.siglip.towers import PictureTower, TextTower
 from inlaid.ops import Precision
 from inlaid.weights import Checkpoint, Weights
+from inlaid.weights.settings import section
 
 MAX_PARTS = 256  # Of one joint vector.
 
@@ -20,8 +21,8 @@ class Siglip(Family):
 
     def __init__(self, checkpoint: Checkpoint, processor_options: Mapping[str, Any]) -> None:
         super().__init__(checkpoint, processor_options)
-        self.text = TextConfig.read(checkpoint.config.get("text_config") or {})
-        self.vision = trunk_config(checkpoint.config.get("vision_config") or {})
+        self.text = TextConfig.read(section(checkpoint.config, "text_config"))
+        self.vision = trunk_config(section(checkpoint.config, "vision_config"))
         if self.text.outputs != self.vision.encoder.width:
             raise ValueError("its towers' vectors differ in width")
         self.processor = FrameProcessor(checkpoint, self.vision, processor_options)

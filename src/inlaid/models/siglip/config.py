@@ -6,6 +6,7 @@ from typing import Any
 
 from inlaid.layers.encoder import EncoderConfig
 from inlaid.models.siglip.trunk import TrunkConfig
+from inlaid.weights.settings import setting
 
 DEFAULTS = {"hidden_size": 768, "num_attention_heads": 12, "patch_size": 16}
 
@@ -28,7 +29,7 @@ class TextConfig:
         encoder = trunk_config(text).encoder  # The blocks have the same keys and defaults.
         return cls(
             encoder,
-            vocab_size=text.get("vocab_size", 32_000),
-            length=text.get("max_position_embeddings", 64),
+            vocab_size=setting(text, "vocab_size", 32_000),
+            length=setting(text, "max_position_embeddings", 64),
             outputs=text.get("projection_size") or encoder.width,
         )

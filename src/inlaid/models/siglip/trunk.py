@@ -12,6 +12,7 @@ from inlaid.layers.encoder import EncoderConfig, EncoderStack, Encoding
 from inlaid.models.pixels import Pixels
 from inlaid.ops import upload
 from inlaid.weights import Weights
+from inlaid.weights.settings import setting
 
 
 @dataclass(frozen=True)
@@ -24,14 +25,14 @@ class TrunkConfig:
     def read(cls, vision: Mapping[str, Any]) -> "TrunkConfig":
         """The defaults are those of `idefics3_vision`."""
         encoder = EncoderConfig(
-            width=vision.get("hidden_size", 1152),
-            mlp_width=vision.get("intermediate_size", 3072),
-            layers=vision.get("num_hidden_layers", 12),
-            heads=vision.get("num_attention_heads", 16),
-            eps=vision.get("layer_norm_eps", 1e-6),
-            activation=activation_named(vision.get("hidden_act", "gelu_pytorch_tanh")),
+            width=setting(vision, "hidden_size", 1152),
+            mlp_width=setting(vision, "intermediate_size", 3072),
+            layers=setting(vision, "num_hidden_layers", 12),
+            heads=setting(vision, "num_attention_heads", 16),
+            eps=setting(vision, "layer_norm_eps", 1e-6),
+            activation=activation_named(setting(vision, "hidden_act", "gelu_pytorch_tanh")),
         )
-        return cls(encoder, vision.get("image_size", 224), vision.get("patch_size", 32))
+        return cls(encoder, setting(vision, "image_size", 224), setting(vision, "patch_size", 32))
 
     @property
     def side(self) -> int:

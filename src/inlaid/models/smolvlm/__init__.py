@@ -11,6 +11,7 @@ from inlaid.models.smolvlm.processor import OPTION_NAMES, TileProcessor
 from inlaid.models.smolvlm.tower import Tower, TowerConfig
 from inlaid.ops import Precision
 from inlaid.weights import Checkpoint, Weights
+from inlaid.weights.settings import section, setting
 
 
 class SmolVlm(Family):
@@ -20,8 +21,9 @@ class SmolVlm(Family):
     def __init__(self, checkpoint: Checkpoint, processor_options: Mapping[str, Any]) -> None:
         super().__init__(checkpoint, processor_options)
         config = checkpoint.config
-        tied = config.get("tie_word_embeddings", False)
-        self.text = replace(decoder_config(config["text_config"]), tied_head=tied)
+        tied = setting(config, "tie_word_embeddings", False)
+        text = section(config, "text_config", required=True)
+        self.text = replace(decoder_config(text), tied_head=tied)
         self.vision = TowerConfig.read(config)
         self.processor = TileProcessor(checkpoint, self.vision, processor_options)
 

@@ -8,6 +8,7 @@ from inlaid.layers.encoder import Encoding
 from inlaid.models.pixels import Pixels
 from inlaid.models.siglip.trunk import Trunk, TrunkConfig
 from inlaid.weights import Weights
+from inlaid.weights.settings import section, setting
 
 
 @dataclass(frozen=True)
@@ -17,7 +18,8 @@ class TowerConfig:
 
     @classmethod
     def read(cls, config: Mapping[str, Any]) -> "TowerConfig":
-        return cls(TrunkConfig.read(config["vision_config"]), config.get("scale_factor", 2))
+        trunk = TrunkConfig.read(section(config, "vision_config", required=True))
+        return cls(trunk, setting(config, "scale_factor", 2))
 
 
 class Tower:

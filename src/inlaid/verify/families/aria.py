@@ -44,6 +44,10 @@ class Aria(MediaAdapter):
             text["intermediate_size"] = width
         return super().read_config(stored)
 
+    def scaled(self, logits: Tensor) -> Tensor:
+        scale = self.checkpoint.config.get("logit_scale")
+        return logits if scale is None else logits * float(scale)
+
     def process(self, item: Media, keywords: dict[str, Any]) -> Inputs:
         assert isinstance(item, Image)
         pictures = self.processor.image_processor
