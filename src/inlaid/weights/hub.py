@@ -14,6 +14,7 @@ import huggingface_hub as hub
 from huggingface_hub import errors
 from huggingface_hub.utils.tqdm import tqdm
 
+from inlaid import notices
 from inlaid.errors import CheckpointError, one_line
 
 
@@ -32,8 +33,7 @@ class HubRepository:
                 self._snapshot = Path(config).parent  # Named after its commit.
                 self._listing = self._cached_listing()
             if self._listing is None:
-                folder = hub.snapshot_download(name, allow_patterns=config_file, tqdm_class=_NoBar)
-                self._snapshot = Path(folder)
+                self._snapshot = self._open_snapshot(config_file, config)
                 # Still None if the Hub is out of reach: then the cache is all there is.
                 self._listing = self._cached_listing()
 
@@ -51,6 +51,34 @@ class HubRepository:
             return None
         with self._explaining(file):
             return Path(hub.hf_hub_download(self._name, file, revision=self.commit))
+
+    def _open_snapshot(self, config_file: str, cached_config: object) -> Path:
+        """Caches the config and the list of files, at the commit that `refs/main` names.
+
+        Asking for a branch would point that ref at the newest commit, for every program that
+        shares the cache. So the branch is asked for only if there is no such ref yet.
+        """
+
+        def download(revision: str | None) -> Path:
+            options: dict[str, Any] = {"allow_patterns": config_file, "tqdm_class": _NoBar}
+            return Path(hub.snapshot_download(self._name, revision=revision, **options))
+
+        try:
+            commit = hub.resolve_revision(self._name, local_files_only=True).resolved
+        except errors.RevisionResolutionError:
+            commit = ""
+        if not commit:
+            return download(None)
+        try:
+            return download(commit)
+        except errors.RevisionNotFoundError:  # The repository's history was rewritten.
+            if isinstance(cached_config, str) and any(self._snapshot.rglob("*.safetensors")):
+                return self._snapshot
+        notices.warn(
+            f"the Hub no longer has the cached revision of {self._name!r}, so the newest is used; "
+            f"run `hf download {self._name}` to use it offline too"
+        )
+        return download(hub.model_info(self._name).sha)
 
     def _cached_listing(self) -> set[str] | None:
         # The client takes a third of a second to import what reads this file.

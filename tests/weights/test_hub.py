@@ -1,0 +1,118 @@
+"""The shared Hub cache, with the real client against a Hub that is a function in this process."""
+
+import hashlib
+from types import SimpleNamespace
+
+import httpx2
+import huggingface_hub as hub
+import pytest
+from huggingface_hub.utils import _http
+
+from inlaid.errors import CheckpointError
+from inlaid.weights import Checkpoint
+from inlaid.weights.lora import Lora
+
+NAME, OLD, NEW = "owner/model", "a" * 40, "b" * 40
+FILES = ("config.json", "model.safetensors", "adapter_config.json", "adapter_model.safetensors")
+
+
+def content(commit):
+    return f'{{"commit": "{commit}"}}'.encode()
+
+
+@pytest.fixture
+def remote(tmp_path, monkeypatch):
+    """`commits` are its history, oldest first. With none, it is out of reach."""
+    remote = SimpleNamespace(commits=[OLD], requests=0)
+    remote.ref = tmp_path / "models--owner--model/refs/main"
+
+    def answer(request):
+        remote.requests += 1
+        if not remote.commits:
+            raise httpx2.ConnectError("no network")
+        path = request.url.path.removeprefix("/api/models").removeprefix(f"/{NAME}")
+        kind, revision, *_ = [*path.split("/")[1:3], "main", "main"]
+        commit = remote.commits[-1] if revision == "main" else revision
+        if commit not in remote.commits:
+            return httpx2.Response(404, headers={"X-Error-Code": "RevisionNotFound"})
+        body = content(commit)
+        etag = hashlib.sha1(body).hexdigest()
+        if kind == "tree":
+            listing = [{"type": "file", "path": f, "size": len(body), "oid": etag} for f in FILES]
+            return httpx2.Response(200, json=listing)
+        if kind == "resolve":
+            return httpx2.Response(
+                200, content=body, headers={"X-Repo-Commit": commit, "ETag": etag}
+            )
+        return httpx2.Response(200, json={"id": NAME, "sha": commit})
+
+    client = httpx2.Client(transport=httpx2.MockTransport(answer))
+    monkeypatch.setattr(_http, "_GLOBAL_CLIENT", client)
+    monkeypatch.setattr(hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(hub.constants, "HF_HUB_OFFLINE", False)
+    return remote
+
+
+def model_commit():
+    checkpoint = Checkpoint(NAME)
+    assert checkpoint.weight_files()[0].read_bytes() == content(checkpoint.config["commit"])
+    return checkpoint.config["commit"]
+
+
+def adapter_commit():
+    return Lora.open(NAME)._require("adapter_model.safetensors").parent.name
+
+
+@pytest.mark.parametrize(
+    ("cached", "opened"),
+    [
+        (FILES, model_commit),
+        (["config.json"], model_commit),
+        (["model.safetensors"], model_commit),
+        (["adapter_config.json"], adapter_commit),
+        (["config.json"], adapter_commit),
+    ],
+)
+def test_what_another_program_cached_stays_at_its_commit(remote, cached, opened):
+    for file in cached:
+        hub.hf_hub_download(NAME, file)
+    remote.commits.append(NEW)
+    assert (opened(), remote.ref.read_text()) == (OLD, OLD)
+    remote.commits, remote.requests = [], 0
+    assert (opened(), remote.requests) == (OLD, 0)
+
+
+def test_a_first_download_is_reused_offline_until_another_program_updates_it(remote):
+    assert (model_commit(), remote.ref.read_text()) == (OLD, OLD)
+    remote.commits = []
+    assert model_commit() == OLD
+    remote.commits = [OLD, NEW]
+    hub.hf_hub_download(NAME, "config.json")
+    assert model_commit() == NEW
+
+
+def test_a_cache_without_a_list_of_files_opens_offline(remote):
+    for file in FILES:
+        hub.hf_hub_download(NAME, file)
+    remote.commits = []
+    assert model_commit() == OLD
+
+
+def test_a_commit_that_the_hub_has_dropped_is_used_if_it_is_cached(remote):
+    for file in FILES:
+        hub.hf_hub_download(NAME, file)
+    remote.commits = [NEW]
+    assert (model_commit(), remote.ref.read_text()) == (OLD, OLD)
+
+
+def test_otherwise_the_newest_is_used_and_the_ref_stays(remote):
+    hub.hf_hub_download(NAME, "config.json")
+    remote.commits = [NEW]
+    with pytest.warns(UserWarning, match=f"no longer has the cached revision.*hf download {NAME}"):
+        assert (model_commit(), remote.ref.read_text()) == (NEW, OLD)
+
+
+def test_with_no_cache_and_no_network_the_cause_is_named(remote):
+    remote.commits = []
+    with pytest.raises(CheckpointError, match="check the name and network"):
+        Checkpoint(NAME)
