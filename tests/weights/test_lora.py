@@ -2,6 +2,7 @@
 
 import copy
 import json
+import warnings
 from importlib import import_module
 from types import SimpleNamespace
 
@@ -17,25 +18,24 @@ from inlaid.runtime.request import Request
 from tests import families, tiny
 from tests.compare import OBSERVED, largest_gap, reference_table, table
 from tests.driving import run_together
-from tests.families import ernie
 from tests.server.running import CHAT, asking, serving
 
 PROMPT = tiny.token_ids(70)
 DECODER = r"(model|.*language_model|.*text_model)\.layers\..*(self_attn|mlp)\.[a-z]+_proj"
 
 
-def adapt(model, folder, targets, seed=0, **settings):
+def adapt(model, folder, targets, seed=0, train=lambda model: None, **settings):
     """Saves an adapter, and returns PEFT's model with it."""
     torch.manual_seed(seed)
-    linear = {n for n, module in model.named_modules() if isinstance(module, torch.nn.Linear)}
     config = peft.LoraConfig(
         target_modules=targets,
-        exclude_modules=[n for n, _ in model.named_modules() if n and n not in linear],
-        init_lora_weights=False,
-        **{"r": 3, "lora_alpha": 5} | settings,
+        **{"r": 3, "lora_alpha": 5, "init_lora_weights": False} | settings,
     )
-    adapted = peft.get_peft_model(copy.deepcopy(model), config).eval()
-    adapted.save_pretrained(folder)
+    with warnings.catch_warnings(action="ignore"):  # Of tied weights.
+        adapted = peft.get_peft_model(copy.deepcopy(model), config).eval()
+    with torch.no_grad(), warnings.catch_warnings(action="ignore"):  # Of the copies that it adds.
+        train(adapted)
+        adapted.save_pretrained(folder)
     return adapted
 
 
@@ -91,15 +91,12 @@ def test_an_adapter_changes_no_bit_of_its_neighbours_answers(llama, pair):
 
 
 @pytest.mark.parametrize("name", families.NAMES)
-def test_in_every_family_both_ways_equal_pefts_own_merge(tmp_path, name):
+def test_all_linear_in_every_family_both_ways_equals_pefts_own_merge(tmp_path, name):
     family, (base, adapter, whole) = (
         import_module(f"tests.families.{name}"),
         [tmp_path / part for part in ("base", "adapter", "whole")],
     )
-    towers = r"|.*(vision_model|vision_tower|visual)\..*\.(q_proj|qkv|fc2|linear_fc2)"
-    targets = DECODER + (towers if name != "ernie" else "")
-    targets = r".*self_attn\.[a-z]_proj" if name == "inkling" else targets
-    adapted = adapt(family.write(base), adapter, targets)
+    adapted = adapt(family.write(base), adapter, "all-linear")
     family.write(whole)
     adapted.merge_and_unload().save_pretrained(whole)
 
@@ -115,14 +112,6 @@ def test_in_every_family_both_ways_equal_pefts_own_merge(tmp_path, name):
     assert largest_gap(merged, expected) < 2e-4
     assert largest_gap(beside, expected) < 2e-4
     assert largest_gap(without, plain) == 0
-
-
-@pytest.mark.parametrize("named", [False, True])
-def test_ernies_tower_takes_none(tmp_path, named):
-    adapter = tmp_path / "adapter"
-    adapt(ernie.write(tmp_path), adapter, ["qkv", "q_proj"])
-    with pytest.raises(CheckpointError, match=r"takes no adapter: .*vision.*qkv"):
-        Engine(tmp_path, lora={"a": adapter} if named else adapter)
 
 
 def test_faults_are_named(llama, pair, tmp_path):

@@ -288,7 +288,9 @@ class Decoder(BareDecoder):
         super().__init__(weights.ops, config)
         own = weights.at(body) if body else weights
         self.share, leads = weights.share, weights.share.process == 0
-        self.embeddings = own.held(leads).table(embedding, config.vocab_size, config.width)
+        # PEFT adds its update after the embeddings' own norm, which no merged table can do.
+        table = own.unadapted() if config.embedding_norm else own
+        self.embeddings = table.held(leads).table(embedding, config.vocab_size, config.width)
         self.embedding_norm = (
             own.rms_norm("embed_norm", config.width, config.eps) if config.embedding_norm else None
         )
@@ -303,7 +305,7 @@ class Decoder(BareDecoder):
         if config.tied_head:
             weights.tie(f"{head}.weight", f"{body}.{embedding}.weight")
         used = min(config.unpadded_vocab_size or config.vocab_size, config.vocab_size)
-        weights = weights.held(leads).merged_only()
+        weights = weights.held(leads)
         rows = weights.padded(f"{head}.weight", used, config.vocab_size, config.width)
         self.head = weights.sensitive().pack(rows * config.logit_scale)
 
@@ -325,4 +327,5 @@ class Decoder(BareDecoder):
         x = self._through_layers(batch)
         if not len(x):
             return x.new_empty(0, self.choices)
-        return self.ops.linear(x, self.head, norm=self.norm)
+        with self.ops.adapting_rows(batch.wanted):
+            return self.ops.linear(x, self.head, norm=self.norm)

@@ -5,7 +5,7 @@ Activations are float32 `[rows, width]` tensors. A row's result never depends on
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -280,11 +280,16 @@ class Ops(ABC):
     @contextmanager
     def adapting(self, adapters: Mapping[str, Tensor | None]) -> Iterator[None]:
         """Meanwhile, `linear` and `mlp` add these adapters' updates, each times its factor."""
-        self._adapters = adapters
+        outer, self._adapters = self._adapters, adapters
         try:
             yield
         finally:
-            self._adapters = {}
+            self._adapters = outer
+
+    def adapting_rows(self, pick: Callable[[Tensor], Tensor]) -> AbstractContextManager[None]:
+        """Within `adapting`, for products over only the rows that `pick` takes from a batch."""
+        factors = self._adapters.items()
+        return self.adapting({name: x if x is None else pick(x) for name, x in factors})
 
     @property
     def is_adapting(self) -> bool:

@@ -36,7 +36,9 @@ class Adapters:
         return 4 * sum(lora.count_values() for lora in self.named.values())
 
     def applied(self, weights: Weights) -> Weights:
-        return weights.adapted(self.merged) if self.merged else weights.serving(self.named)
+        if self.merged:
+            return weights.adapted(self.merged, tables=True)
+        return weights.serving(self.named)
 
     def require(self, name: object) -> None:
         if name is not None and not (isinstance(name, str) and name in self.named):

@@ -8,17 +8,19 @@ checkpoint is known to hold exactly those tensors does the second build read the
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 from torch import Tensor
 
-from inlaid import progress
+from inlaid import cancellation, progress
 from inlaid.errors import CheckpointError
 from inlaid.ops import Codes, Ops, Precision
 from inlaid.weights.checkpoint import Checkpoint
 from inlaid.weights.coded import Coded
+from inlaid.weights.lora_pairing import Base
 from inlaid.weights.quantized import Scheme, tensor_files
-from inlaid.weights.source import Shape
+from inlaid.weights.source import Shape, Source
 from inlaid.weights.tensors import FLOAT_TYPES, Stored, Tensors
 from inlaid.weights.view import Manifest, Weights
 
@@ -52,14 +54,20 @@ def load(
     build(Weights(ops, precisions, manifest, stored=shapes))
     renamed = [(n, x) for n, x in renamed if n in manifest.shapes or not files.is_filler(x)]
     stored = _match(checkpoint, manifest, renamed)
+    base = Base(
+        {name: Source(x.shape, partial(files.blocks, x)) for name, x in stored.items()},
+        manifest.fallbacks | {tied: name for name, tied in manifest.fallbacks.items()},
+    )
     for lora, wanted in manifest.adapted.items():
-        _refuse(f"adapter {lora.name!r} do not fit the model", lora.match(wanted, rename))
+        faults = lora.match(wanted, rename, base, merges=lora not in manifest.served)
+        _refuse(f"adapter {lora.name!r} do not fit the model", faults)
     report = progress.listener.get()
     done, total = 0, manifest.values
 
     def reported(blocks: Iterator[Block]) -> Iterator[Block]:
         nonlocal done
         for block in blocks:
+            cancellation.check()
             yield block
             done += (block.codes if isinstance(block, Codes) else block).numel()
             report("Loading", min(done, total), total)

@@ -13,7 +13,7 @@ from inlaid.weights.coded import Coded
 from inlaid.weights.lora import Lora, fused_factors
 from inlaid.weights.quantized import Scheme
 from inlaid.weights.share import Share
-from inlaid.weights.source import Shape, Source
+from inlaid.weights.source import Factors, Shape, Source
 
 
 @dataclass
@@ -27,6 +27,7 @@ class Manifest:
     tables: dict[str, Tensor] = field(default_factory=dict)  # Kept once, however often asked for.
     nbytes: int = 0
     values: int = 0
+    served: set[Lora] = field(default_factory=set)  # Those of `adapted` that are not merged.
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class Weights:
     beside: Mapping[str, Lora] = field(default_factory=dict)  # Adapters to keep apart, by name.
     share: Share = field(default_factory=Share)
     cut: Literal["outputs", "inputs"] | None = None  # What the ranks divide of each matrix.
+    adapts_tables: bool = False
 
     def at(self, path: str) -> "Weights":
         return replace(self, prefix=f"{self.prefix}{path}.")
@@ -67,14 +69,18 @@ class Weights:
         """For matrices whose inputs are."""
         return replace(self, cut="inputs")
 
-    def adapted(self, lora: Lora) -> "Weights":
-        """With the adapter merged in. All of it must be for matrices asked for through these."""
+    def adapted(self, lora: Lora, tables: bool = False) -> "Weights":
+        """With the adapter merged in. All of it must be for tensors asked for through these.
+
+        `tables` lets it change embeddings too, which all of a model's decoders share.
+        """
         self.manifest.adapted.setdefault(lora, {})
-        return replace(self, lora=lora, scheme=None)
+        return replace(self, lora=lora, scheme=None, adapts_tables=tables)
 
     def serving(self, adapters: Mapping[str, Lora]) -> "Weights":
         """Likewise, but each matrix keeps their updates beside it."""
         self.manifest.adapted |= {lora: {} for lora in adapters.values()}
+        self.manifest.served.update(adapters.values())
         return replace(self, beside=adapters)
 
     def merged_only(self) -> "Weights":
@@ -128,10 +134,18 @@ class Weights:
         if self.lora:
             self.manifest.adapted[self.lora][name] = shape
             return self.lora.merged(name, source)
-        if self.beside and len(shape) == 2:
-            found = {key: x for key, lora in self.beside.items() if (x := lora.factors(name))}
-            return replace(source, name=name, updates=found)
+        if self.beside and len(shape) > 1:
+            return replace(source, name=name, updates=self._factors(name))
         return source
+
+    def known_as(self, name: str, source: Source) -> Source:
+        """Part of a stored matrix that is a layer of its own to adapters. It is for `pack`."""
+        name = self.prefix + name
+        for lora in [self.lora] if self.lora else self.beside.values():
+            self.manifest.adapted[lora][name] = source.shape
+        if self.lora:
+            return self.lora.merged(name, source)
+        return replace(source, updates={**source.updates, **self._factors(name)})
 
     def padded(self, name: str, used: int, *shape: int) -> Source:
         """The first `used` rows of a tensor that may be stored without the rest."""
@@ -184,10 +198,11 @@ class Weights:
         return float(value) if self.read else 1.0
 
     def table(self, name: str, rows: int, width: int) -> Tensor:
-        """Adapted decoders share it, so no adapter may change it."""
+        """Kept once, for all of a model's decoders."""
         tables, dtype = self.manifest.tables, float_type(self.precision)
         if (key := self.prefix + name) not in tables:
-            tables[key] = self.unadapted().tensor(f"{name}.weight", rows, width, dtype=dtype)
+            own = self if self.adapts_tables else self.unadapted()
+            tables[key] = own.tensor(f"{name}.weight", rows, width, dtype=dtype)
         return tables[key]
 
     def rms_norm(self, name: str, width: int, eps: float) -> Norm:
@@ -222,6 +237,9 @@ class Weights:
             return tuple(map(self.own_rows, apart))
 
         return own_rows(sources), own_rows(bias)
+
+    def _factors(self, name: str) -> dict[str, Factors]:
+        return {key: x for key, lora in self.beside.items() if (x := lora.factors(name))}
 
     def _updates(self, sources: Sequence[Source]) -> dict[str, tuple[Matrix, Matrix]]:
         """For each adapter that is served beside the model, the matrices that it adds."""

@@ -14,7 +14,6 @@ from inlaid.models.ernie.tower import Tower
 from inlaid.models.family import Family, Model
 from inlaid.ops import Precision
 from inlaid.weights import Checkpoint, Weights
-from inlaid.weights.checkpoint import SHARD_INDEX
 
 RENAMED = {
     # Where transformers saves things, or keeps them in memory.
@@ -39,9 +38,7 @@ class Ernie(Family):
     def __init__(self, checkpoint: Checkpoint, processor_options: Mapping[str, Any]) -> None:
         super().__init__(checkpoint, processor_options)
         # Paddle's checkpoints have the same config. Their index tells before a shard is fetched.
-        if any(
-            n.startswith("ernie.") for n in checkpoint.read_json(SHARD_INDEX).get("weight_map", ())
-        ):
+        if any(name.startswith("ernie.") for name in checkpoint.weight_map()):
             raise CheckpointError(
                 f"model {checkpoint.name!r} holds tensors in Paddle's layout, which is not "
                 "supported; use the checkpoint whose name ends in -PT"
@@ -52,7 +49,7 @@ class Ernie(Family):
         )
 
     def build(self, weights: Weights) -> Model:
-        tower = Tower(weights.part("encoder").unadapted(), self.config, self.processor.most_tokens)
+        tower = Tower(weights.part("encoder"), self.config, self.processor.most_tokens)
         layer = partial(Block, mlp=self._mlp)
         decoder = Decoder(weights.part("decoder"), self.config.text, layer=layer)
         return Model(decoder, {"image": tower, "video": tower})

@@ -14,8 +14,9 @@ def dense_mlp(weights: Weights, config: InklingConfig) -> Feedforward:
     if weights.has("gate_proj.weight"):
         up = weights.widening().linear({"gate_proj": hidden, "up_proj": hidden}, width, gated=True)
     else:
-        rows = weights.source("w13_dn.weight", 2 * hidden, width)
-        up = weights.widening().pack(rows.evens_then_odds(2 * hidden), gated=True)
+        rows = weights.source("w13_dn.weight", 2 * hidden, width).evens_then_odds(2 * hidden)
+        parts = map(weights.known_as, ("gate_proj.weight", "up_proj.weight"), rows.halves())
+        up = weights.widening().pack(*parts, gated=True)
     down = weights.narrowing().linear(
         {"w2_md": width}, hidden, scale=weights.number("global_scale")
     )
