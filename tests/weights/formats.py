@@ -37,6 +37,21 @@ def fp8(outputs, inputs, block, suffix="_scale", shape=None):
     return stored | {"input_scale": torch.tensor(0.3)}, weights
 
 
+def int8(outputs, inputs, asymmetric):
+    """Static W8A8 of compressed-tensors. Its inputs have a zero point; its weights may have."""
+    values = torch.randint(-100, 100, (outputs, inputs), dtype=torch.int8)
+    scales, zeros = uniform(outputs, 1, around=0.002), torch.randint(-20, 20, (outputs, 1))
+    stored = {
+        "weight": values,
+        "weight_scale": scales,
+        "input_scale": torch.tensor([0.3]),
+        "input_zero_point": torch.tensor([-5], dtype=torch.int8),
+    }
+    if not asymmetric:
+        return stored, values * scales
+    return stored | {"weight_zero_point": zeros.to(torch.int8)}, (values - zeros) * scales
+
+
 def _grouped(outputs, inputs, bits, size, shuffled=False):
     group_of = torch.arange(inputs) // size
     group_of = group_of[np.random.default_rng(0).permutation(inputs)] if shuffled else group_of
@@ -71,21 +86,21 @@ def awq(outputs, inputs):
     return {"qweight": woven(codes), "qzeros": woven(zeros), "scales": scales.T}, _decoded(*drawn)
 
 
-def pack_quantized(outputs, inputs, symmetric):
-    codes, zeros, scales, group_of = _grouped(outputs, inputs, 4, 32)
+def pack_quantized(outputs, inputs, symmetric, bits=4, size=32):
+    codes, zeros, scales, group_of = _grouped(outputs, inputs, bits, size)
     stored = {
-        "weight_packed": words(codes, 4),
+        "weight_packed": words(codes, bits),
         "weight_scale": scales,
         "weight_shape": torch.tensor([outputs, inputs]),
     }
     if symmetric:
-        zeros[:] = 8
+        zeros[:] = 1 << bits - 1
     else:
-        stored["weight_zero_point"] = words(zeros.T, 4).T
+        stored["weight_zero_point"] = words(zeros.T, bits).T
     return stored, _decoded(codes, zeros, scales, group_of)
 
 
-def nf4(outputs, inputs, nested):
+def nf4(outputs, inputs, nested, storage=torch.uint8):
     count, levels = outputs * inputs, torch.special.ndtri(torch.linspace(0.03, 0.97, 16)) / 1.9
     codes, blocks = torch.randint(16, (count,), dtype=torch.uint8), -(-count // 64)
     state = {"quant_type": "nf4", "blocksize": 64, "shape": [outputs, inputs]}
@@ -102,7 +117,7 @@ def nf4(outputs, inputs, nested):
             "weight.nested_quant_map": table,
         }
     stored |= {
-        "weight": (codes[::2] * 16 + codes[1::2])[:, None],
+        "weight": (codes[::2] * 16 + codes[1::2]).view(storage)[:, None],
         "weight.quant_map": levels,
         "weight.quant_state.bitsandbytes__nf4": torch.tensor([*json.dumps(state).encode()]).byte(),
     }
@@ -118,3 +133,10 @@ def nvfp4(*shape, names=("weight", "weight_scale", "weight_scale_2")):
     weights = (1 - 2 * sign) * size * fine.float().repeat_interleave(16, -1)
     stored = (codes[..., ::2] + 16 * codes[..., 1::2]).byte(), fine, coarse
     return dict(zip(names, stored, strict=True)), weights * coarse[..., None, None]
+
+
+def compressed_nvfp4(*shape):
+    """compressed-tensors stores the reciprocal of the coarse scale."""
+    stored, weights = nvfp4(*shape, names=("weight_packed", "weight_scale", "weight_global_scale"))
+    stored["weight_global_scale"] = 1 / stored["weight_global_scale"].view(1)
+    return stored | {"input_global_scale": torch.tensor([300.0])}, weights

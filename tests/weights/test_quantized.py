@@ -1,5 +1,6 @@
 """A quantized checkpoint answers as a plain one does that holds what its tensors stand for."""
 
+import re
 import shutil
 from functools import partial
 
@@ -27,6 +28,7 @@ def compressed(layout, **weights):
 
 
 PACKED = compressed("pack-quantized", num_bits=4, group_size=32)
+INT8 = compressed("int-quantized", num_bits=8)
 IN_FOUR_BITS = {
     "gptq": (GPTQ, formats.gptq),
     "gptq in activation order": (GPTQ, partial(formats.gptq, shuffled=True)),
@@ -38,6 +40,8 @@ IN_FOUR_BITS = {
     "nf4": (NF4, partial(formats.nf4, nested=False)),
     "nested nf4": (NF4, partial(formats.nf4, nested=True)),
     "nvfp4": ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, formats.nvfp4),
+    "compressed nvfp4": (compressed("nvfp4-pack-quantized"), formats.compressed_nvfp4),
+    "nf4 stored as bf16": (NF4, partial(formats.nf4, nested=True, storage=torch.bfloat16)),
 }
 FORMATS = IN_FOUR_BITS | {
     "fp8 by tensor": (FP8, partial(formats.fp8, block=(0, 0), shape=())),
@@ -47,6 +51,8 @@ FORMATS = IN_FOUR_BITS | {
         partial(formats.fp8, block=(20, 64), suffix="_scale_inv"),
     ),
     "gptq in 8 bits": (GPTQ | {"bits": 8}, partial(formats.gptq, bits=8)),
+    "int8 with an input zero": (INT8, partial(formats.int8, asymmetric=False)),
+    "int8 with zeros": (INT8, partial(formats.int8, asymmetric=True)),
 }
 
 
@@ -58,12 +64,14 @@ def plain(tmp_path_factory):
 
 
 def twins(plain, tmp_path, settings, write):
-    """The quantized checkpoint, and its plain twin."""
+    """The quantized checkpoint, and its plain twin. `write` may map patterns to writers."""
     torch.manual_seed(0)
     original = load_file(plain / "model.safetensors")
     stored, meant = dict(original), dict(original)
     for name in [name for name in original if name.endswith("_proj.weight")]:
-        parts, meant[name] = write(*stored.pop(name).shape)
+        writers = write if isinstance(write, dict) else {"": write}
+        own = next(writer for pattern, writer in writers.items() if re.search(pattern, name))
+        parts, meant[name] = own(*stored.pop(name).shape)
         stored |= {name.removesuffix("weight") + part: x for part, x in parts.items()}
     stored["model.layers.0.self_attn.k_scale"] = stored["model.layers.0.self_attn.v_scale"] = (
         torch.tensor(0.02)
@@ -108,6 +116,94 @@ def test_four_bits_stay_four_bits(plain, tmp_path, name):
     )
     small, large = (Blueprint(folder, "bf16", "cpu").plan.weights for folder in (quantized, twin))
     assert 1.3 < (large - small) / matrices < 1.5
+
+
+def group(layout, targets, **weights):
+    return {"format": layout, "targets": targets, "weights": weights}
+
+
+def mixed(*groups):
+    numbered = {f"group_{number}": own for number, own in enumerate(groups)}
+    return compressed("mixed-precision") | {"config_groups": numbered}
+
+
+BY_CHANNEL = partial(formats.fp8, block=(1, 0))
+PACK = partial(formats.pack_quantized, symmetric=False)
+MLPS = [f"model.layers.{i}.mlp.{kind}_proj" for i in (0, 1) for kind in ("gate", "up", "down")]
+SEVERAL_GROUPS = {
+    "widths and group sizes": (
+        mixed(
+            group("pack-quantized", ["Linear"], num_bits=8, group_size=32),
+            group("pack-quantized", [r"re:.*mlp\.(gate|up)_proj"], num_bits=4, group_size=32),
+            group("pack-quantized", ["re:.*down_proj"], num_bits=4, group_size=16),
+        ),
+        {"attn": partial(PACK, bits=8), "down": partial(PACK, size=16), "": PACK},
+    ),
+    "formats, some within one fused matrix": (
+        mixed(
+            {"targets": ["LlamaAttention"], "weights": None},
+            group("int-quantized", ["re:.*q_proj"], num_bits=8),
+            group("float-quantized", ["re:.*attn"], num_bits=8),
+            group("nvfp4-pack-quantized", MLPS, num_bits=4),
+        ),
+        {
+            "q_proj": partial(formats.int8, asymmetric=True),
+            "attn": BY_CHANNEL,
+            "": formats.compressed_nvfp4,
+        },
+    ),
+    "modelopt": (
+        {
+            "quant_method": "modelopt",
+            "quant_algo": "MIXED_PRECISION",
+            "quantized_layers": {"model.layers.0.self_attn.q_proj": {"quant_algo": "FP8"}}
+            | {name: {"quant_algo": "NVFP4"} for name in MLPS},
+        },
+        {"attn": BY_CHANNEL, "": formats.nvfp4},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SEVERAL_GROUPS)
+def test_several_groups_in_one_checkpoint(plain, tmp_path, name):
+    quantized, twin = twins(plain, tmp_path, *SEVERAL_GROUPS[name])
+    assert largest_gap(scores(quantized), scores(twin)) < 0.002
+    small, large = (Blueprint(folder, "bf16", "cpu").plan.weights for folder in (quantized, twin))
+    in_four_bits = len(MLPS) * 96 * 176
+    assert 1.2 < (large - small) / in_four_bits < 1.5
+
+
+def test_experts_whose_matrices_are_in_two_formats(tmp_path):
+    ernie.write(tmp_path / "plain")
+    settings = mixed(
+        group("float-quantized", ["Linear"], num_bits=8),
+        group("pack-quantized", ["re:.*(gate|up)_proj"], num_bits=4, group_size=32),
+    )
+    writers = {"(gate|up)_proj": PACK, "": BY_CHANNEL}
+    quantized, twin = twins(tmp_path / "plain", tmp_path, settings, writers)
+    assert mean_kl(scores(quantized, "int8", steps=1), scores(twin, steps=1)) < 0.01
+
+
+PRODUCER = {"producer": {"name": "modelopt", "version": "0.29.0"}}
+
+
+@pytest.mark.parametrize(
+    ("key", "settings", "write"),
+    [
+        ("quantization_config", PRODUCER | {"quant_algo": "FP8"}, BY_CHANNEL),
+        (
+            "quantization_config",
+            PRODUCER | {"quantization": {"quant_algo": "NVFP4"}},
+            formats.nvfp4,
+        ),
+        ("quantization_config", {"load_in_4bit": True}, partial(formats.nf4, nested=False)),
+        ("compression_config", compressed("float-quantized"), BY_CHANNEL),
+    ],
+)
+def test_configs_as_older_releases_wrote_them(plain, tmp_path, key, settings, write):
+    quantized, twin = twins(plain, tmp_path, None, write)
+    tiny.write_json(quantized / "config.json", **{key: settings})
+    assert largest_gap(scores(quantized), scores(twin)) < 0.002
 
 
 def test_ranks_divide_codes_in_any_order(plain, tmp_path):

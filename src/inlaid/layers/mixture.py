@@ -1,6 +1,7 @@
 """The one mixture of experts. A family says where its tensors are, and how it routes."""
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 from torch import Tensor
@@ -25,7 +26,8 @@ class Bank:
         self.ops, self.ranks = weights.ops, Ranks(weights)
         weights = weights.merged_only()
         self.router = weights.exact().pack(router)  # A changed choice changes much.
-        if downs[0].coded:  # A bank multiplies in one type, even if it was published in two.
+        # A bank multiplies in one type, even if it was published in several.
+        if any(source.coded for source in chain(*ups, downs)):
             weights = weights.unquantized()
         self.experts = experts = Experts(
             up=[weights.widening().pack(*parts, gated=True) for parts in ups],

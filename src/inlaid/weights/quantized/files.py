@@ -14,7 +14,7 @@ from inlaid.weights.tensors import Stored, TensorFiles, Tensors
 # For engines that keep activations, keys and values in the checkpoint's format. This one does not.
 UNUSED = re.compile(
     r"\.((activation|input|output|kv|[kqv]|prob)_(scale|zero_point)"
-    r"|input_scale_ub|input_amax|original_shape)$"
+    r"|input_global_scale|input_scale_ub|input_amax|original_shape)$"
 )
 
 
@@ -22,6 +22,7 @@ class QuantizedFiles(Tensors):
     def __init__(self, checkpoint: Checkpoint, scheme: Scheme) -> None:
         self._files = TensorFiles(checkpoint)
         parts = Parts(self._files)
+        parts.left = {name: x for name, x in parts.left.items() if not UNUSED.search(name)}
         try:
             self._sources = dict(scheme.assemble(parts))
         except (ArithmeticError, KeyError, TypeError, ValueError) as error:
@@ -29,7 +30,7 @@ class QuantizedFiles(Tensors):
                 f"the tensors of model {checkpoint.name!r} do not fit its quantization: "
                 + one_line(error)
             ) from None
-        self.tensors = [tensor for name, tensor in parts.left.items() if not UNUSED.search(name)]
+        self.tensors = list(parts.left.values())
         self.tensors += [Stored(name, x.shape, "F32") for name, x in self._sources.items()]
 
     def blocks(self, tensor: Stored, first: int, end: int) -> Iterator[Tensor]:

@@ -28,6 +28,9 @@ class Grouped(Scheme):
             raise ValueError(f"in {self.bits} bits")
         self.per_word = 32 // self.bits
 
+    def find(self, parts: Parts) -> list[str]:
+        return [f"{layer}.weight" for layer in parts.prefixes(".qweight")]
+
     def outline(self, shape: Shape) -> Coded | None:
         return self._coding(shape[1]) if len(shape) == 2 and self.bits <= 4 else None
 
@@ -68,10 +71,8 @@ class Gptq(Grouped):
             raise ValueError(f"in the layout {'marlin' if layout == 'gptq' else layout!r}")
         self._zero_offset = int(layout == "gptq")  # The first version stores each zero less 1.
 
-    def assemble(self, parts: Parts) -> Iterator[tuple[str, Source]]:
-        return ((f"{at}.weight", self._source(parts, at)) for at in parts.prefixes(".qweight"))
-
-    def _source(self, parts: Parts, at: str) -> Source:
+    def source(self, parts: Parts, name: str) -> Source:
+        at = name.removesuffix(".weight")
         weight = parts.take(f"{at}.qweight", WORDS)
         words, outputs = weight.shape
         coding = self._ordered(parts, f"{at}.g_idx", words * self.per_word)
@@ -95,10 +96,8 @@ class Awq(Grouped):
         if (layout, self.bits) != ("gemm", 4):
             raise ValueError(f"in the layout {layout!r} of {self.bits} bits")
 
-    def assemble(self, parts: Parts) -> Iterator[tuple[str, Source]]:
-        return ((f"{at}.weight", self._source(parts, at)) for at in parts.prefixes(".qweight"))
-
-    def _source(self, parts: Parts, at: str) -> Source:
+    def source(self, parts: Parts, name: str) -> Source:
+        at = name.removesuffix(".weight")
         weight = parts.take(f"{at}.qweight", WORDS)
         inputs, words = weight.shape
         coding, outputs = self._coding(inputs), words * self.per_word
@@ -118,17 +117,17 @@ class Awq(Grouped):
 class PackQuantized(Grouped):
     """Either of the two, as compressed-tensors stores them."""
 
-    def assemble(self, parts: Parts) -> Iterator[tuple[str, Source]]:
-        return ((name, self._source(parts, name)) for name in parts.prefixes("_packed"))
+    def find(self, parts: Parts) -> list[str]:
+        return parts.prefixes("_packed")
 
-    def _source(self, parts: Parts, at: str) -> Source:
-        outputs, inputs = parts.read(parts.take(f"{at}_shape", ("I32", "I64"), (2,))).tolist()
-        weight = parts.take(f"{at}_packed", WORDS, (outputs, self._words(inputs)))
-        coding = self._ordered(parts, f"{at}_g_idx", inputs)
-        scales = parts.take(f"{at}_scale", FLOATS, (outputs, coding.groups))
+    def source(self, parts: Parts, name: str) -> Source:
+        outputs, inputs = parts.read(parts.take(f"{name}_shape", ("I32", "I64"), (2,))).tolist()
+        weight = parts.take(f"{name}_packed", WORDS, (outputs, self._words(inputs)))
+        coding = self._ordered(parts, f"{name}_g_idx", inputs)
+        scales = parts.take(f"{name}_scale", FLOATS, (outputs, coding.groups))
         zeros = None
-        if (name := f"{at}_zero_point") in parts.left:
-            zeros = parts.take(name, WORDS, (self._words(outputs), coding.groups))
+        if f"{name}_zero_point" in parts.left:
+            zeros = parts.take(f"{name}_zero_point", WORDS, (self._words(outputs), coding.groups))
 
         def read(rows: slice) -> tuple[Tensor, Tensor, Tensor]:
             factors = parts.read(scales, rows)

@@ -17,6 +17,10 @@ from inlaid.weights.tensors import in_blocks
 
 OCTETS = ("U8",)
 USUAL_BLOCK = 64
+# The two differ only in the table, which is stored.
+STATES = (".quant_state.bitsandbytes__nf4", ".quant_state.bitsandbytes__fp4")
+# Bytes in each type that `quant_storage` can label the packed codes with.
+STORAGE_BYTES = {"U8": 1, "I8": 1, "F16": 2, "BF16": 2, "F32": 4}
 
 
 class Nf4(Scheme):
@@ -28,11 +32,13 @@ class Nf4(Scheme):
     def outline(self, shape: Shape) -> Coded | None:
         return _coding(torch.zeros(16), shape[1], USUAL_BLOCK) if len(shape) == 2 else None
 
-    def assemble(self, parts: Parts) -> Iterator[tuple[str, Source]]:
-        for kind in ("nf4", "fp4"):  # They differ only in the table, which is stored.
-            for name in parts.prefixes(suffix := f".quant_state.bitsandbytes__{kind}"):
-                state = parts.read(parts.take(name + suffix, OCTETS))
-                yield name, _source(parts, name, json.loads(state.numpy().tobytes()))
+    def find(self, parts: Parts) -> list[str]:
+        return [name for suffix in STATES for name in parts.prefixes(suffix)]
+
+    def source(self, parts: Parts, name: str) -> Source:
+        stored = next(name + suffix for suffix in STATES if name + suffix in parts.left)
+        state = parts.read(parts.take(stored, OCTETS))
+        return _source(parts, name, json.loads(state.numpy().tobytes()))
 
 
 def _coding(levels: Tensor, inputs: int, block: int) -> Coded:
@@ -42,7 +48,10 @@ def _coding(levels: Tensor, inputs: int, block: int) -> Coded:
 
 def _source(parts: Parts, name: str, state: Mapping[str, Any]) -> Source:
     (outputs, inputs), block = state["shape"], state["blocksize"]
-    weight = parts.take(name, OCTETS, (-(-outputs * inputs // 2), 1))
+    weight = parts.take(name, STORAGE_BYTES)
+    per_item = 2 * STORAGE_BYTES[weight.dtype]
+    if weight.shape != (items := -(-outputs * inputs // per_item), 1):
+        raise ValueError(f"{name} is {list(weight.shape)}, not {[items, 1]}")
     levels = parts.read(parts.take(f"{name}.quant_map", FLOATS, (16,))).float().clone()
     coding = _coding(levels, inputs, block)
     peaks_at = _peaks(parts, name, state, -(-outputs * inputs // block))
@@ -50,8 +59,9 @@ def _source(parts: Parts, name: str, state: Mapping[str, Any]) -> Source:
     def read(first: int, end: int) -> Iterator[Codes]:
         for rows in in_blocks(first, end, inputs):
             start, stop = rows.start * inputs, rows.stop * inputs
-            pairs = parts.read(weight, slice(start // 2, -(-stop // 2)))
-            codes = torch.cat([pairs >> 4, pairs & 15], dim=1).flatten()[start % 2 :]
+            stored = parts.read(weight, slice(start // per_item, -(-stop // per_item)))
+            pairs = stored.flatten().view(torch.uint8)
+            codes = torch.stack([pairs >> 4, pairs & 15], dim=1).flatten()[start % per_item :]
             peaks = peaks_at(torch.arange(start, stop, inputs // coding.groups) // block)
             yield Codes(
                 codes[: stop - start].view(-1, inputs),

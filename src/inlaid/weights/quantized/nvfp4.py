@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
@@ -14,30 +15,50 @@ from inlaid.weights.tensors import in_blocks
 GROUP = 16
 MAGNITUDES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 LEVELS = torch.cat([MAGNITUDES, -MAGNITUDES])
-SUFFIXES = ((".scale", ".scale2"), ("_scale", "_scale_2"))  # Inkling's, and ModelOpt's own.
+
+
+class Naming(NamedTuple):
+    """What one library appends to a weight's name, for each of its three tensors."""
+
+    codes: str
+    fine: str
+    coarse: str
+    divides: bool = False  # The coarse scale is stored as its reciprocal.
+
+
+NAMINGS = (
+    Naming("", "_scale", "_scale_2"),  # ModelOpt
+    Naming("", ".scale", ".scale2"),  # Inkling
+    Naming("_packed", "_scale", "_global_scale", divides=True),  # compressed-tensors
+)
 
 
 class Nvfp4(Scheme):
     def outline(self, shape: Shape) -> Coded | None:
         return in_groups(LEVELS, shape[-1], GROUP) if len(shape) > 1 else None
 
-    def assemble(self, parts: Parts) -> Iterator[tuple[str, Source]]:
-        for fine, coarse in SUFFIXES:
-            for name in parts.prefixes(coarse):
-                yield name, _source(parts, name, fine, coarse)
+    def find(self, parts: Parts) -> list[str]:
+        return [name for naming in NAMINGS for name in parts.prefixes(naming.coarse)]
+
+    def source(self, parts: Parts, name: str) -> Source:
+        for naming in NAMINGS:
+            if name + naming.coarse in parts.left:
+                return _source(parts, name, naming)
+        raise ValueError(f"{name} has no scale for the whole matrix")
 
 
-def _source(parts: Parts, name: str, fine: str, coarse: str) -> Source:
-    weight = parts.take(name, ("U8",))
+def _source(parts: Parts, name: str, naming: Naming) -> Source:
+    weight = parts.take(name + naming.codes, ("U8",))
     *experts, outputs, pairs = weight.shape
     coding = in_groups(LEVELS, 2 * pairs, GROUP)
-    scales = parts.take(name + fine, ("F8_E4M3",), (*experts, outputs, coding.groups))
-    factors = parts.take(name + coarse, FLOATS, tuple(experts), (*experts, 1))
+    scales = parts.take(name + naming.fine, ("F8_E4M3",), (*experts, outputs, coding.groups))
+    factors = parts.take(name + naming.coarse, FLOATS, tuple(experts), (*experts, 1))
 
     def read(first: int, end: int) -> Iterator[Codes]:
         for expert in range(first // outputs, -(-end // outputs)):
             start, slab = expert * outputs, [slice(expert, expert + 1)] if experts else []
             factor = parts.read(factors).flatten()[expert].float()
+            factor = 1 / factor if naming.divides else factor
             for rows in in_blocks(max(first - start, 0), min(end - start, outputs), 2 * pairs):
                 codes, units = (parts.read(x, *slab, rows).flatten(0, -2) for x in (weight, scales))
                 yield Codes(unpacked(codes, 4), LEVELS, coding.group_of, units.float() * factor)

@@ -1,4 +1,5 @@
-"""FP8 and int8: a byte for each weight, times a scale for each tensor, channel or block."""
+"""FP8 and int8: a byte for each weight, with a scale and perhaps a zero point for each tensor,
+channel or block."""
 
 from collections.abc import Iterator, Mapping
 from math import prod
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from inlaid.weights.quantized.scheme import FLOATS, Parts, Scheme
 from inlaid.weights.source import Source
-from inlaid.weights.tensors import Stored, in_blocks
+from inlaid.weights.tensors import in_blocks
 
 BYTE_TYPES = ("F8_E4M3", "F8_E5M2", "I8")
 
@@ -19,14 +20,20 @@ class Scaled(Scheme):
         super().__init__(settings)
         self._block = settings.get("weight_block_size") or (0, 0)
 
-    def assemble(self, parts: Parts) -> Iterator[tuple[str, Source]]:
-        for name in [name for name, tensor in parts.left.items() if tensor.dtype in BYTE_TYPES]:
-            # Despite its name, an inverse scale is multiplied too.
-            suffix = "_scale_inv" if f"{name}_scale_inv" in parts.left else "_scale"
-            weight, scales = parts.take(name, BYTE_TYPES), parts.take(name + suffix, FLOATS)
-            yield name, self._source(parts, weight, scales)
+    def find(self, parts: Parts) -> list[str]:
+        return [
+            name
+            for name, tensor in parts.left.items()
+            if tensor.dtype in BYTE_TYPES and not name.endswith(("_scale", "_zero_point"))
+        ]
 
-    def _source(self, parts: Parts, weight: Stored, scales: Stored) -> Source:
+    def source(self, parts: Parts, name: str) -> Source:
+        # Despite its name, an inverse scale is multiplied too.
+        suffix = "_scale_inv" if f"{name}_scale_inv" in parts.left else "_scale"
+        weight, scales = parts.take(name, BYTE_TYPES), parts.take(name + suffix, FLOATS)
+        zeros = None
+        if f"{name}_zero_point" in parts.left:
+            zeros = parts.take(f"{name}_zero_point", BYTE_TYPES, scales.shape)
         shape = weight.shape
         counts = scales.shape + (1,) * (len(shape) - len(scales.shape))
         stated = (0,) * (len(shape) - 2) + tuple(self._block)
@@ -35,16 +42,21 @@ class Scaled(Scheme):
         ):
             raise ValueError(f"{scales.name} is {list(scales.shape)}, unfit for {list(shape)}")
 
+        def spread(table: Tensor, rows: slice) -> Tensor:
+            """From a value for each block to what broadcasts over those rows of the weights."""
+            values = table.view(counts)[torch.arange(rows.start, rows.stop) // sizes[0]]
+            for axis in range(1, len(shape)):
+                if counts[axis] > 1:
+                    values = values.index_select(axis, torch.arange(shape[axis]) // sizes[axis])
+            return values
+
         def read(first: int, end: int) -> Iterator[Tensor]:
-            table = parts.read(scales).float().view(counts)
+            factors = parts.read(scales).float()
             for rows in in_blocks(first, end, prod(shape[1:])):
-                factors = table[torch.arange(rows.start, rows.stop) // sizes[0]]
-                for axis in range(1, len(shape)):
-                    if counts[axis] > 1:
-                        factors = factors.index_select(
-                            axis, torch.arange(shape[axis]) // sizes[axis]
-                        )
-                yield parts.read(weight, rows).float() * factors
+                values = parts.read(weight, rows).float()
+                if zeros:
+                    values -= spread(parts.read(zeros).float(), rows)
+                yield values * spread(factors, rows)
 
         return Source(shape, read)
 

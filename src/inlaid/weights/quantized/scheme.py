@@ -3,6 +3,7 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from math import prod
 from typing import Any
 
@@ -29,6 +30,7 @@ class Parts:
     def __init__(self, files: TensorFiles) -> None:
         self.left = {tensor.name: tensor for tensor in files.tensors}
         self.read = files.read
+        self._taken: list[Stored] = []
 
     def prefixes(self, suffix: str) -> list[str]:
         return [name.removesuffix(suffix) for name in self.left if name.endswith(suffix)]
@@ -37,11 +39,23 @@ class Parts:
         """Any shape will do, unless some are given."""
         if (tensor := self.left.pop(name, None)) is None:
             raise ValueError(f"{name} is missing")
+        self._taken.append(tensor)
         if tensor.dtype not in dtypes:
             raise ValueError(f"{name} is {tensor.dtype}, not {' or '.join(dtypes)}")
         if shapes and tensor.shape not in shapes:
             raise ValueError(f"{name} is {list(tensor.shape)}, not {list(shapes[0])}")
         return tensor
+
+    @contextmanager
+    def attempt(self) -> Iterator[None]:
+        """If the block raises a `ValueError`, the tensors that it took are put back."""
+        before = len(self._taken)
+        try:
+            yield
+        except ValueError:
+            self.left |= {tensor.name: tensor for tensor in self._taken[before:]}
+            del self._taken[before:]
+            raise
 
 
 class Scheme(ABC):
@@ -52,8 +66,15 @@ class Scheme(ABC):
         self._excluded = [re.compile(_pattern(entry)) for entry in listed]
 
     @abstractmethod
+    def find(self, parts: Parts) -> list[str]:
+        """The tensors that are stored in this format, by the names that they had before."""
+
+    @abstractmethod
+    def source(self, parts: Parts, name: str) -> Source:
+        """Takes the parts of one of those tensors, and gives it in the shape that it had."""
+
     def assemble(self, parts: Parts) -> Iterator[tuple[str, Source]]:
-        """Each quantized tensor, by the name and in the shape that it had before."""
+        return ((name, self.source(parts, name)) for name in self.find(parts))
 
     def outline(self, shape: Shape) -> Coded | None:
         """How a tensor of that shape is usually coded, if in 4 bits."""
@@ -61,10 +82,12 @@ class Scheme(ABC):
 
     def expected(self, name: str, shape: Shape) -> Coded | None:
         """How a tensor of the decoder will be coded, as far as the config tells."""
+        return self.outline(shape) if self.covers(name) else None
+
+    def covers(self, name: str) -> bool:
+        """Whether a tensor is in a layer, and not among those that the config excludes."""
         module = name.removesuffix(".weight")
-        if ".layers." not in name or any(pattern.match(module) for pattern in self._excluded):
-            return None
-        return self.outline(shape)
+        return ".layers." in name and not any(pattern.match(module) for pattern in self._excluded)
 
 
 def in_groups(levels: Tensor, inputs: int, size: int, has_zeros: bool = False) -> Coded:
