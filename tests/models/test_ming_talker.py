@@ -62,14 +62,21 @@ def test_log_probabilities_are_those_of_qwen2_stepped_by_hand(ming, backend):
     assert largest_gap(table(reply), ming.reference.table(rows, reply.token_ids)) < 2e-4
 
 
-def test_ids_that_are_given_get_no_pad_even_if_they_were_generated_before(ming, engine):
+def test_ids_that_are_given_get_the_pad_as_generated_ones_do(ming, engine):
     prompt = tiny.token_ids(40)
-    for cached in (0, 32):
+    for cached in (0, 64):
         reply = engine.generate(prompt, **SAMPLING)
-        expected = ming.reference.table(ming.reference.embed(prompt), reply.token_ids)
+        rows = ming.reference.embed(prompt) + ming.reference.embed(["<text_pad>"])
+        assert largest_gap(table(reply), ming.reference.table(rows, reply.token_ids)) < 2e-4
         assert reply.cached_tokens == cached
-        assert largest_gap(table(reply), expected) < 2e-4
         prompt = prompt + reply.token_ids
+
+
+def test_text_gets_the_pad_too(ming, engine):
+    reply = engine.generate("Hello", **SAMPLING | {"max_tokens": 2, "min_tokens": 2})
+    rows = ming.reference.embed(tiny.tokenizer().encode("Hello"))
+    expected = ming.reference.table(rows + ming.reference.embed(["<text_pad>"]), reply.token_ids)
+    assert largest_gap(table(reply), expected) < 2e-4
 
 
 def test_batched_cached_and_preempted_it_answers_as_it_does_alone(ming):

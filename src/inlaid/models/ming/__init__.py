@@ -9,7 +9,7 @@ from inlaid.models.llama import decoder_config
 from inlaid.models.ming import codes, settings, vocoder
 from inlaid.models.ming.composer import END, TEXT_PAD
 from inlaid.models.ming.narrator import Narrator
-from inlaid.models.ming.talker import PROJECTIONS, Talker, TalkerModel, TalkerProcessor
+from inlaid.models.ming.talker import PROJECTIONS, Talker
 from inlaid.ops import Precision
 from inlaid.prompt import Tokenizer
 from inlaid.weights import Checkpoint, Weights
@@ -37,7 +37,6 @@ class MingTalker(Family):
         super().__init__(checkpoint, processor_options)
         _refuse_other_versions(checkpoint)
         self._checkpoint = checkpoint
-        self.processor = TalkerProcessor()
         self._stated = stated = dict(checkpoint.config)
         if stated.get("vocab_size") in (QWEN_VOCABULARY, PUBLISHED["vocab_size"]):
             stated |= PUBLISHED
@@ -56,12 +55,11 @@ class MingTalker(Family):
         return name if name.partition(".")[0] in PROJECTIONS else None
 
     def build(self, weights: Weights) -> Model:
-        talker = Talker(weights.part("decoder"), self.config)
-        pad = talker.embeddings[self._text_pad].float()
+        talker = Talker(weights.part("decoder"), self.config, self._text_pad)
         if talker.speaker is None:
             self.missing = [*dict.fromkeys([*self.missing, "vp_head tensors"])]
         if self.missing:
-            return TalkerModel(talker, text_pad=pad)
+            return Model(talker)
         files, own = vocoder.VocoderFiles(self._checkpoint), weights.part("vocoder")
         outline, nbytes = files.survey(own.ops, own.precision)
         own.manifest.nbytes += nbytes
@@ -71,7 +69,7 @@ class MingTalker(Family):
         first = self._stated.get("text_vocab_size") or self.config.vocab_size - speech_ids
         if not 0 < first <= self.config.vocab_size - book.size:
             raise ValueError(f"its vocabulary has no room for {book.size} ids of speech")
-        return TalkerModel(talker, speaker=Narrator(talker, book, first, sound), text_pad=pad)
+        return Model(talker, speaker=Narrator(talker, book, first, sound))
 
 
 def _refuse_other_versions(checkpoint: Checkpoint) -> None:

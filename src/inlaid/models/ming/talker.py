@@ -1,14 +1,10 @@
 """The talker's weights: a Qwen2, and two projections into its prompt."""
 
-from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-import numpy as np
 from torch import Tensor
 
 from inlaid.layers.decoder import Decoder, DecoderConfig
-from inlaid.models.family import Model
-from inlaid.prompt import Processor, Prompt
 from inlaid.weights import Weights
 
 # With their published inputs, which stand in until the tensors are at hand.
@@ -30,26 +26,16 @@ class Projection(NamedTuple):
 
 
 class Talker(Decoder):
-    def __init__(self, weights: Weights, config: DecoderConfig) -> None:
+    def __init__(self, weights: Weights, config: DecoderConfig, text_pad_id: int) -> None:
         if config.tied_head:  # Either of the two may be the one that was stored.
             weights.tie("model.embed_tokens.weight", "lm_head.weight")
         super().__init__(weights, config)
         self.speaker, self.thinker = (_projection(weights, n, config.width) for n in PROJECTIONS)
+        self._text_pad = self.embeddings[text_pad_id].float()
 
-
-@dataclass(frozen=True, kw_only=True)
-class TalkerModel(Model):
-    text_pad: Tensor
-
-    def embed_generated(self, rows: Tensor) -> Tensor:
-        """While it speaks, the text track holds the pad."""
-        return rows + self.text_pad
-
-
-class TalkerProcessor(Processor):
-    def annotate(self, prompt: Prompt) -> Prompt:
-        """An id that is given gets no pad, so the prefix cache must tell it from one generated."""
-        return replace(prompt, modalities=np.ones(len(prompt.token_ids), np.int64))
+    def embed(self, token_ids: Tensor) -> Tensor:
+        """An id, given or generated, is on the speech track. The text track then holds the pad."""
+        return super().embed(token_ids) + self._text_pad
 
 
 def _projection(weights: Weights, name: str, width: int) -> Projection | None:
