@@ -1,7 +1,6 @@
 """Jina's models as AXERA packages: the same prompts, but encoders and layers that run on an NPU."""
 
 import math
-import warnings
 from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from inlaid import notices
 from inlaid.errors import CheckpointError, InputError
 from inlaid.layers.decoder import BareDecoder, Batch, DecoderConfig
 from inlaid.layers.encoder import Encoding
@@ -151,7 +151,7 @@ class CompiledEmbedding(JinaEmbedding):
         self._package.check_length(len(prompt.token_ids))
         modalities = {span.modality for span in prompt.spans}
         for reason in self._package.approximations(prompt.token_ids, modalities):
-            warnings.warn(f"the vector is approximate: {reason}", stacklevel=1)
+            notices.warn(f"the vector is approximate: {reason}")
         return prompt
 
 

@@ -1,7 +1,6 @@
 """Jina's sizes and frames for Qwen3-VL's canvases, and sound."""
 
 import math
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from typing import Any
@@ -13,6 +12,7 @@ from inlaid.errors import InputError
 from inlaid.media import Audio, Clip, Image, Media, Video, load_image, open_video, stream_audio
 from inlaid.media.content import Content, Reader
 from inlaid.media.image_file import is_image
+from inlaid.media.refusal import warn
 from inlaid.models.jina.config import is_nano
 from inlaid.models.jina.sound import MAX_SAMPLES, Sound
 from inlaid.models.qwen3_vl.processor import END, START, CanvasProcessor, positive
@@ -101,10 +101,8 @@ class JinaProcessor(CanvasProcessor):
         limit = self._longest_sound()
         samples = _beginning(Audio(video), limit + 1)
         if len(samples) > limit:
-            warnings.warn(
-                f"this model hears only the first {limit / SAMPLE_RATE:g} s of a video's sound",
-                stacklevel=1,
-            )
+            loss = f"this model hears only the first {limit / SAMPLE_RATE:g} s of a video's sound"
+            warn(video.name, loss, "cut it into pieces")
         return Audio(samples[:limit], sample_rate=SAMPLE_RATE) if len(samples) > 2 * HOP else None
 
     def _longest_sound(self) -> int:
