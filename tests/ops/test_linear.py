@@ -84,15 +84,30 @@ def test_a_row_does_not_depend_on_its_batch(native, precision):
     assert torch.equal(together, torch.cat(apart))
 
 
-def test_int8_survives_outlier_channels_and_zero_rows(native):
-    weight, x = torch.randn(64, 512), torch.randn(8, 512)
+@pytest.mark.parametrize("seed", range(4))
+def test_int8_survives_outlier_channels_and_zero_rows(native, twin, seed):
+    """Rounding to steps of s adds independent noise of variance s^2 / 12 to each rotated value.
+    Rotation keeps lengths, so an output's error has the variance
+    s_x^2 |w|^2 / 12 + s_w^2 |x|^2 / 12 + inputs * s_x^2 s_w^2 / 144."""
+    torch.manual_seed(seed)
+    weight, x = torch.randn(256, 512), torch.randn(65, 512)
     x[:, 7] *= 300
     weight[:, 7] /= 300
     x[0] = 0
-    ours = native.linear(x, native.pack(Matrix(64, 512, "int8"), [weight]))
+    ours = native.linear(x, native.pack(Matrix(256, 512, "int8"), [weight]))
     assert not ours[0].any()
-    # Rounding without the rotation leaves the other channels at about 0.4.
-    assert error(ours, x @ weight.T) < 0.1
+
+    def moments(rows, limits):
+        return quantize(rows, limits)[1].square() / 12, rows.square().sum(1, keepdim=True)
+
+    x_noise, x_energy = moments(x[1:], twin.ranges.inputs)
+    w_noise, w_energy = moments(weight, twin.ranges.weights)
+    variance = x_noise * w_energy.T + x_energy * w_noise.T + 512 * x_noise * w_noise.T
+    ratio = ((ours - x @ weight.T)[1:].square() / variance).mean().sqrt()
+    # The errors of one weight row share the outlier's direction, so there are at least 256
+    # independent ones. Their root mean square has a relative deviation of 1 / sqrt(2 * 256).
+    # Four of those are allowed. A lost bit would give 2, and a lost rotation over 4.
+    assert ratio == pytest.approx(1, abs=4 / (2 * 256) ** 0.5)
 
 
 def test_int8_is_far_closer_than_plain_rounding_beside_an_outlier(native):
