@@ -1,5 +1,6 @@
 """`inlaid embed` and `inlaid search`."""
 
+import itertools
 import json
 import os
 import shutil
@@ -163,12 +164,30 @@ def test_eight_searches_create_and_fill_one_index(tmp_path):
         with closing(VectorStore(location, "model")) as store:
             store.put(bytes([number]), np.float32([number]))
 
-    for attempt in range(15):
+    for attempt in range(3):
         location = tmp_path / f"{attempt}/index.db"
         with ThreadPoolExecutor(8) as threads:
             list(threads.map(partial(fill, location), range(8)))
         with closing(VectorStore(location, "model")) as store:
             assert [store.get(bytes([number]))[0] for number in range(8)] == list(range(8))
+
+
+@pytest.mark.parametrize("statement", [1, 2])
+def test_another_search_may_create_the_index_between_two_statements(
+    tmp_path, monkeypatch, statement
+):
+    location, statements = tmp_path / "index.db", itertools.count()
+
+    class Overtaken(sqlite3.Connection):
+        def execute(self, *arguments):
+            if next(statements) == statement:
+                with closing(VectorStore(location, "model")) as other:
+                    other.put(b"content", np.float32([1]))
+            return super().execute(*arguments)
+
+    monkeypatch.setattr(sqlite3, "connect", partial(sqlite3.connect, factory=Overtaken))
+    with closing(VectorStore(location, "model")) as store:
+        assert store.get(b"content").tolist() == [1]
 
 
 def test_a_new_index_waits_for_another_that_is_being_created(tmp_path):

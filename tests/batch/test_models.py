@@ -59,10 +59,10 @@ def test_each_line_gets_the_model_that_it_names(job):
     write(
         line(1, EMBEDDINGS, input="a"),
         question(2, model="llama"),
-        question(3, model="default"),
+        question(3, model="./default"),
         line(4, COMPLETIONS, prompt="a", max_tokens=1),
     )
-    assert (job()[0], answered_by()) == (0, ["siglip", "llama", "default", "llama"])
+    assert (job()[0], answered_by()) == (0, ["siglip", "llama", "./default", "llama"])
 
 
 def test_a_model_that_did_not_load_is_tried_again(job):
