@@ -131,7 +131,7 @@ class Engine(_Loaded):
         """Continue text or token ids as they are, without a template.
 
         Each item of `media` has its placeholder in the prompt, once or already expanded.
-        Or `embeds` is the whole prompt, as an `[n, width]` array.
+        Or `embeds` is the whole prompt, as an `[n, width]` or `[1, n, width]` array.
         """
         return delivery.reply(
             self._worker, self._service.generate(prompt, media, embeds, sampling, adapter)

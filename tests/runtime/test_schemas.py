@@ -254,6 +254,7 @@ def test_a_fixed_text_of_any_length_is_written_a_token_at_a_time(engine):
     [
         {"type": "string", "not": text_of("^(a|aa)+$")},
         {"type": "string", "not": text_of("(a{9999}){9999}")},
+        {"type": "string", "not": text_of("(" * 40 + "a" + ")+" * 40)},
         {"$defs": chain(60, lambda onward: {"anyOf": [onward, onward]})["$defs"]}
         | {"type": "string", "not": {"$ref": "#/$defs/0"}},
     ],

@@ -43,7 +43,9 @@ class Tokenizer:
         """A caller's `text` as valid Unicode, with a warning for characters that get no token."""
         if lost := [c for c in sorted(set(_UNUSUAL.findall(text))) if self._drops(c)]:
             names = ", ".join(f"U+{ord(character):04X}" for character in lost)
-            notices.warn(f"the text holds {names}, which this model has no token for; left out")
+            notices.warn(
+                f"the text holds {names}, which this model has no token for and cannot see"
+            )
         return well_formed(text)
 
     def escape(self, text: str) -> str:
@@ -90,7 +92,7 @@ class Tokenizer:
 
     def _drops(self, character: str) -> bool:
         if character not in self._dropped:
-            self._dropped[character] = self.encode(f"a{character}a") == self.encode("aa")
+            self._dropped[character] = character not in self.decode(self.encode(f"a{character}a"))
         return self._dropped[character]
 
     def _drop_breaks(self, after_normalizing: bool) -> None:

@@ -14,8 +14,8 @@ def well_formed(text: str) -> str:
     """`text` with U+FFFD for each lone surrogate, such as the half of an emoji that was cut."""
     if found := _SURROGATE.search(text):
         notices.warn(
-            f"the text holds {found[0]!a}, which is not valid Unicode, and was read as U+FFFD; "
-            "was it cut inside a character, or is it not UTF-8?"
+            f"the text holds {found[0]!a}, which is not valid Unicode and was read as U+FFFD; "
+            "was a character cut in two, and is it UTF-8?"
         )
         return _SURROGATE.sub("\ufffd", text)
     return text

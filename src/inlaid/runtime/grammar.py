@@ -7,7 +7,7 @@ import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,15 +15,11 @@ from numpy.typing import NDArray
 from inlaid.errors import CheckpointError, InputError, one_line
 from inlaid.prompt import Dialect, Tokenizer, Tools
 from inlaid.results import ToolCall
-from inlaid.runtime.schema.checking import Checker
-from inlaid.runtime.schema.patterns import LONG_TEXT
-from inlaid.runtime.schema.reading import Schema, read_schema
-from inlaid.runtime.schema.rehearsal import rehearse
-from inlaid.runtime.schema.relaxing import Relaxed, relax
-from inlaid.runtime.schema.sets import SetGuard
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
+
+    from inlaid.runtime.schema import Bound
 
 MAX_GRAMMAR_CHARACTERS = 1 << 20
 SMALL_GRAMMAR_CHARACTERS = 4096  # A larger one is rehearsed.
@@ -44,30 +40,13 @@ MASK_SECONDS = 0.05
 MASK_BURST_SECONDS = 0.5
 
 
-@dataclass(frozen=True)
-class Bound:
-    """A schema, and what it binds: a function's arguments, or else the answer's text."""
-
-    function: str | None
-    opening: str  # What a call says just before its arguments.
-    schema: Schema
-    relaxed: Relaxed
-    checker: Checker | None
-
-    @classmethod
-    def of(cls, given: Mapping[str, Any], function: str | None = None, opening: str = "") -> Self:
-        relaxed = relax(schema := read_schema(given))
-        checker = None if relaxed.is_exact else Checker(schema)
-        return cls(function, opening, schema, relaxed, checker)
-
-
 @dataclass
 class Rules:
     """What the answers of one job share."""
 
     tokens: "LLTokenizer"
     vocab_size: int
-    bound: Sequence[Bound]
+    bound: "Sequence[Bound]"
     spare_seconds: float = MASK_BURST_SECONDS
 
 
@@ -79,7 +58,7 @@ class Grammar:
         self._is_borrowed = False  # The matcher is another grammar's, until it has to change.
         self._rules = rules
         self._written = ""  # By the caller, before the model began.
-        self._sets = [SetGuard(b.schema, b.opening) for b in rules.bound if b.relaxed.has_sets]
+        self._sets = [bound.sets for bound in rules.bound if bound.sets]
         self._check()
 
     def fork(self) -> "Grammar":
@@ -133,10 +112,12 @@ class Grammar:
 
     def advance(self, token_id: int) -> bool:
         """True if nothing more can follow."""
+        started = time.thread_time()
         self._own_matcher().consume_token(token_id)
         self._check()
         for guard in self._sets:
             guard.add(self._rules.tokens.decode_bytes([token_id]))
+        self._rules.spare_seconds -= time.thread_time() - started
         return self._matcher.is_stopped()
 
     def faults(self, text: str | None, calls: Sequence[ToolCall]) -> Iterator[str]:
@@ -195,6 +176,8 @@ class Vocabulary:
         free = schema is None and not tools.required
         if free and not tools.strict:
             return None
+        from inlaid.runtime.schema import Bound  # Its libraries take a moment to import.
+
         # Each schema is a rule of its own, so that its references resolve within it.
         bound = [] if schema is None or tools.required else [Bound.of(schema)]
         choices = [f"{self._literal(dialect.text_opening)} json_0"] * len(bound)
@@ -208,8 +191,10 @@ class Vocabulary:
             bound.append(Bound.of({"type": "object", **parameters}, name, opening))
         return self._compile(" | ".join(choices), bound)
 
-    def _compile(self, start: str, bound: Sequence[Bound]) -> Grammar:
+    def _compile(self, start: str, bound: "Sequence[Bound]") -> Grammar:
         from llguidance import LLMatcher
+
+        from inlaid.runtime.schema import LONG_TEXT, rehearse
 
         relaxed = [entry.relaxed for entry in bound]
         rules = [

@@ -26,7 +26,7 @@ class Checker:
     """For the answers of one job. It is used by one thread."""
 
     def __init__(self, schema: Schema) -> None:
-        own = {
+        own: dict[str, Callable[..., Errors]] = {
             "pattern": self._pattern,
             "patternProperties": self._pattern_properties,
             "additionalProperties": self._additional_properties,
@@ -34,9 +34,11 @@ class Checker:
             "contentMediaType": self._content,
             "multipleOf": self._multiple_of,
         }
+        if '"patternProperties"' in json.dumps(schema.document()):
+            own["unevaluatedProperties"] = _give_up  # jsonschema would match the keys with `re`.
         keywords = {**Draft202012Validator.VALIDATORS, **own}
         timed = {name: self._timed(check) for name, check in keywords.items()}
-        kind: Any = validators.extend(Draft202012Validator, timed)
+        kind = validators.extend(Draft202012Validator, timed)  # type: ignore[no-untyped-call]
         self._validator = kind(schema.document(), registry=Registry())
         self._deadline = 0.0
         self._is_too_slow = False
@@ -112,6 +114,10 @@ class Checker:
         """In decimals, as they are written: in binary, 0.07 is no multiple of 0.01."""
         if validator.is_type(value, "number") and Fraction(str(value)) % Fraction(str(step)):
             yield ValidationError(f"{value} is not a multiple of {step}")
+
+
+def _give_up(*arguments: Any) -> Errors:
+    raise ValueError("it has unevaluatedProperties beside patternProperties")
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -10,7 +10,8 @@ _NOT_ONLY = re.compile(r"\^?\[(?!\^)((?:\\.|[^\]\\])+)\]\*\$")
 _NOT_FIRST = re.compile(r"\[(?!\^)((?:\\.|[^\]\\])+)\]|(\\[^bB1-9]|\w)")
 # How pydantic begins a Decimal's pattern. With limits on the digits, it leaves the end open.
 _DECIMAL = "^(?!^[-+.]*$)"
-_VERBOSE_OR_COMMENT = re.compile(r"\(\?[a-zA-Z0-9]*[x#]")
+# Verbose mode, a comment, or a class that holds a bare `]`. `_TOKEN` would misread these.
+_OBSCURE = re.compile(r"\(\?[a-zA-Z0-9]*[x#]|\[\^?\]|\[:[^\]]+:\]")
 
 MAX_CHARACTERS = 4096  # A longer pattern is not looked into.
 LONG_TEXT = 20_000  # Characters.
@@ -58,8 +59,8 @@ def _as_pattern(opening: str, body: str) -> list[str]:
 
 
 def may_spell_out(pattern: str) -> bool:
-    """Whether `pattern` may come to a long text once its counted repeats are written out."""
-    if len(pattern) > MAX_CHARACTERS or _VERBOSE_OR_COMMENT.search(pattern):
+    """Whether `pattern` may come to a long text once its repeats are written out."""
+    if len(pattern) > MAX_CHARACTERS or _OBSCURE.search(pattern):
         return True
     sizes, last = [0], 0  # Of each group that is open, and of what a repeat would apply to.
     for token in _TOKEN.findall(pattern):
@@ -68,9 +69,11 @@ def may_spell_out(pattern: str) -> bool:
             continue
         if token == ")" and len(sizes) > 1:
             last = sizes.pop()
-        elif token.startswith("{") and len(token) > 1:
+        elif token == "+" or (token.startswith("{") and len(token) > 1):
+            # `a{2,}` is written out as `aaa*`.
+            least, is_open, _ = ("1," if token == "+" else token[1:-1]).partition(",")
             sizes[-1] -= last
-            last *= max(int(token[1:-1].partition(",")[0]), 1)
+            last *= max(int(least) + bool(is_open), 1)
         else:
             last = 1
         sizes[-1] += last

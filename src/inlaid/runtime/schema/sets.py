@@ -4,13 +4,15 @@ No grammar can: it would need a rule for every subset. So this follows the answe
 """
 
 import json
+import re
+from bisect import bisect_left
 from copy import copy
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from inlaid.runtime.schema.reading import Node, Schema
 
-MAX_CHOICES = 1000
+MAX_CHOICES = 10_000
 
 
 @dataclass
@@ -19,7 +21,7 @@ class _Open:
 
     rules: list[dict[str, Any]]  # The schemas that it may be following.
     is_array: bool
-    unused: set[bytes] | None = None  # For a set, as JSON.
+    unused: list[bytes] | None = None  # For a set: as JSON, in order.
     index: int = 0
     key: str = ""
     item: bytearray = field(default_factory=bytearray)  # Since the last comma.
@@ -36,7 +38,7 @@ class SetGuard:
 
     def copy(self) -> "SetGuard":
         twin = copy(self)
-        twin._stack = [replace(o, unused=copy(o.unused), item=copy(o.item)) for o in self._stack]
+        twin._stack = [replace(o, item=copy(o.item)) for o in self._stack]
         return twin
 
     @property
@@ -47,7 +49,7 @@ class SetGuard:
         """Inside a set: whether it can still be completed after `following`."""
         top = self._stack[-1]
         text = bytes(top.item + following)
-        return _fits(text.removeprefix(b" "), top.unused or set(), is_first=not top.index)
+        return _fits(text.removeprefix(b" "), top.unused or [], is_first=not top.index)
 
     def add(self, text: bytes) -> None:
         if self._before is not None:
@@ -73,7 +75,7 @@ class SetGuard:
             top.key = json.loads(top.item.decode(errors="replace"), strict=False)
         elif top and byte == ",":
             if top.unused:
-                top.unused.discard(bytes(top.item).strip())
+                top.unused = _without(top.unused, bytes(top.item).strip())
             top.index, top.item = top.index + 1, bytearray()
             return
         if top:
@@ -85,7 +87,7 @@ class SetGuard:
         rules = list(self._schema.branches(*([self._schema.root] if nodes is None else nodes)))
         self._stack.append(_Open(rules, is_array, self._choices(rules) if is_array else None))
 
-    def _choices(self, rules: list[dict[str, Any]]) -> set[bytes] | None:
+    def _choices(self, rules: list[dict[str, Any]]) -> list[bytes] | None:
         """The possible items, if every array that this may be is a set of listed scalars."""
         arrays = [rule for rule in rules if "array" in rule.get("type", ()) or "items" in rule]
         if not all(rule.get("uniqueItems") and "prefixItems" not in rule for rule in arrays):
@@ -94,7 +96,7 @@ class SetGuard:
         if any(isinstance(value, list | dict | float) for value in values):
             return None  # These have several spellings.
         spelled = {json.dumps(value, ensure_ascii=False).encode() for value in values}
-        return spelled if 0 < len(spelled) <= MAX_CHOICES else None
+        return sorted(spelled) if 0 < len(spelled) <= MAX_CHOICES else None
 
 
 def _within(rule: dict[str, Any], outer: _Open) -> list[Node]:
@@ -106,17 +108,17 @@ def _within(rule: dict[str, Any], outer: _Open) -> list[Node]:
     return [*rule.get("patternProperties", {}).values(), rule.get("additionalProperties")]
 
 
-def _fits(text: bytes, unused: set[bytes], is_first: bool = False) -> bool:
+def _fits(text: bytes, unused: list[bytes], is_first: bool = False) -> bool:
     """Whether `text` begins the rest of a set whose items come from `unused`."""
-    if is_first and text.startswith(b"]"):
+    at = bisect_left(unused, text)
+    if (is_first and text.startswith(b"]")) or (at < len(unused) and unused[at].startswith(text)):
         return True
-    for choice in unused:
-        if choice.startswith(text):
-            return True
-        if text.startswith(choice):
-            rest = text[len(choice) :]
-            if rest.startswith(b"]"):
-                return True
-            if rest.startswith(b",") and _fits(rest[1:].removeprefix(b" "), unused - {choice}):
-                return True
+    for end in re.finditer(rb"[,\]]", text):
+        item, rest = text[: end.start()], text[end.end() :].removeprefix(b" ")
+        if item in unused:
+            return end[0] == b"]" or _fits(rest, _without(unused, item))
     return False
+
+
+def _without(unused: list[bytes], item: bytes) -> list[bytes]:
+    return [other for other in unused if other != item]
