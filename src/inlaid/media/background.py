@@ -15,7 +15,7 @@ WHITE = 255
 _CANDIDATES = (WHITE, 0, 128, 64, 192)  # greys, in order of preference
 _FAINT = 56  # a colour shows if some channel is at least this far from the background
 _NEGLIGIBLE = 0.003  # of the content: specks that a careless cut-out left
-_SAMPLE_PIXELS = 384 * 384
+_SAMPLE_PIXELS = 256 * 256
 _STROKE = 1 / 32  # of the content's shorter side: half the width of what is too thin to be a body
 _RIM = 2  # in samples: a fringe this close to what shows belongs to it
 _SWEEPS = 3
@@ -58,7 +58,7 @@ def _lost_share(pixels: Sample, level: int) -> float:
     content = alpha > alpha.max() // 4
     shows = (colour.min(axis=0) <= level - _FAINT) | (colour.max(axis=0) >= level + _FAINT)
     shows &= content
-    total = max(1, np.count_nonzero(content))
+    total = max(1, int(np.count_nonzero(content)))
     kept = _dilated(shows, _RIM)
     if np.count_nonzero(content & ~kept) > _NEGLIGIBLE * total:
         radius = max(_RIM, round(_STROKE * min(alpha.shape)))
@@ -66,7 +66,7 @@ def _lost_share(pixels: Sample, level: int) -> float:
         bodies = content & _dilated(cores, radius + _RIM)
         for _ in range(_SWEEPS):
             kept = _spread(_spread(kept, bodies).T, bodies.T).T
-    return np.count_nonzero(content & ~kept) / total
+    return int(np.count_nonzero(content & ~kept)) / total
 
 
 def _dilated(mask: _Mask, radius: int) -> _Mask:
