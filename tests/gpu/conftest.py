@@ -51,7 +51,7 @@ def _teach_bf16(monkeypatch):
 
 
 @pytest.fixture
-def cuda(gpu, monkeypatch):
+def checked_cuda(gpu, monkeypatch):
     """The pretend device. Where there is a real one, the interpreter is off and this is skipped."""
     if gpu.device.type == "cuda":
         pytest.skip("a real GPU is here")
@@ -59,3 +59,10 @@ def cuda(gpu, monkeypatch):
     cuda.install(monkeypatch)
     monkeypatch.setattr("inlaid.ops.gpu.attention.MOST_SPLITS", 1)  # The interpreter is slow.
     return cuda
+
+
+@pytest.fixture
+def cuda(checked_cuda, monkeypatch):
+    """Without the check of the kernels at start, which has tests of its own."""
+    monkeypatch.setattr("inlaid.ops.gpu.agreement.require_agreement", lambda ops: None)
+    return checked_cuda

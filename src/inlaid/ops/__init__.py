@@ -64,7 +64,7 @@ def select_ops(device: str, threads: int) -> Ops:
     target = _open_device(device)
     forced = os.environ.get("INLAID_ISA", "").lower()
     if target.type == "cuda" and forced != "torch":
-        return _cuda_ops(target)
+        return _cuda_ops(target, may_leave=device == "auto") or select_ops("cpu", threads)
     if target.type != "cpu" or forced == "torch":
         return TorchOps(target)
     available = instruction_sets()
@@ -85,19 +85,40 @@ def select_ops(device: str, threads: int) -> Ops:
     return NativeOps(forced or available[0], threads)
 
 
-def _cuda_ops(device: torch.device) -> Ops:
+def _cuda_ops(device: torch.device, may_leave: bool) -> Ops | None:
+    """The Triton kernels if they pass their check, else the torch ops. None stands for the CPU,
+    if the check has left the device unusable and the caller `may_leave` it."""
+    was_reached = False
     try:
-        from inlaid.ops.gpu import GpuOps, launch
+        from inlaid.ops.gpu import GpuOps, agreement, launch
 
         launch.require_support(device)
+        was_reached = True
+        agreement.require_agreement(GpuOps(device))
+        return GpuOps(device)
     except Exception as error:  # Triton builds its driver on first use, and can fail in any way.
-        warnings.warn(
-            f"Triton cannot run on {device}, so the slower torch ops will: {one_line(error)}",
-            RuntimeWarning,
-            stacklevel=1,
-        )
+        cause = one_line(error)
+    if not was_reached or _responds(device):
+        line = f"Triton cannot run on {device}, so the slower torch ops will: {cause}"
+        warnings.warn(line, RuntimeWarning, stacklevel=1)
         return TorchOps(device)
-    return GpuOps(device)
+    line = (
+        f"{device} is unusable in this process, since {cause}; "
+        "set INLAID_ISA=torch to use it without Triton"
+    )
+    if not may_leave:
+        raise InputError(line)
+    warnings.warn(f"the CPU will run the model: {line}", RuntimeWarning, stacklevel=1)
+    return None
+
+
+def _responds(device: torch.device) -> bool:
+    """After a kernel's illegal access to memory, CUDA fails every later call of the process."""
+    try:
+        torch.zeros(1, device=device).cpu()
+    except RuntimeError:
+        return False
+    return True
 
 
 def _open_device(name: str) -> torch.device:

@@ -1,0 +1,107 @@
+"""A check, before a model loads, that each Triton kernel agrees with the torch op on this GPU."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from inlaid.errors import one_line
+from inlaid.ops.base import Cache, Experts, Heads, Layout, Matrix, Ops, Precision, Rotation
+from inlaid.ops.portable import TorchOps
+
+# The largest difference, as a share of the largest value. In bf16 each back end rounds to 8 bits
+# at several points, and in int8 a value on a rounding boundary may fall either way.
+TOLERANCES: dict[Precision, float] = {"fp32": 1e-4, "bf16": 2e-2, "int8": 2e-2}
+# Two sequences. One crosses from page to page, and no size is a multiple of a tile.
+LENGTHS, PAGES, PAGE_COUNT = [37, 5], [[2, 0], [1]], 3
+HEAD_SIZE, GROUP, WIDTH, HIDDEN = 24, 2, 40, 24
+
+
+class Problem:
+    """Small inputs for one back end. Every back end gets the same values."""
+
+    def __init__(self, ops: Ops, precision: Precision) -> None:
+        self._ops, self._precision = ops, precision
+        self._generator = torch.Generator().manual_seed(0)
+
+    def cache_write(self) -> Tensor:
+        cache, q = self._filled_cache()
+        return torch.cat([q.flatten(), cache.packed.float().flatten()])
+
+    def attention(self) -> Tensor:
+        """A prompt, a decode step, an encoder's, and one with a window, a bias and a gain."""
+        (cache, q), whole = self._filled_cache(), self._layout(LENGTHS)
+        attend = partial(self._ops.attend, scale=HEAD_SIZE**-0.5)
+        bias, gain = self._normal(len(q), GROUP * 9), self._normal(len(q), 1).sigmoid() + 0.5
+        return torch.cat(
+            [
+                attend(q, cache, whole),
+                attend(q[:2], cache, self._layout([1, 1])),
+                attend(q, cache, whole, causal=False),
+                attend(q, cache, whole, window=9, bias=bias, gain=gain),
+            ]
+        )
+
+    def convolution(self) -> Tensor:
+        """The second call goes on from the state that the first one left."""
+        taps, state = self._normal(4, WIDTH), self._ops.new_state(PAGE_COUNT, 4, WIDTH).zero_()
+        before = [length - 1 for length in LENGTHS]
+        steps = (before, before), ([1, 1], LENGTHS)
+        outputs = [
+            self._ops.convolve(self._normal(sum(n), WIDTH), taps, state, self._layout(n, lengths))
+            for n, lengths in steps
+        ]
+        return torch.cat(outputs)
+
+    def experts(self) -> Tensor:
+        def matrices(outputs: int, inputs: int, gated: bool) -> list[Matrix]:
+            shape, rows = Matrix(outputs, inputs, self._precision, gated), outputs * (1 + gated)
+            return [self._ops.pack(shape, [self._normal(rows, inputs) / 8]) for _ in range(3)]
+
+        experts = Experts(matrices(HIDDEN, WIDTH, True), matrices(WIDTH, HIDDEN, False), chosen=2)
+        return self._ops.experts(self._normal(5, WIDTH), self._normal(5, 3), experts)
+
+    def _filled_cache(self) -> tuple[Cache, Tensor]:
+        """And the queries, rotated."""
+        cache = self._ops.new_cache(Heads(1, HEAD_SIZE, self._precision), PAGE_COUNT)
+        cache.packed.zero_()
+        q, k, v = (self._normal(sum(LENGTHS), n * HEAD_SIZE) for n in (GROUP, 1, 1))
+        angles = self._normal(len(q), HEAD_SIZE // 2)
+        rotation = Rotation(angles.cos(), angles.sin())
+        self._ops.write_cache(q, k, v, cache, self._layout(LENGTHS), rotation=rotation)
+        return cache, q
+
+    def _layout(self, counts: list[int], lengths: list[int] = LENGTHS) -> Layout:
+        layout = self._ops.new_layout()
+        layout.assign(counts, lengths, PAGES)
+        return layout
+
+    def _normal(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator).to(self._ops.device)
+
+
+CHECKS: dict[str, tuple[Callable[[Problem], Tensor], tuple[Precision, ...]]] = {
+    "cache write": (Problem.cache_write, ("fp32", "bf16")),
+    "attention": (Problem.attention, ("fp32", "bf16")),
+    "convolution": (Problem.convolution, ("fp32",)),
+    "experts": (Problem.experts, ("fp32", "bf16", "int8")),
+}
+
+
+def require_agreement(ops: Ops) -> None:
+    """Raises a `RuntimeError` that names the first kernel that fails or gives other values."""
+    reference = TorchOps(torch.device("cpu"))
+    for name, (solve, precisions) in CHECKS.items():
+        for precision in precisions:
+            kernel, expected = f"the {name} kernel", solve(Problem(reference, precision))
+            try:
+                result = solve(Problem(ops, precision)).cpu()
+            except Exception as error:  # Of Triton's compiler, its launcher or the driver.
+                raise RuntimeError(f"{kernel} failed in {precision} ({one_line(error)})") from error
+            if not result.isfinite().all():
+                raise RuntimeError(f"{kernel} gave NaN or infinity in {precision}")
+            if (gap := (result - expected).abs().max() / expected.abs().max()) > TOLERANCES[
+                precision
+            ]:
+                raise RuntimeError(f"{kernel} is {gap:.2%} off the torch op in {precision}")
