@@ -1,6 +1,8 @@
 """The shared Hub cache, with the real client against a Hub that is a function in this process."""
 
 import hashlib
+import socket
+from functools import partial
 from types import SimpleNamespace
 
 import httpx2
@@ -23,7 +25,7 @@ def content(commit):
 @pytest.fixture
 def remote(tmp_path, monkeypatch):
     """`commits` are its history, oldest first. With none, it is out of reach."""
-    remote = SimpleNamespace(commits=[OLD], requests=0)
+    remote = SimpleNamespace(commits=[OLD], requests=0, error_code="RevisionNotFound")
     remote.ref = tmp_path / "models--owner--model/refs/main"
 
     def answer(request):
@@ -34,7 +36,7 @@ def remote(tmp_path, monkeypatch):
         kind, revision, *_ = [*path.split("/")[1:3], "main", "main"]
         commit = remote.commits[-1] if revision == "main" else revision
         if commit not in remote.commits:
-            return httpx2.Response(404, headers={"X-Error-Code": "RevisionNotFound"})
+            return httpx2.Response(404, headers={"X-Error-Code": remote.error_code})
         body = content(commit)
         etag = hashlib.sha1(body).hexdigest()
         if kind == "tree":
@@ -46,8 +48,14 @@ def remote(tmp_path, monkeypatch):
             )
         return httpx2.Response(200, json={"id": NAME, "sha": commit})
 
-    client = httpx2.Client(transport=httpx2.MockTransport(answer))
-    monkeypatch.setattr(_http, "_GLOBAL_CLIENT", client)
+    def looked_up(host, *_, **__):
+        pytest.fail(f"a request for {host} went past the mock")
+
+    # The library makes a new client after a failed connection, so its factory is replaced.
+    factory = partial(httpx2.Client, transport=httpx2.MockTransport(answer))
+    monkeypatch.setattr(_http, "_GLOBAL_CLIENT_FACTORY", factory)
+    monkeypatch.setattr(_http, "_GLOBAL_CLIENT", None)
+    monkeypatch.setattr(socket, "getaddrinfo", looked_up)
     monkeypatch.setattr(hub.constants, "HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr(hub.constants, "HF_HUB_OFFLINE", False)
     return remote
@@ -94,8 +102,8 @@ def test_a_first_download_is_reused_offline_until_another_program_updates_it(rem
 def test_a_cache_without_a_list_of_files_opens_offline(remote):
     for file in FILES:
         hub.hf_hub_download(NAME, file)
-    remote.commits = []
-    assert model_commit() == OLD
+    remote.commits, remote.requests = [], 0
+    assert (model_commit(), remote.requests) == (OLD, 1)  # With no retries to wait for.
 
 
 def test_a_commit_that_the_hub_has_dropped_is_used_if_it_is_cached(remote):
@@ -105,14 +113,19 @@ def test_a_commit_that_the_hub_has_dropped_is_used_if_it_is_cached(remote):
     assert (model_commit(), remote.ref.read_text()) == (OLD, OLD)
 
 
-def test_otherwise_the_newest_is_used_and_the_ref_stays(remote):
-    hub.hf_hub_download(NAME, "config.json")
-    remote.commits = [NEW]
-    with pytest.warns(UserWarning, match=f"no longer has the cached revision.*hf download {NAME}"):
+@pytest.mark.parametrize("code", ["RevisionNotFound", ""], ids=["the Hub", "a mirror"])
+@pytest.mark.parametrize("cached", ["config.json", "adapter_config.json"])
+def test_otherwise_the_newest_is_used_and_the_ref_stays(remote, cached, code):
+    hub.hf_hub_download(NAME, cached)
+    remote.commits, remote.error_code = [NEW], code
+    with pytest.warns(UserWarning, match=f"does not serve the cached revision.*hf download {NAME}"):
         assert (model_commit(), remote.ref.read_text()) == (NEW, OLD)
 
 
-def test_with_no_cache_and_no_network_the_cause_is_named(remote):
+@pytest.mark.parametrize("cached", [[], ["model.safetensors"]])
+def test_with_no_config_cached_and_no_network_the_cause_is_named(remote, cached):
+    for file in cached:
+        hub.hf_hub_download(NAME, file)
     remote.commits = []
     with pytest.raises(CheckpointError, match="check the name and network"):
         Checkpoint(NAME)

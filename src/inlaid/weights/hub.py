@@ -26,6 +26,7 @@ class _NoBar(tqdm):
 class HubRepository:
     def __init__(self, name: str, config_file: str = "config.json") -> None:
         self._name = name
+        self._config_file = config_file
         self._listing: set[str] | None = None
         with self._explaining(config_file):
             config = hub.try_to_load_from_cache(name, config_file)
@@ -33,9 +34,7 @@ class HubRepository:
                 self._snapshot = Path(config).parent  # Named after its commit.
                 self._listing = self._cached_listing()
             if self._listing is None:
-                self._snapshot = self._open_snapshot(config_file, config)
-                # Still None if the Hub is out of reach: then the cache is all there is.
-                self._listing = self._cached_listing()
+                self._open(is_cached=isinstance(config, str))
 
     @property
     def commit(self) -> str:
@@ -52,33 +51,44 @@ class HubRepository:
         with self._explaining(file):
             return Path(hub.hf_hub_download(self._name, file, revision=self.commit))
 
-    def _open_snapshot(self, config_file: str, cached_config: object) -> Path:
-        """Caches the config and the list of files, at the commit that `refs/main` names.
+    def _open(self, is_cached: bool) -> None:
+        """Takes the commit that `refs/main` names. `is_cached` says whether its config is here.
 
-        Asking for a branch would point that ref at the newest commit, for every program that
+        Asking for the branch would point that ref at the newest commit, for every program that
         shares the cache. So the branch is asked for only if there is no such ref yet.
         """
-
-        def download(revision: str | None) -> Path:
-            options: dict[str, Any] = {"allow_patterns": config_file, "tqdm_class": _NoBar}
-            return Path(hub.snapshot_download(self._name, revision=revision, **options))
-
-        try:
+        commit = None
+        with suppress(errors.RevisionResolutionError):
             commit = hub.resolve_revision(self._name, local_files_only=True).resolved
-        except errors.RevisionResolutionError:
-            commit = ""
         if not commit:
-            return download(None)
-        try:
-            return download(commit)
-        except errors.RevisionNotFoundError:  # The repository's history was rewritten.
-            if isinstance(cached_config, str) and any(self._snapshot.rglob("*.safetensors")):
-                return self._snapshot
-        notices.warn(
-            f"the Hub no longer has the cached revision of {self._name!r}, so the newest is used; "
-            f"run `hf download {self._name}` to use it offline too"
+            self._list(None)
+            return
+        try:  # First, since this fails at once without a network, where a listing is retried.
+            newest = hub.model_info(self._name).sha
+        except Exception as error:  # As in `_explaining`.
+            if is_cached:
+                return
+            if isinstance(error, errors.HfHubHTTPError):
+                raise
+            raise errors.LocalEntryNotFoundError(one_line(error)) from None
+        with suppress(errors.RevisionNotFoundError, errors.LocalEntryNotFoundError):
+            self._list(commit)
+        if self._listing is not None or (is_cached and any(self._snapshot.rglob("*.safetensors"))):
+            return
+        self._list(newest)
+        if newest != commit:  # The repository's history was rewritten.
+            notices.warn(
+                f"the Hub does not serve the cached revision of {self._name!r}, so the newest is "
+                f"used; run `hf download {self._name}` to use it offline too"
+            )
+
+    def _list(self, revision: str | None) -> None:
+        """Caches the config and the list of files. With no Hub in reach there may be no list."""
+        folder = hub.snapshot_download(
+            self._name, revision=revision, allow_patterns=self._config_file, tqdm_class=_NoBar
         )
-        return download(hub.model_info(self._name).sha)
+        self._snapshot = Path(folder)
+        self._listing = self._cached_listing()
 
     def _cached_listing(self) -> set[str] | None:
         # The client takes a third of a second to import what reads this file.
