@@ -154,7 +154,7 @@ def nested(flat: Mapping[str, Any]) -> dict[str, Any]:
     tower = section(flat, "vision_config", required=True)
     width = setting(tower, "embed_dim" if tower.get("embed_dim") else "hidden_size", 1280)
     temporal = setting(flat, "use_temporal_conv", True)
-    vision = {
+    vision: dict[str, Any] = {
         name: tower[name]
         for name in ("depth", "num_heads", "patch_size", "hidden_act")
         if name in tower
