@@ -109,6 +109,7 @@ def test_nothing_is_lost_or_shifted_in_a_long_recording():
     assert np.flatnonzero(result > 0.2).tolist() == [29 * RATE, 61 * RATE, 94 * RATE]
 
 
+@pytest.mark.filterwarnings("ignore:.*is damaged")
 def test_a_damaged_packet_does_not_shift_what_follows():
     whole = make_audio(tone(440, 2, RATE), RATE, "mp4", "aac")
     with av.open(io.BytesIO(whole)) as container:
@@ -154,6 +155,7 @@ def test_a_wav_written_to_a_pipe_is_not_truncated(placeholder):
     ("format", "codec"),
     [("wav", "pcm_s16le"), ("flac", "flac"), ("mp4", "aac"), ("webm", "libopus")],
 )
+@pytest.mark.filterwarnings("ignore:.*is damaged")
 def test_truncated_files_are_refused(format, codec):
     data = make_audio(tone(440, 4, RATE), RATE, format, codec)
     with pytest.raises(InputError, match="truncated"):

@@ -105,6 +105,10 @@ def skips_the_second(words):
     return words[:1] + words[2:]
 
 
+def stretches_the_first(words):
+    return [words[0]._replace(end=words[-1].end)] if words else []
+
+
 def stops_at_another_language(words):
     return list(next(groupby(words, lambda word: WORDS[word.text]))[1]) if words else []
 
@@ -116,6 +120,7 @@ def stops_at_another_language(words):
         (stops_at_a_pause, 25, (0, 9, 21)),
         (stops_at_a_pause, 40, (0, 20, 35)),
         (skips_the_second, 12, (0, 4, 8)),
+        (stretches_the_first, 14, (0, 5, 10)),
         (list, 35, (0, 26, 29.4)),  # The window ends in the first syllable.
     ],
 )

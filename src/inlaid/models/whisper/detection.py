@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 Chances = Mapping[str, float]  # By language code, likeliest first. They sum to 1.
 
-CONFIDENT = 0.6
+LIKELY, CONFIDENT = 0.4, 0.6
 RIVAL = 0.1  # On clear speech in one language, no other comes near this.
 ODDS = 8  # A change needs the new language to be this many times likelier than the old one.
 BRIEF_SECONDS, CONFIDENT_IF_BRIEF = 1.0, 0.9
@@ -45,6 +45,13 @@ class LanguageTracker:
         best = next(iter(chances))
         is_clear = _is_confident(chances, seconds) and chances[best] > ODDS * chances[language]
         return best if is_clear and not _are_kin(best, language) else None
+
+    def second_choice(self, language: str, chances: Chances) -> str | None:
+        """The one to try if a stretch makes no sense in `language`."""
+        best = next(iter(chances), language)
+        if self._pinned or best == language or chances[best] < max(LIKELY, 2 * chances[language]):
+            return None
+        return best
 
     def record(self, language: str, chances: Chances, seconds: float, is_believed: bool) -> None:
         """Note a phrase that was written down. Words that are not believed settle nothing."""

@@ -8,7 +8,7 @@ from inlaid.errors import InputError
 from inlaid.layers.decoder import DecoderConfig
 from inlaid.models.family import Listening
 from inlaid.models.whisper import segments
-from inlaid.models.whisper.detection import Chances, sounds_like_noise
+from inlaid.models.whisper.detection import Chances, sounds_like_noise, sounds_like_speech
 from inlaid.models.whisper.quiet import Samples
 from inlaid.models.whisper.reading import Marks, Reading
 from inlaid.models.whisper.segments import Phrase
@@ -23,6 +23,7 @@ NO_SPEECH, UNSURE = 0.6, -1.0
 class Hearing:
     reading: Reading
     phrases: list[Phrase]
+    is_stuck: bool = False  # In a loop at every temperature, whose repeats have been cut out.
 
     @cached_property
     def is_believed(self) -> bool:
@@ -31,6 +32,11 @@ class Hearing:
         return any(
             phrase.logprob > UNSURE and any(map(str.isalnum, phrase.text)) for phrase in firsts
         ) and not (self.reading.ran_over and sounds_like_noise(self.reading.chances))
+
+    @property
+    def is_of_speech(self) -> bool:
+        """Whether its words, right or wrong, seem to stand where speech does."""
+        return self.is_believed or sounds_like_speech(self.reading.chances)
 
     @property
     def is_silent(self) -> bool:
@@ -90,7 +96,8 @@ class Decoding:
                 return hearing
         if not first.reading.ran_over:  # It came to an end, so the repeats were probably spoken.
             return first
-        return Hearing(first.reading, segments.without_repeats(first.phrases, self._tokenizer))
+        phrases = segments.without_repeats(first.phrases, self._tokenizer)
+        return Hearing(first.reading, phrases, is_stuck=True)
 
     def _prompt(self, samples: Samples) -> Prompt:
         span = Span("audio", digest_of(samples), self._slots, samples)

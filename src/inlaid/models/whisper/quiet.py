@@ -16,7 +16,7 @@ BANDS, BAND_BINS, FIRST_BIN = 8, 10, 2  # A bin is 50 Hz, so they span 100 to 4,
 # In rows, of 20 ms.
 SYLLABLE_ROWS = 9  # A sound counts if it lasts for most of these, which a click does not.
 SECOND = SAMPLE_RATE // ROW_SAMPLES
-PAUSE_ROWS = 10
+PAUSE_ROWS, LONG_PAUSE_ROWS = 10, 75
 FAINT_SPEECH_ROWS = 30  # More than a breath.
 # Powers, where white noise of variance 1 has 1 in each bin.
 RISE = 4  # Over the band's own background.
@@ -36,17 +36,19 @@ class Activity:
 
     def __init__(self, samples: Samples) -> None:
         power = _band_powers(samples)
-        lasting = np.median(_neighbours(power, SYLLABLE_ROWS // 2), axis=-1)
+        lasting = np.sort(_neighbours(power, SYLLABLE_ROWS // 2))[
+            ..., SYLLABLE_ROWS // 2
+        ]  # Median.
         least = np.maximum(INAUDIBLE, LEAKAGE * lasting.max(axis=1, keepdims=True))
-        # Opening, in the morphological sense: it follows a step in the noise, but no syllable.
-        lows = _neighbours(lasting, SECOND // 2).min(axis=-1)
-        nearby = _neighbours(lows, SECOND // 2).max(axis=-1)
+        # The highest of the lows nearby follows a step in the noise, but not a syllable.
+        lows = _running(np.minimum, lasting, SECOND // 2)
+        nearby = _running(np.maximum, lows, SECOND // 2)
         syllables = (lasting > np.maximum(least, RISE * nearby)).any(axis=1)
         overall = np.quantile(lasting, 0.1, axis=0)
         self.sounding: Mask = syllables | (lasting > np.maximum(least, RISE * overall)).any(axis=1)
 
         self._levels = power.mean(axis=1)
-        peaks = _neighbours(self._levels, PAUSE_ROWS // 2).max(axis=-1)
+        peaks = _running(np.maximum, self._levels, PAUSE_ROWS // 2)
         faint, gains = peaks < FAINT * peaks.max(), np.ones(len(peaks))
         for first, last in _runs(faint):
             if syllables[first:last].sum() >= FAINT_SPEECH_ROWS:
@@ -82,6 +84,16 @@ class Activity:
                 return position + first * ROW_SAMPLES
         return position
 
+    def long_pause(self, start: int, end: int) -> int | None:
+        """The middle of the first long pause in that range that has speech on both sides."""
+        row = start // ROW_SAMPLES
+        for first, last in _runs(~self.syllables[row : end // ROW_SAMPLES]):
+            middle = (row + (first + last) // 2) * ROW_SAMPLES
+            sides = self.speech_seconds(start, middle), self.speech_seconds(middle, end)
+            if last - first >= LONG_PAUSE_ROWS and min(sides) >= 0.5:
+                return middle
+        return None
+
     def quietest(self, start: int, end: int) -> int:
         """The middle of the deepest pause in that range."""
         levels = _neighbours(self._levels, PAUSE_ROWS).mean(axis=-1)
@@ -107,6 +119,15 @@ def _neighbours(rows: NDArray[np.float64], reach: int) -> NDArray[np.float64]:
     """A view with a new last axis, which holds each row and `reach` rows on either side."""
     padded = np.pad(rows, [(reach, reach)] + [(0, 0)] * (rows.ndim - 1), mode="symmetric")
     return sliding_window_view(padded, 2 * reach + 1, axis=0)
+
+
+def _running(extreme: np.ufunc, rows: NDArray[np.float64], reach: int) -> NDArray[np.float64]:
+    """The minimum or maximum within `reach` of each row, found over spans that double."""
+    rows = np.pad(rows, [(reach, reach)] + [(0, 0)] * (rows.ndim - 1), mode="edge")
+    span = 1
+    while step := min(span, 2 * reach + 1 - span):
+        rows, span = extreme(rows[:-step], rows[step:]), span + step
+    return rows
 
 
 def _runs(mask: Mask) -> list[list[int]]:
