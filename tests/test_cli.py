@@ -82,8 +82,7 @@ def test_chat_reads_a_script_however_it_was_saved(inlaid, engine, encoding, newl
 def test_chat_goes_on_after_a_typo_and_bytes_that_are_not_text(inlaid):
     lines = b"caf\xe9\n/fiel photo.jpg\n/etc is what?\n"
     status, out, err = inlaid("chat", "--json", "--max-tokens", "1", stdin=lines)
-    assert (status, out.count("\n")) == (0, 1)
-    assert "is it UTF-8?" in err
+    assert (status, out.count("\n"), err.count("is it UTF-8?")) == (0, 2, 1)
     assert "did you mean /file?" in err
 
 

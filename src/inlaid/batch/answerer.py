@@ -88,8 +88,8 @@ class Answerer:
             return fault.outcome
         try:
             status, body = await self._post(request)
-        except Exception as error:  # Such as a body that parsed, but nests too deeply to be sent.
-            message = f"could not be sent to the model ({one_line(error)})"
+        except Exception as fault:  # Such as a body that parsed, but nests too deeply to be sent.
+            message = f"could not be sent to the model ({one_line(fault)})"
             return BadLine("invalid_request", message, request.custom_id).outcome
         response = {"status_code": status, "request_id": secrets.token_hex(12), "body": body}
         error = None

@@ -5,15 +5,16 @@ import difflib
 import io
 import shlex
 import sys
+import termios
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument
 
 from inlaid.cli import flags
-from inlaid.cli.interrupts import surviving_ctrl_c
+from inlaid.cli.interrupts import cleaning_up, surviving_ctrl_c
 from inlaid.cli.terminal import note, print_answer, progress_bar
 from inlaid.errors import InlaidError, InputError
 
@@ -41,7 +42,7 @@ def chat(
     with progress_bar():
         engine = engine_flags.open(model)
     note(HELP)
-    with engine, surviving_ctrl_c():
+    with engine, surviving_ctrl_c(), _restoring_terminal():
         for line in _lines():
             command = line.split(maxsplit=1)[0]
             try:
@@ -69,6 +70,19 @@ def chat(
                 note(" Stopped; that turn is forgotten.")
 
 
+def _restoring_terminal() -> AbstractContextManager[None]:
+    """readline turns the echo off at the prompt, where a signal may end the process."""
+    if not sys.stdin.isatty():
+        return nullcontext()
+    modes = termios.tcgetattr(sys.stdin)
+
+    def restore() -> None:
+        with suppress(termios.error):  # The terminal has hung up.
+            termios.tcsetattr(sys.stdin, termios.TCSANOW, modes)
+
+    return cleaning_up(restore)
+
+
 def _lines() -> Iterator[str]:
     if isinstance(sys.stdin, io.TextIOWrapper):
         _read_leniently(sys.stdin)
@@ -83,7 +97,7 @@ def _lines() -> Iterator[str]:
 
 
 def _read_leniently(stdin: io.TextIOWrapper) -> None:
-    """Takes files as any system saves them. Bytes that do not decode fail their own turn alone."""
+    """Takes files as any system saves them. Bytes that do not decode get a warning."""
     raw = stdin.buffer
     start = raw.peek(2) if isinstance(raw, io.BufferedReader) and not raw.isatty() else b""
     if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
