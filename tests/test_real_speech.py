@@ -19,6 +19,7 @@ pytestmark = pytest.mark.real_weights
 
 RATE = 16_000
 SENTENCES = ["My name is John and I live in London.", "Please open the window and close the door."]
+GERMAN = "Guten Morgen, meine Damen und Herren. Heute sprechen wir über das Wetter in Deutschland."
 
 
 def spoken(text, voice="en-us", rate=RATE):
@@ -74,3 +75,32 @@ def test_another_container_gives_the_same_words(engine):
     film = video_bytes([tiny.picture(64, 48)] * 4, 1, sound=spoken(SENTENCES[1]))
     for source in make_audio(samples, 48_000, "ogg", "libopus"), Video(film):
         assert words(engine.transcribe(source).text) == words(SENTENCES[1])
+
+
+def notes(seconds):
+    """Plucked chords, two a second."""
+    pitches = np.random.default_rng(0).choice([220, 262, 330, 392, 440, 523], (2 * seconds, 3, 1))
+    time = np.arange(RATE // 2) / RATE
+    return (np.sin(2 * np.pi * pitches * time).sum(axis=1) * np.exp(-5 * time) / 10).ravel()
+
+
+def joined(*parts):
+    gap = np.zeros(RATE // 2)
+    return Audio(np.concatenate([p for part in parts for p in (part, gap)]), sample_rate=RATE)
+
+
+def test_faint_speech_after_loud_speech_is_heard(engine):
+    transcript = engine.transcribe(joined(spoken(SENTENCES[0]), 0.003 * spoken(SENTENCES[1])))
+    assert words(transcript.text) == words(" ".join(SENTENCES))
+
+
+def test_music_settles_no_language(engine):
+    transcript = engine.transcribe(joined(notes(31), spoken(GERMAN, "de")))
+    assert transcript.language == "de"
+    assert "damen" in words(transcript.text)
+
+
+def test_a_change_of_language_is_not_translated(engine):
+    transcript = engine.transcribe(joined(spoken(" ".join(SENTENCES)), spoken(GERMAN, "de")))
+    assert {"london", "door", "damen", "deutschland"} <= set(words(transcript.text))
+    assert (transcript.segments[0].language, transcript.segments[-1].language) == ("en", "de")

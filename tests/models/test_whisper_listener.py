@@ -176,7 +176,8 @@ def test_a_short_silence_is_not_part_of_the_first_segment(engine):
 )
 def test_a_change_of_language_is_followed(engine, habit, words):
     transcript = StandIn(engine, habit).transcribe(recording(45, *words))
-    assert [(s.text, s.language) for s in transcript.segments] == [(w, WORDS[w]) for w, _ in words]
+    assert transcript.text.split() == [word for word, _ in words]
+    assert [s.language for s in transcript.segments] == [WORDS[word] for word, _ in words]
     assert transcript.language == "en"
 
 

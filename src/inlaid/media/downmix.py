@@ -11,6 +11,7 @@ Samples = NDArray[np.float32]
 
 # Phase is judged on stretches of a second, and on each of their frames.
 FRAMES = 10
+MOST_CHANNELS_JUDGED = 64  # every pair is compared
 MOST_STRETCH_SAMPLES = 1 << 22  # of all channels together
 # The power of two channels' sum over the sum of their powers is 2 if they are equal, 1 if they are
 # unrelated and 0 if they cancel. Spaced microphones dip for a vowel, so a frame must dip further.
@@ -25,7 +26,7 @@ def mix_down(blocks: Iterable[NDArray[Any]], rate: int) -> Iterator[Samples]:
         last = np.ones(channels, np.float32)
         for stretch in regrouped(alike, FRAMES * frame):
             samples = as_floats(stretch)
-            if channels > 1:
+            if 1 < channels <= MOST_CHANNELS_JUDGED:
                 # Under a frame is too little to judge by.
                 signs = _signs(samples, frame) if samples.shape[1] >= frame else last[None]
                 if min(signs.min(), last.min()) < 0:
@@ -70,16 +71,18 @@ def _signs(samples: Samples, frame: int) -> Samples:
     left, left_in_all = _left_of_pairs(products), _left_of_pairs(products.sum(0, keepdims=True))
     opposed = (left < FRAME_CANCELS) | ((left_in_all < STRETCH_CANCELS) & (left <= 1))
     signs = np.ones(products.shape[:2], np.float32)
-    for number, channel, earlier in np.argwhere(np.tril(opposed, -1)):
-        signs[number, channel] = -signs[number, earlier]
+    for channel in range(1, len(samples)):
+        (numbers,) = opposed[:, channel, :channel].any(axis=1).nonzero()
+        earlier = opposed[numbers, channel, :channel].argmax(axis=1)
+        signs[numbers, channel] = -signs[numbers, earlier]
     return signs
 
 
 def _left_of_pairs(products: Samples) -> Samples:
     """The share of each pair's power that is left in its sum: `[frames, channels, channels]`."""
     powers = np.diagonal(products, axis1=1, axis2=2)
-    shares: Samples = 1 + 2 * products / (powers[:, :, None] + powers[:, None, :] + 1e-20)
-    return shares
+    shares = 1 + 2 * products / (powers[:, :, None] + powers[:, None, :] + 1e-20)
+    return shares.astype(np.float32, copy=False)
 
 
 def _gains(last: Samples, signs: Samples, frame: int) -> Samples:

@@ -27,7 +27,7 @@ OVERLAP = 0.1  # Of a window without speech, in case some begins at its very end
 # and between two, where the times of both may be off.
 MISSED_AFTER, MISSED_BETWEEN = 0.2, 0.4
 # For each second of syllables. Speech has three or more.
-SPARSE_TOKENS_PER_SECOND, THIN_TOKENS_PER_SECOND = 1, 2.5
+SPARSE_TOKENS_PER_SECOND, THIN_TOKENS_PER_SECOND = 1, 3
 STOCK_PHRASE_TOKENS = 6
 # A phrase may be in another language if its logprob is under this, and so far under the best one's.
 ODD_LOGPROB, ODD_DISTANCE = -0.5, 0.3
