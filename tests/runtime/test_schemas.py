@@ -217,11 +217,24 @@ def test_a_chain_of_references_is_followed(engine, schema):
         (nested(5000), "nest 120 levels"),
         ({"$ref": "#/$defs/a", "$defs": {"a": {"$ref": "#/$defs/a"}}}, "leads only to itself"),
         ({"$ref": "https://example.invalid/a.json"}, "nothing is fetched"),
-        (chain(30, doubling), "too intricate"),
     ],
 )
 def test_a_harmful_schema_is_refused(engine, schema, cause):
     with pytest.raises(InlaidError, match=cause):
+        engine.chat("hi", schema=schema)
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        chain(30, doubling),
+        {"type": "object", "properties": {str(i): {} for i in range(5000)}},
+        {"type": "object", "patternProperties": {f"^a{i}$": {} for i in range(500)}},
+    ],
+)
+def test_a_schema_that_takes_long_to_compile_is_refused(engine, schema, monkeypatch):
+    monkeypatch.setattr("inlaid.runtime.schema.rehearsal.MAX_SECONDS", 0.3)
+    with pytest.raises(InlaidError, match="too intricate"):
         engine.chat("hi", schema=schema)
 
 

@@ -207,7 +207,8 @@ class Vocabulary:
             # Or llguidance would work out all of a fixed stretch in one step.
             text = f'%llguidance {{"no_forcing": true}}\n{text}'
         if len(text) > SMALL_GRAMMAR_CHARACTERS or any(entry.may_be_costly for entry in relaxed):
-            rehearse(text)
+            any_schema = " | ".join(f"json_{i}" for i in range(len(rules)))
+            rehearse("\n".join([f"start: {any_schema}", *rules]))
         tokens = self.load()
         return Grammar(LLMatcher(tokens, text, log_level=0), Rules(tokens, self._size, bound))
 

@@ -26,13 +26,13 @@ POLL_SECONDS = 0.005
 # Its stack is half of what a thread has on Linux, which leaves the real compilation a margin.
 _CHILD = """
 import sys, threading
-from llguidance import LLMatcher
+from llguidance import LLMatcher, LLTokenizer
 if sys.platform != "win32":
     import resource
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     resource.setrlimit(resource.RLIMIT_CPU, (10, 10))
 threading.stack_size(4 << 20)
-threading.Thread(target=LLMatcher.validate_grammar, args=[sys.stdin.read()]).start()
+threading.Thread(target=LLMatcher, args=[LLTokenizer("byte"), sys.stdin.read()]).start()
 """
 
 _children = threading.Semaphore(2)
@@ -40,7 +40,10 @@ _passed: deque[bytes] = deque(maxlen=1024)  # Digests of grammars.
 
 
 def rehearse(grammar: str) -> None:
-    """Raise `InputError` if compiling `grammar`, which is ASCII, crashes or costs too much."""
+    """Raise `InputError` if compiling `grammar` crashes or costs too much.
+
+    It is compiled for a vocabulary of bytes, so it must name no token.
+    """
     digest = hashlib.sha256(grammar.encode()).digest()
     if digest in _passed:
         return
