@@ -9,6 +9,7 @@ import pytest
 from inlaid import AsyncEngine, Engine, InlaidError
 from inlaid.prompt import Tools, read_tools
 from inlaid.runtime.request import Request
+from inlaid.runtime.sampling import read_sampling
 from inlaid.runtime.text import Detokenizer
 from tests import tiny
 
@@ -224,3 +225,10 @@ def test_a_setting_without_a_meaning_is_named(llama_copy, file, setting, cause):
     tiny.write_json(llama_copy / file, **setting)
     with pytest.raises(InlaidError, match=cause):
         Engine(llama_copy, device="cpu", threads=1)
+
+
+def test_a_loosely_written_generation_config_is_understood_or_blamed():
+    quoted = [read_sampling({}, {"do_sample": word}, 9).temperature for word in ("false", "true")]
+    assert quoted == [0, 1]
+    with pytest.raises(InlaidError, match=r"top_p must be .* generation_config"):
+        read_sampling({}, {"top_p": 7}, 9)

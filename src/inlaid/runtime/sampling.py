@@ -65,7 +65,8 @@ def read_sampling(
         name: generation_config.get(name)
         for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
     }
-    if not generation_config.get("do_sample"):
+    samples = generation_config.get("do_sample")
+    if not samples or str(samples).lower() in ("false", "0"):  # Some are written in quotes.
         inherited["temperature"] = 0.0
     elif inherited["temperature"] is None:
         inherited["temperature"] = 1.0
@@ -79,7 +80,9 @@ def read_sampling(
     for name in values.keys() & _NUMBERS.keys():
         value, (kind, test, expected) = values[name], _NUMBERS[name]
         if isinstance(value, bool) or not isinstance(value, kind) or not test(value):
-            raise InputError(f"{name} must be {expected}, not {value!r:.40}")
+            is_given = keywords.get(name) is not None
+            origin = "" if is_given else ", as the model's generation_config.json has it; set it"
+            raise InputError(f"{name} must be {expected}, not {value!r:.40}{origin}")
         values[name] = (int if kind is Integral else float)(values[name])  # NumPy's can overflow.
     if values.get("min_tokens", 0) > values.get("max_tokens", math.inf):
         raise InputError("min_tokens is more than max_tokens")
