@@ -26,7 +26,8 @@ def collected() -> Iterator[list[str]]:
 
     A generator must not yield inside the block, or it would gather its consumer's warnings too.
     """
-    token = _lines.set(lines := [])
+    lines: list[str] = []
+    token = _lines.set(lines)
     try:
         yield lines
     finally:

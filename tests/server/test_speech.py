@@ -80,6 +80,6 @@ def test_a_voice_is_never_a_path_and_only_a_talker_speaks(speak, ming, model):
         speak(model=model)
 
 
-def test_text_that_is_not_unicode(server):
+def test_half_a_character_is_taken(server):
     response = server.open(SPEECH, {"input": "a\ud800"}).getresponse()
-    assert response.status == 400
+    assert (response.status, response.headers["Content-Type"]) == (200, "audio/mpeg")
