@@ -72,7 +72,7 @@ def _signs(samples: Samples, frame: int) -> Samples:
     opposed = (left < FRAME_CANCELS) | ((left_in_all < STRETCH_CANCELS) & (left <= 1))
     signs = np.ones(products.shape[:2], np.float32)
     for channel in range(1, len(samples)):
-        (numbers,) = opposed[:, channel, :channel].any(axis=1).nonzero()
+        numbers = np.flatnonzero(opposed[:, channel, :channel].any(axis=1))
         earlier = opposed[numbers, channel, :channel].argmax(axis=1)
         signs[numbers, channel] = -signs[numbers, earlier]
     return signs

@@ -66,10 +66,9 @@ class Session:
         if length >= LEAST_HALVED and _has_failed(hearing, seconds):
             self._passed_over = max(self._passed_over, position + length)
             return self.hear(window[: sound.quietest(length // 3, 2 * length // 3)], position)
-        is_noise = hearing.is_noise and seconds >= LEAST_NOISE_SECONDS
-        if hearing.is_silent or is_noise or (is_second_look and _is_made_up(hearing, sound)):
+        if _is_no_speech(hearing, seconds, is_second_look):
             used = length - round(OVERLAP * length) * has_more
-            if hearing.reading.no_speech <= NO_SPEECH and not is_second_look:
+            if hearing.reading.no_speech <= NO_SPEECH and seconds >= LEAST_NOISE_SECONDS:
                 self._note_unclear(position, position + used)
             return used
 
@@ -93,12 +92,11 @@ class Session:
         language, chances = first.reading.language, first.reading.chances
         if language is None or first.reading.logprob > UNSURE or first.is_silent:
             return first
-        if seconds >= LEAST_NOISE_SECONDS and first.is_noise:
-            return first
         if (other := languages.second_choice(language, chances)) is None:
             return first
         second = self._decoding.hear(sound.samples, lambda _: other)
-        return second if second.is_believed and second.reading.logprob > UNSURE else first
+        is_sure = second.is_believed and second.reading.logprob > UNSURE
+        return second if is_sure and not _is_sparse(second, seconds) else first
 
     def _write(
         self,
@@ -170,7 +168,9 @@ class Session:
 
 
 def _is_sparse(hearing: Hearing, seconds: float) -> bool:
-    return sum(len(p.token_ids) for p in hearing.phrases) < SPARSE_TOKENS_PER_SECOND * seconds
+    """Whether it has too few words for that much speech. A loop has few that differ."""
+    distinct = {token for phrase in hearing.phrases for token in phrase.token_ids}
+    return len(distinct) < SPARSE_TOKENS_PER_SECOND * seconds
 
 
 def _has_failed(hearing: Hearing, seconds: float) -> bool:
@@ -182,13 +182,16 @@ def _has_failed(hearing: Hearing, seconds: float) -> bool:
     return seconds >= MISSED_BETWEEN and (is_lacking or hearing.is_stuck)
 
 
-def _is_made_up(hearing: Hearing, sound: Activity) -> bool:
-    """For sound that the model passed over before. Made to write something, it says "Thank you"."""
+def _is_no_speech(hearing: Hearing, seconds: float, is_second_look: bool) -> bool:
+    """Sound that the model once passed over is judged more strictly: made to write something
+    about it, the model says "Thank you"."""
     reading = hearing.reading
+    is_noise = hearing.is_noise and seconds >= LEAST_NOISE_SECONDS
+    if hearing.is_silent or (is_noise and (is_second_look or _is_sparse(hearing, seconds))):
+        return True
     is_doubtful = reading.no_speech > NO_SPEECH or sounds_like_noise(reading.chances)
-    if is_doubtful or not hearing.is_believed:
-        return _is_sparse(hearing, max(STOCK_PHRASE_TOKENS, sound.speech_seconds()))
-    return False
+    is_brief = _is_sparse(hearing, max(STOCK_PHRASE_TOKENS, seconds))
+    return is_second_look and is_brief and (is_doubtful or not hearing.is_believed)
 
 
 def _whole_phrases(hearing: Hearing, sound: Activity, has_more: bool) -> tuple[list[Phrase], int]:
