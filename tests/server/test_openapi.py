@@ -37,6 +37,8 @@ def test_no_generated_request_gets_a_5xx(document, server, path, mode):
             needed = ["messages", "prompt", "input"]
             one = {"n": 1} if "completions" in path else {}
             case.body = {k: v for k, v in case.body.items() if k in kept + needed} | one
+            if path == "/v1/completions" and not case.body.keys() & {"prompt", "prompt_embeds"}:
+                case.body["prompt"] = "hi"  # The document cannot say that one of the two is needed.
         statuses.add(case.call_and_validate(checks=[not_a_server_error]).status_code)
 
     call()

@@ -183,6 +183,19 @@ def test_a_text_is_spoken_and_played(chat, ming):
     assert 0.4 <= player.evaluate("player => player.currentTime") < 60
 
 
+def test_what_was_left_out_is_shown_under_the_answer(chat, whisper):
+    warnings = chat.turns.last.get_by_label("Warnings").get_by_role("listitem")
+    pages = {"save_all": True, "append_images": [tiny.picture(40, 40, 1)]}
+    chat.drop("scan.tif", "image/tiff", encoded(tiny.picture(40, 40), "TIFF", **pages))
+    chat.ask("Read it.")
+    expect(warnings).to_contain_text("page")
+
+    chat.page.get_by_label("Model").select_option(str(whisper.folder))
+    chat.drop("<b>cut.wav", "audio/wav", make_wav(babble(2), 16_000)[:-2000])
+    chat.press("Send")
+    expect(warnings.first).to_contain_text("<b>cut.wav: ")
+
+
 def test_markup_stays_text(chat):
     schema = {"type": "json_schema", "json_schema": {"schema": {"const": MARKUP}}}
     chat.steering = {"response_format": schema}

@@ -80,6 +80,8 @@ def test_a_voice_is_never_a_path_and_only_a_talker_speaks(speak, ming, model):
         speak(model=model)
 
 
-def test_half_a_character_is_taken(server):
-    response = server.open(SPEECH, {"input": "a\ud800"}).getresponse()
+@pytest.mark.parametrize("text", ["a\ud800", "a\ud800,\n\nso a stream."])
+def test_half_a_character_is_taken_with_a_warning(server, text):
+    response = server.open(SPEECH, {"input": text}).getresponse()
     assert (response.status, response.headers["Content-Type"]) == (200, "audio/mpeg")
+    assert "U+FFFD" in response.headers["X-Inlaid-Warnings"]

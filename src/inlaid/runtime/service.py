@@ -68,6 +68,7 @@ class Service:
     @contextmanager
     def call(self) -> Iterator[list[str]]:
         """A call's work on its own thread. Gathers its warnings; closing the engine cancels it."""
+        self.worker.require_open()
         closing = cancellation.stopped_by(self.worker.closed, "the engine is closed")
         with closing, notices.collected() as warnings:
             yield warnings

@@ -28,6 +28,7 @@ from inlaid.server.shapes import ChatShape, CompletionShape
 from inlaid.server.speech import SpeechRequest, answer_speech
 from inlaid.server.transcriptions import TranscriptionForm, answer_transcription
 from inlaid.server.uploads import TRANSCRIPTIONS, TRANSLATIONS, UploadRoute
+from inlaid.server.warnings import WARNINGS_HEADER
 
 Responses = dict[int | str, dict[str, Any]]
 Upload = Annotated[TranscriptionForm, Form(media_type="multipart/form-data")]
@@ -62,7 +63,11 @@ def create_app(settings: Settings) -> FastAPI:
     app.add_middleware(Gate, settings=settings, metrics=metrics)
     if origins := settings.allowed_origins:
         app.add_middleware(
-            CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"]
+            CORSMiddleware,
+            allow_origins=origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=[WARNINGS_HEADER],
         )
 
     @app.exception_handler(HTTPException)

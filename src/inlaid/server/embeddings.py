@@ -17,7 +17,7 @@ from inlaid.server.errors import ApiError, json_response
 from inlaid.server.gate import Record
 from inlaid.server.jobs import Preparer
 from inlaid.server.schemas import ByJsonType, ImageUrl, Many, Message, Strict, Text, Url, VideoUrl
-from inlaid.server.shapes import warnings_field
+from inlaid.server.warnings import warnings_field
 
 MAX_INPUTS = 2048
 

@@ -4,22 +4,17 @@ import secrets
 import time
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
 from inlaid.results import Delta, Reply
 from inlaid.runtime.grammar import Vocabulary
+from inlaid.server.warnings import warnings_field
 
 Json = dict[str, Any]
 Scored = tuple[bytes, float]
 
 NEVER = -9999.0  # JSON has no minus infinity.
-
-
-def warnings_field(lines: Iterable[str]) -> Json:
-    """For the top of a response: each line once, and no field if there is none."""
-    unique = list(dict.fromkeys(lines))
-    return {"warnings": unique} if unique else {}
 
 
 class Shape(ABC):

@@ -5,9 +5,11 @@ from contextlib import aclosing, closing
 from typing import Literal
 
 from pydantic import Field
+from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from inlaid import notices
 from inlaid.errors import InlaidError
 from inlaid.media.speech import FORMATS, Format, encoded, streamed
 from inlaid.models.family import Speaking
@@ -16,6 +18,7 @@ from inlaid.runtime.narration import Narration
 from inlaid.runtime.service import Service
 from inlaid.server.errors import ApiError, as_api_error
 from inlaid.server.schemas import Strict
+from inlaid.server.warnings import warnings_header
 
 
 class SpeechRequest(Strict):
@@ -33,25 +36,26 @@ async def answer_speech(body: SpeechRequest, service: Service) -> Response:
         message = "speed can only be 1; leave it out"
         raise ApiError(400, message, param="speed", code="unsupported_parameter")
     asked = Speaking(body.input, body.voice or None, body.seed, opens_paths=False)
-    narration, form = await calls.in_thread(Narration, service, asked), body.response_format
-    if len(narration) > 1:
-        return _Streamed(narration, form)
-    # With nothing to gain from a stream, the file can state its length.
-    data = await calls.in_thread(encoded, narration.pieces(), form)
-    return Response(data, media_type=FORMATS[form].media_type)
+    with notices.collected() as warnings:
+        narration, form = await calls.in_thread(Narration, service, asked), body.response_format
+        if len(narration) > 1:
+            return _Streamed(narration, form, warnings_header(warnings))
+        # With nothing to gain from a stream, the file can state its length.
+        data = await calls.in_thread(encoded, narration.pieces(), form)
+    return Response(data, headers=warnings_header(warnings), media_type=FORMATS[form].media_type)
 
 
 class _Streamed(Response):
     """An error before the first sound gets its status. A later one breaks the connection."""
 
-    def __init__(self, narration: Narration, form: Format) -> None:
+    def __init__(self, narration: Narration, form: Format, headers: dict[str, str]) -> None:
         super().__init__()
+        headers |= {"content-type": FORMATS[form].media_type, "x-accel-buffering": "no"}
+        self.raw_headers = Headers(headers).raw
         self._narration = narration
         self._form = form
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        media_type = FORMATS[self._form].media_type.encode()
-        headers = [(b"content-type", media_type), (b"x-accel-buffering", b"no")]
         begun = False
         try:
             async with aclosing(calls.each_in_thread(self._chunks())) as chunks:
@@ -59,7 +63,11 @@ class _Streamed(Response):
                     if not begun:
                         begun = True
                         await send(
-                            {"type": "http.response.start", "status": 200, "headers": headers}
+                            {
+                                "type": "http.response.start",
+                                "status": 200,
+                                "headers": self.raw_headers,
+                            }
                         )
                     await send({"type": "http.response.body", "body": chunk, "more_body": True})
         except InlaidError as error:

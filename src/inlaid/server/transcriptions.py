@@ -1,6 +1,5 @@
 """`POST /v1/audio/transcriptions` and `/translations`: their form, and their answers."""
 
-import json
 from typing import Any, Literal
 
 from fastapi import UploadFile
@@ -17,8 +16,7 @@ from inlaid.runtime import calls
 from inlaid.runtime.service import Service
 from inlaid.runtime.transcription import transcribe
 from inlaid.server.errors import json_response
-
-HEADER_CHARACTERS = 3000
+from inlaid.server.warnings import warnings_field, warnings_header
 
 
 class TranscriptionForm(BaseModel):
@@ -42,10 +40,9 @@ async def answer_transcription(
     # The decoder reads the upload where the form's parser put it, which is on disk if it is large.
     upload = Content(shorten(form.file.filename or "file"), form.file.file)
     transcript = await calls.in_thread(transcribe, service, Audio(upload, track=form.track), asked)
-    extras: dict[str, Any] = {"usage": {"type": "duration", "seconds": transcript.duration}}
-    if transcript.warnings:
-        extras["warnings"] = transcript.warnings
-    headers = _warnings_header(transcript.warnings)
+    usage = {"type": "duration", "seconds": transcript.duration}
+    extras = {"usage": usage, **warnings_field(transcript.warnings)}
+    headers = warnings_header(transcript.warnings)
     match form.response_format:
         case "text":
             return PlainTextResponse(transcript.text + "\n", headers=headers)
@@ -56,17 +53,6 @@ async def answer_transcription(
         case "verbose_json":
             return json_response(_verbose(transcript, translate) | extras)
     return json_response({"text": transcript.text} | extras)
-
-
-def _warnings_header(warnings: list[str]) -> dict[str, str]:
-    """A JSON list in ASCII, cut to fit a proxy's buffer."""
-    kept = list(warnings)
-    while True:
-        left_out = len(warnings) - len(kept)
-        value = json.dumps(kept + [f"and {left_out} more; ask for json"] * bool(left_out))
-        if len(value) <= HEADER_CHARACTERS:
-            return {"X-Inlaid-Warnings": value} if warnings else {}
-        del kept[len(kept) // 2 :]
 
 
 def _verbose(transcript: Transcript, translate: bool) -> dict[str, Any]:

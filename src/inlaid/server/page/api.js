@@ -18,13 +18,14 @@ class Api {
     const body = new FormData();
     for (const field of Object.entries({ model, file, prompt })) body.append(...field);
     const response = await this.#call("v1/audio/transcriptions", { method: "POST", body, signal });
-    return (await response.json().catch(lostConnection)).text;
+    return response.json().catch(lostConnection);
   }
 
   async speak(model, input, signal) {
     const body = JSON.stringify({ model, input, response_format: "wav" });
     const response = await this.#call("v1/audio/speech", { method: "POST", body, signal });
-    return response.blob().catch(lostConnection);
+    const warnings = JSON.parse(response.headers.get("X-Inlaid-Warnings") ?? "[]");
+    return { sound: await response.blob().catch(lostConnection), warnings };
   }
 
   /** Yields chunks: the role, each token, and then the usage. `onSend` is called at each try. */

@@ -19,7 +19,7 @@ const USES = {
       if (!attachments.length) throw new Error("attach a recording for this model to transcribe");
       turn.startClock();
       for (const { file } of attachments) {
-        turn.addTranscript((await api.transcribe(model, file, text, signal)) || "(no speech)");
+        turn.addTranscript(await api.transcribe(model, file, text, signal));
       }
     },
   },

@@ -42,7 +42,8 @@ class Turn {
     this.#sentAt = performance.now();
   }
 
-  add({ choices: [choice], usage }) {
+  add({ choices: [choice], usage, warnings }) {
+    this.#warn(warnings);
     this.#usage = usage;
     // The chunk that names the role holds no token.
     if (choice && !choice.delta.role) {
@@ -56,14 +57,16 @@ class Turn {
     this.#showTimings();
   }
 
-  addTranscript(text) {
+  addTranscript({ text, warnings }) {
+    this.#warn(warnings);
     this.#lastAt = performance.now();
-    this.#say((this.answer && "\n\n") + text);
+    this.#say((this.answer && "\n\n") + (text || "(no speech)"));
   }
 
-  addSound(blob) {
+  addSound({ sound, warnings }) {
+    this.#warn(warnings);
     this.#lastAt = performance.now();
-    const player = Object.assign(new Audio(URL.createObjectURL(blob)), { controls: true });
+    const player = Object.assign(new Audio(URL.createObjectURL(sound)), { controls: true });
     this.#find(".answer").append(player);
     player.play().catch(() => {}); // A browser may leave that to the user.
   }
@@ -72,6 +75,11 @@ class Turn {
     if (stopped) this.#ending = "stopped";
     this.element.ariaBusy = "false";
     this.#showTimings();
+  }
+
+  #warn(lines = []) {
+    const itemOf = (textContent) => Object.assign(document.createElement("li"), { textContent });
+    this.#find(".warnings").append(...lines.map(itemOf));
   }
 
   #think(text) {
