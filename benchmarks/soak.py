@@ -100,7 +100,8 @@ class Bodies:
         return self.text(number) | {"n": 64, "temperature": 1, "max_tokens": 8}
 
     def deep_schema(self, number):
-        chain = {str(link): {"$ref": f"#/$defs/{link + 1}"} for link in range(5000)}
+        links = ({"type": "array", "items": {"$ref": f"#/$defs/{n + 1}"}} for n in range(5000))
+        chain = {str(n): link for n, link in enumerate(links)}
         deep = {"$defs": chain | {"5000": SCHEMA}, "$ref": "#/$defs/0"}
         wanted = {"type": "json_schema", "json_schema": {"schema": deep}}
         return self.text(number) | {"response_format": wanted}

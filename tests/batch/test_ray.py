@@ -51,6 +51,7 @@ def test_on_a_private_cluster_a_line_that_kills_actors_fails_alone(tmp_path, mon
         until(lambda: written() > 1 or job.poll() is not None, seconds=300)
         cluster = job.children(recursive=True)
         assert titled(cluster, "raylet")
+        assert titled(cluster, "ray::")[0].nice() == job.nice()
         assert {address.is_loopback for address in addresses([job, *cluster])} == {True}
         assert not titled(cluster, "dashboard.py")  # It would ask for cloud metadata.
         _, err = job.communicate(timeout=300)

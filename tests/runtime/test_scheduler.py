@@ -155,6 +155,16 @@ def test_a_large_call_gets_a_part_of_a_shared_step_and_its_answers_take_turns():
     assert {len(sequence.token_ids) for sequence in many} == {5}
 
 
+def test_a_newcomers_first_step_is_not_filled_with_a_large_calls_prompts():
+    simulation = Simulation(512, pages=1000, max_running=64)
+    for number in range(60):
+        simulation.add(distinct(20, number), answer=9, owner="n")
+    newcomer = simulation.add(distinct(30, -1), answer=2)
+    assert [chunk.end for chunk in simulation.step().chunks] == [20, 30]
+    assert newcomer.generated == 1
+    assert len(simulation.step().chunks) > 10
+
+
 def test_short_prompts_pass_one_that_waits_for_pages_but_not_for_ever():
     simulation = Simulation(512)
     simulation.add(distinct(100, 0), answer=20)

@@ -24,6 +24,7 @@ PRIVATE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # The workers are to use this very environment.
     "RAY_BACKEND_LOG_LEVEL": "fatal",  # Or it warns, wrongly, that actors may fail to restart.
+    "RAY_worker_niceness": "0",  # Or any other busy program would starve the engine.
     "RAY_AUTH_MODE": "token",  # The machine's other users can reach loopback too.
 }
 

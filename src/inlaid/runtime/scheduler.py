@@ -14,7 +14,8 @@ from inlaid.runtime.windows import Windows
 
 STEP_TOKENS = 512
 MAX_RUNNING = 64
-# While several owners are running, a step decodes at most this many sequences of each.
+# An owner with more slots than this is large. Beside others, a step decodes only this many of its
+# sequences.
 SHARED_DECODES = 16
 
 
@@ -211,7 +212,7 @@ class Scheduler:
         half = (left + 1) // 2
         each = half if grants else left
         claims = [(oldest, half) for oldest in prompts[:1]]
-        claims += [(sequence, each) for sequence in _shortest_first(prompts)]
+        claims += [(sequence, each) for sequence in self._choose_prompts(prompts)]
         for sequence, most in claims:
             granted = grants.get(sequence, 0)
             if more := min(most - granted, left, sequence.remaining - granted):
@@ -226,11 +227,21 @@ class Scheduler:
         ranks = _ranks(decoding, key=lambda sequence: sequence.generated)
         return [sequence for sequence in decoding if ranks[sequence] < SHARED_DECODES]
 
+    def _choose_prompts(self, prompts: list[Sequence]) -> list[Sequence]:
+        """Each owner's shortest prompt, then each one's second shortest, and so on.
+
+        While a small owner has a prompt, a large one adds only one, which keeps the step short.
+        """
+        small = {s.owner for s in prompts if self._slots[s.owner] <= SHARED_DECODES}
+        ranks = _ranks(prompts, key=lambda sequence: sequence.remaining)
+        chosen = [s for s in ranks if not small or s.owner in small or ranks[s] == 0]
+        return sorted(chosen, key=ranks.__getitem__)
+
     def _fill_step(self, ready: list[Sequence]) -> list[Chunk]:
         """Whole prompts: the oldest, however long it is, and the shortest that fit beside it."""
         chunks: list[Chunk] = []
         left = self.step_tokens
-        for sequence in ready[:1] + _shortest_first(ready[1:]):
+        for sequence in ready[:1] + self._choose_prompts(ready[1:]):
             if not chunks or sequence.remaining <= left:
                 chunks.append(Chunk(sequence, 0, sequence.remaining))
                 left -= sequence.remaining
@@ -249,12 +260,6 @@ class Scheduler:
             self._encoding = blocked[oldest if self._oldest_encodes_next else shortest]
             self._oldest_encodes_next = not self._oldest_encodes_next
         return self._encoding
-
-
-def _shortest_first(prompts: list[Sequence]) -> list[Sequence]:
-    """Each owner's shortest prompt, then each owner's second shortest, and so on."""
-    ranks = _ranks(prompts, key=lambda sequence: sequence.remaining)
-    return sorted(ranks, key=ranks.__getitem__)
 
 
 def _ranks(sequences: list[Sequence], key: Callable[[Sequence], int]) -> dict[Sequence, int]:
