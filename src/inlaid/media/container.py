@@ -18,7 +18,7 @@ from inlaid.media.stated_size import stated_size
 from inlaid.media.tracks import sound_tracks
 
 # Names no protocol, and nested demuxers inherit it: playlists and references can open nothing.
-_NO_PROTOCOLS = {"protocol_whitelist": "none"}
+NO_PROTOCOLS = {"protocol_whitelist": "none"}
 _LEAST_PRESENT = 0.9  # a recording that lost only its last moments is still of use
 
 _S = TypeVar("_S", bound=Stream)
@@ -46,7 +46,7 @@ def open_container(
                 PartReader(reader, part or sound or Part(0, content.size)),
                 "r",
                 options=decoder_options(),
-                container_options=_NO_PROTOCOLS,
+                container_options=NO_PROTOCOLS,
                 metadata_errors="replace",
                 timeout=limits.DECODE_SECONDS,
             )

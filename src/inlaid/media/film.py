@@ -22,6 +22,7 @@ from inlaid.media import footprint, limits
 from inlaid.media.aperture import stated_crop
 from inlaid.media.clip import Clip, Frame
 from inlaid.media.container import (
+    NO_PROTOCOLS,
     decoder_options,
     open_container,
     packets,
@@ -170,7 +171,7 @@ def _open_track(reader: Reader) -> Iterator[tuple[InputContainer, av.VideoStream
 
 def _stated_size(content: Content, track: av.VideoStream) -> tuple[int, int]:
     """FFmpeg erases a size that its decoder refuses, so read the header again without decoders."""
-    options = {"codec_whitelist": "none", "protocol_whitelist": "none"}
+    options = {"codec_whitelist": "none", **NO_PROTOCOLS}
     with (
         suppress(av.FFmpegError),
         av.open(
