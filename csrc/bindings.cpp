@@ -21,6 +21,9 @@ namespace inlaid {
 namespace {
 
 using Array = nb::ndarray<float, nb::ndim<2>, nb::device::cpu>;
+// Weights are only read, so they may lie in a read-only mapping of their file.
+template <class T>
+using Weights = nb::ndarray<const T, nb::ndim<2>, nb::device::cpu>;
 template <class T, size_t Axes>
 using Dense = nb::ndarray<T, nb::ndim<Axes>, nb::c_contig, nb::device::cpu>;
 using Vector = Dense<float, 1>;
@@ -87,13 +90,15 @@ class Recording {
 
   void run() const { program_.run(); }
 
-  void pack(const Stored<Matrix>& stored, int first_row, Array weights,
+  // T is float, or uint16_t for the bits of bf16.
+  template <class T>
+  void pack(const Stored<Matrix>& stored, int first_row, Weights<T> weights,
             std::optional<Vector> bias) {
     const int rows = rows_of(weights);
     const Matrix& matrix = hold(stored, first_row, rows);
     require(!matrix.coding.groups, "the matrix takes codes");
-    add_pack(program_, kernels_, matrix, first_row, rows, hold(weights, rows, matrix.inputs),
-             hold(bias, rows));
+    add_pack(program_, kernels_, matrix, first_row, rows,
+             hold<const T>(std::optional(weights), rows, matrix.inputs), hold(bias, rows));
   }
 
   void pack_codes(const Stored<Matrix>& stored, int first_row, Dense<uint8_t, 2> codes,
@@ -112,6 +117,12 @@ class Recording {
     require(norm.has_value(), "the norm is missing");
     add_norm(program_, kernels_, rows, width, hold(x, rows, width), hold(norm, width),
              hold<float>(out, rows, width));
+  }
+
+  void activate(Array x, Activation activation, Array out) {
+    const int rows = rows_of(x), width = int(x.shape(1));
+    add_activation(program_, kernels_, rows, width, hold(x, rows, width), activation,
+                   hold<float>(out, rows, width));
   }
 
   void linear(Array x, const Stored<Matrix>& matrix, NormArguments norm, Activation activation,
@@ -206,7 +217,8 @@ class Recording {
   }
 
  private:
-  static int rows_of(const Array& x) {
+  template <class... Traits>
+  static int rows_of(const nb::ndarray<Traits...>& x) {
     require(x.size() > 0, "an array is empty");
     return int(x.shape(0));
   }
@@ -278,7 +290,7 @@ class Recording {
 
   const Kernels& kernels_;
   Program program_;
-  std::vector<nb::ndarray<>> arrays_;
+  std::vector<nb::ndarray<nb::ro>> arrays_;
   std::vector<nb::object> objects_;
 };
 
@@ -345,10 +357,14 @@ NB_MODULE(_native, module) {
   nb::class_<Recording>(module, "Program")
       .def(nb::init<const InstructionSet&, int>())
       .def("run", &Recording::run, nb::call_guard<nb::gil_scoped_release>())
-      .def("pack", &Recording::pack, "matrix"_a, "first_row"_a, array("weights"), optional("bias"))
+      .def("pack", &Recording::pack<float>, "matrix"_a, "first_row"_a, array("weights"),
+           optional("bias"))
+      .def("pack", &Recording::pack<uint16_t>, "matrix"_a, "first_row"_a, array("weights"),
+           optional("bias"))
       .def("pack_codes", &Recording::pack_codes, "matrix"_a, "first_row"_a, array("codes"),
            array("numbers"), array("units"), optional("bias"))
       .def("norm", &Recording::norm, array("x"), "norm"_a, array("out"))
+      .def("activate", &Recording::activate, array("x"), "activation"_a, array("out"))
       .def("linear", &Recording::linear, array("x"), "matrix"_a, "norm"_a.none(), "activation"_a,
            optional("residual"), optional("addend"), optional("factor"), array("out"))
       .def("mlp", &Recording::mlp, array("x"), "up"_a, "down"_a, "norm"_a.none(), "activation"_a,

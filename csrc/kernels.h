@@ -170,6 +170,7 @@ struct Kernels {
   void (*pack)(const Matrix&, int row, const float* weights, float bias, float* line);
   void (*pack_codes)(const Matrix&, int row, const CodedRow&, float bias);
   void (*normalize)(const float* x, int width, const Norm&, float* out);
+  void (*activate_row)(const float* x, int width, Activation, float* out);
   void (*prepare)(const Matrix&, Rows<const float> x, int rows, const Norm&, const Operand& out,
                   float* line);
   void (*multiply)(const Matrix&, const Operand&, int rows, int first_panel, int end_panel,

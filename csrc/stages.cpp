@@ -1,6 +1,8 @@
 #include "stages.h"
 
 #include <algorithm>
+#include <bit>
+#include <cstring>
 
 namespace inlaid {
 namespace {
@@ -135,6 +137,20 @@ void add_pack(Program& program, const Kernels& kernels, const Matrix& matrix, in
   });
 }
 
+void add_pack(Program& program, const Kernels& kernels, const Matrix& matrix, int first_row,
+              int rows, Rows<const uint16_t> weights, const float* bias) {
+  const size_t line = line_floats(matrix.inputs);
+  add_packing(program, rows, 3 * line, [=, &kernels](int row, float* widened) {
+    const char* bytes = reinterpret_cast<const char*>(weights[row]);  // A file may misalign them.
+    for (int i = 0, inputs = matrix.inputs; i < inputs; ++i) {
+      uint16_t bits;
+      std::memcpy(&bits, bytes + i * sizeof bits, sizeof bits);
+      widened[i] = std::bit_cast<float>(Word(bits) << 16);
+    }
+    kernels.pack(matrix, first_row + row, widened, bias ? bias[row] : 0, widened + line);
+  });
+}
+
 void add_pack_codes(Program& program, const Kernels& kernels, const Matrix& matrix, int first_row,
                     int rows, Rows<const uint8_t> codes, Rows<const int16_t> numbers,
                     const float* units, const float* bias) {
@@ -148,6 +164,13 @@ void add_norm(Program& program, const Kernels& kernels, int rows, int width, Row
               const Norm& norm, Rows<float> out) {
   add_rowwise(program, rows, 0,
               [=, &kernels](int row, float*) { kernels.normalize(x[row], width, norm, out[row]); });
+}
+
+void add_activation(Program& program, const Kernels& kernels, int rows, int width,
+                    Rows<const float> x, Activation activation, Rows<float> out) {
+  add_rowwise(program, rows, 0, [=, &kernels](int row, float*) {
+    kernels.activate_row(x[row], width, activation, out[row]);
+  });
 }
 
 void add_linear(Program& program, const Kernels& kernels, int rows, const Linear& op) {

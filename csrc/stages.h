@@ -34,11 +34,16 @@ void add_rowwise(Program&, int rows, size_t scratch_floats,
                  std::function<void(int row, float* scratch)> body);
 void add_pack(Program&, const Kernels&, const Matrix&, int first_row, int rows,
               Rows<const float> weights, const float* bias);
+// `weights` holds the bits of bf16 numbers.
+void add_pack(Program&, const Kernels&, const Matrix&, int first_row, int rows,
+              Rows<const uint16_t> weights, const float* bias);
 void add_pack_codes(Program&, const Kernels&, const Matrix&, int first_row, int rows,
                     Rows<const uint8_t> codes, Rows<const int16_t> numbers, const float* units,
                     const float* bias);
 void add_norm(Program&, const Kernels&, int rows, int width, Rows<const float> x, const Norm&,
               Rows<float> out);
+void add_activation(Program&, const Kernels&, int rows, int width, Rows<const float> x, Activation,
+                    Rows<float> out);
 void add_linear(Program&, const Kernels&, int rows, const Linear&);
 // `down` reads what `up` writes, and nobody else may: it is left untouched where that is faster.
 void add_mlp(Program&, const Kernels&, int rows, const Linear& up, const Linear& down);

@@ -66,4 +66,19 @@ INLAID_INLINE Floats activate(Floats x) {
   }
 }
 
+// `out` may be `x`.
+template <Activation A>
+void activate_as(const float* x, int width, float* out) {
+  for (int i = 0; i < width; i += kLanes) {
+    store(out + i, activate<A>(load(x + i, width - i)), width - i);
+  }
+}
+
+inline void activate_row(const float* x, int width, Activation activation, float* out) {
+  constexpr decltype(&activate_as<Activation::none>) kBodies[] = {
+      activate_as<Activation::none>, activate_as<Activation::silu>, activate_as<Activation::gelu>,
+      activate_as<Activation::gelu_tanh>, activate_as<Activation::quick_gelu>};
+  kBodies[int(activation)](x, width, out);
+}
+
 }  // namespace inlaid::INLAID_ISA

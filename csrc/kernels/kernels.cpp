@@ -14,6 +14,7 @@ extern const Kernels kernels = {
     .pack = pack,
     .pack_codes = pack_codes,
     .normalize = normalize,
+    .activate_row = activate_row,
     .prepare = prepare,
     .multiply = multiply,
     .write_cache = write_cache,
