@@ -54,7 +54,7 @@ def filled_cache(ops, heads, tokens):
 
 
 def layout(ops, rows, tokens):
-    made = ops.new_layout()
+    made = ops.new_metadata()
     made.assign([rows], [tokens], [list(range(pages_for(tokens)))])
     return made
 

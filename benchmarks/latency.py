@@ -14,8 +14,8 @@ import time
 from benchmarks.kernels import Peaks
 from inlaid import Engine
 from inlaid.cli.flags import CHAT_MODEL
+from inlaid.config import EngineConfig
 from inlaid.ops import PAGE_TOKENS
-from inlaid.runtime.blueprint import Blueprint
 
 SHORT, LONG, NEW_TOKENS = 32, 8000, 128
 
@@ -49,7 +49,7 @@ def long_context(model, rounds, threads):
             for _ in range(rounds)
         ]
     short, long, reading = map(statistics.median, zip(*runs, strict=True))
-    plan = Blueprint(model, device="cpu").plan
+    plan = EngineConfig(model, device="cpu").plan
     added = (LONG - SHORT) * plan.kv_cache / (plan.pages * PAGE_TOKENS)
     print(
         f"a token takes {short * 1e3:.2f} ms after {SHORT} and {long * 1e3:.2f} ms after {LONG:,}: "

@@ -17,7 +17,7 @@ import transformers
 from benchmarks.agreement import report
 from benchmarks.race import served
 from inlaid import Engine
-from inlaid.runtime.blueprint import Blueprint
+from inlaid.config import EngineConfig
 
 QUESTIONS = [
     "Why do leaves change colour in autumn?",
@@ -79,7 +79,7 @@ def main():
         report(f"{name}, {size / 1e6:,.0f} MB", divergences, same)
 
     for precision in args.precisions:
-        size = Blueprint(args.model, precision=precision, device="cpu").plan.weights
+        size = EngineConfig(args.model, precision=precision, device="cpu").plan.weights
         with Engine(args.model, precision=precision, device="cpu") as engine:
             score(f"Inlaid {precision}", size, partial(inlaid_logprobs, engine))
     for gguf in args.ggufs:

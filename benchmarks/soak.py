@@ -47,9 +47,9 @@ from PIL import Image, ImageOps
 
 from benchmarks.taking_turns import tinted
 from inlaid.cli.flags import CHAT_MODEL
+from inlaid.config import EngineConfig
 from inlaid.ops import PAGE_TOKENS
-from inlaid.runtime.blueprint import Blueprint
-from inlaid.runtime.memory import format_size
+from inlaid.scheduling.memory import format_size
 from tests.media.makers import video_bytes
 from tests.server.running import CHAT, asking, data_url, encoded, part, serving, until
 
@@ -397,7 +397,7 @@ def main():
         parser.error("each quarter needs a sample, so --requests must be 40 or more")
 
     bodies = Bodies(args.photo, args.video)
-    plan = Blueprint(args.model, device="cpu", memory=args.memory).plan
+    plan = EngineConfig(args.model, device="cpu", memory=args.memory).plan
     flags = "--device=cpu", f"--memory={args.memory}"
     with tempfile.TemporaryDirectory() as logs, serving(Path(logs), args.model, *flags) as server:
         # Without the server, every client fails at once.

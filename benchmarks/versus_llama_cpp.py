@@ -15,7 +15,7 @@ import subprocess
 
 from benchmarks.taking_turns import print_ratios
 from inlaid import Engine
-from inlaid.runtime.blueprint import Blueprint
+from inlaid.config import EngineConfig
 
 PROMPT_TOKENS, NEW_TOKENS = 1000, 128
 
@@ -50,7 +50,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
 
-    weights, runtime = Blueprint(args.model, device="cpu").plan.weights / 1e6, peak_megabytes()
+    weights, runtime = EngineConfig(args.model, device="cpu").plan.weights / 1e6, peak_megabytes()
     with Engine(args.model, device="cpu", threads=args.threads) as engine:
         loading = peak_megabytes() - runtime
         print(

@@ -1,4 +1,4 @@
-"""Driving an engine's worker step for step, where threads alone would race."""
+"""Driving an engine's core step for step, where threads alone would race."""
 
 import threading
 from contextlib import contextmanager
@@ -8,18 +8,19 @@ import numpy as np
 
 from inlaid import InlaidError
 from inlaid.prompt import Tools
-from inlaid.runtime.request import Request
+from inlaid.tasks.chat import prepare_chat
+from inlaid.tasks.generation import Request
 from tests import tiny
 
 
 @contextmanager
-def paused(worker):
-    """The worker takes all that is submitted meanwhile in one go."""
+def paused(core):
+    """The core takes all that is submitted meanwhile in one go."""
     arrived, gate = threading.Event(), threading.Event()
-    worker._inbox.put(lambda: (arrived.set(), gate.wait()))
+    core._inbox.put(lambda: (arrived.set(), gate.wait()))
     assert arrived.wait(60)
     try:
-        yield worker
+        yield core
     finally:
         gate.set()
 
@@ -27,9 +28,9 @@ def paused(worker):
 def run_together(engine, requests):
     """Each request's reply or error, and which request each event belonged to, in order."""
     events = SimpleQueue()
-    with paused(engine._worker) as worker:
+    with paused(engine._core) as core:
         for index, request in enumerate(requests):
-            worker.submit(request, lambda event, index=index: events.put((index, event)))
+            core.submit(request, lambda event, index=index: events.put((index, event)))
     results, order = {}, []
     while len(results) < len(requests):
         index, event = events.get(timeout=120)
@@ -40,22 +41,22 @@ def run_together(engine, requests):
 
 
 def chat_request(engine, conversation, **sampling):
-    return Request(engine._service.chat(conversation, Tools(), None, sampling))
+    return Request(prepare_chat(engine._service, conversation, Tools(), None, sampling))
 
 
 def is_idle(engine):
-    with paused(engine._worker) as worker:
-        scheduler = worker.scheduler
+    with paused(engine._core) as core:
+        scheduler = core.scheduler
         pools = scheduler.pool, scheduler.windows.pool
         return not scheduler.running and all(pool.available == pool.size for pool in pools)
 
 
 def dictated(engine, text, tools, **sampling):
     """The reply of a model that wants to write `text`, and then to end."""
-    request = Request(engine._service.chat("hi", tools, None, sampling))
+    request = Request(prepare_chat(engine._service, "hi", tools, None, sampling))
     wishes = iter(engine._service.tokenizer.encode(text))
     while True:
-        logits = np.zeros(engine._service.blueprint.choices, np.float32)
+        logits = np.zeros(engine._service.config.choices, np.float32)
         logits[next(wishes, tiny.END)] = 9
         if reply := request.step(logits).reply:
             return reply

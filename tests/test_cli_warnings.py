@@ -8,7 +8,7 @@ import pytest
 
 from inlaid import Transcript
 from inlaid.cli.flags import MediaFlags
-from inlaid.runtime.service import Service
+from inlaid.tasks.service import Service
 from tests.batch.files import COMMAND, question, rows, write
 from tests.media.makers import make_wav
 
@@ -51,7 +51,7 @@ def test_transcribe_names_the_file_and_passes_the_track(inlaid, whisper, monkeyp
         lines = [f"heard track {audio.track}", f"{audio.source}: ends early"]
         return Transcript(text="", language=None, segments=[], duration=1, warnings=lines)
 
-    monkeypatch.setattr("inlaid.runtime.transcription.transcribe", hear)
+    monkeypatch.setattr("inlaid.tasks.transcribe.transcribe", hear)
     _, out, err = inlaid("transcribe", "a.mkv", "--track=2", "--json", model=whisper.folder)
     assert json.loads(out)["warnings"] == ["heard track 2", "a.mkv: ends early"]
     assert err == "inlaid: warning: a.mkv: heard track 2\ninlaid: warning: a.mkv: ends early\n"

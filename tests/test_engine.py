@@ -77,7 +77,7 @@ def test_async_calls_equal_the_blocking_ones(smolvlm, engine):
 def test_cancelling_a_task_ends_its_request(smolvlm):
     async def main():
         async with AsyncEngine(smolvlm.folder) as twin:
-            with paused(twin._worker) as worker:
+            with paused(twin._core) as worker:
                 task = asyncio.create_task(twin.chat("hi", ignore_eos=True))
                 while worker._inbox.empty():
                     await asyncio.sleep(0.001)
@@ -90,7 +90,7 @@ def test_cancelling_a_task_ends_its_request(smolvlm):
 
 def test_closing_ends_what_is_under_way(engine):
     events = []
-    with paused(engine._worker) as worker:
+    with paused(engine._core) as worker:
         worker.submit(chat_request(engine, "hi"), events.append)
         closer = threading.Thread(target=engine.close)
         closer.start()
@@ -105,7 +105,7 @@ def test_closing_ends_what_is_under_way(engine):
 def test_a_forgotten_engine_lets_go_of_its_thread_and_weights(llama):
     engine = Engine(llama.folder)
     engine.chat("hi", max_tokens=3)
-    thread, decoder = engine._worker._thread, weakref.ref(engine._worker._runner._decoder)
+    thread, decoder = engine._core._thread, weakref.ref(engine._core._runner._decoder)
     del engine
     gc.collect()
     assert not thread.is_alive()

@@ -31,7 +31,7 @@ def transcribe(inlaid, whisper, monkeypatch):
     scores = {"token_ids": [], "logprob": 0, "no_speech": 0, "temperature": 0}
     segments = [Segment(start=0, end=1, text="Hello", **scores)]
     heard = Transcript(text="Hello", language="en", segments=segments, duration=1)
-    monkeypatch.setattr("inlaid.runtime.transcription.transcribe", lambda *_: heard)
+    monkeypatch.setattr("inlaid.tasks.transcribe.transcribe", lambda *_: heard)
     for name in ("a.wav", "b.wav"):
         Path(name).write_bytes(make_wav(np.zeros(800, np.int16), 8000))
     Path("subs").mkdir()

@@ -14,11 +14,12 @@ import pytest
 import torch
 
 from inlaid import AsyncEngine, Engine, InlaidError
+from inlaid.core import engine_core
 from inlaid.models.family import Speaking
 from inlaid.models.ming import narrator
 from inlaid.models.ming.voices import load_voice
-from inlaid.runtime import worker
-from inlaid.runtime.request import Request
+from inlaid.tasks.chat import prepare_completion
+from inlaid.tasks.generation import Request
 from tests.driving import is_idle
 from tests.families.ming import FIRST_SPEECH_ID, IDS, THINKER, VOICE_CODES, files
 from tests.models.test_ming_vocoder import finish
@@ -42,7 +43,7 @@ def joined(pieces):
 
 
 def test_sound_is_the_vocoders_of_the_codes_that_the_talker_draws(engine):
-    speech, speaker = engine.speak("Hello.", seed=3), engine._worker.speaker
+    speech, speaker = engine.speak("Hello.", seed=3), engine._core.speaker
     [begin] = speaker(Speaking("Hello."), engine._service.prompts)
     rows = np.concatenate([span.payload for span in begin().prompt.spans])
     text_ids = set(range(FIRST_SPEECH_ID)) - {IDS["<audio_eos>"]}
@@ -81,20 +82,20 @@ def test_awaited(ming, said):
 
 
 def test_others_decode_while_the_vocoder_runs(engine, said, monkeypatch):
-    monkeypatch.setattr(worker, "SLICE_SECONDS", 0.001)
+    monkeypatch.setattr(engine_core, "SLICE_SECONDS", 0.001)
     rows, sampling = files.normal("rows", 5, 72), {"max_tokens": 8, "ignore_eos": True}
-    expected, conclude = engine.generate(embeds=rows, **sampling), engine._worker._conclude
-    request, events = Request(engine._service.generate(None, (), rows, sampling)), []
+    expected, conclude = engine.generate(embeds=rows, **sampling), engine._core._conclude
+    request, events = Request(prepare_completion(engine._service, None, (), rows, sampling)), []
 
     def conclude_with_company(sequence):
         def note(delta):
-            events.append((delta.token_ids, sequence in engine._worker._epilogues))
+            events.append((delta.token_ids, sequence in engine._core._epilogues))
 
-        engine._worker._conclude = conclude
-        engine._worker.submit(request, note)
+        engine._core._conclude = conclude
+        engine._core.submit(request, note)
         conclude(sequence)
 
-    engine._worker._conclude = conclude_with_company
+    engine._core._conclude = conclude_with_company
     np.testing.assert_array_equal(engine.speak(TEXT, seed=3).samples, said.samples)
     assert events == [([token_id], True) for token_id in expected.token_ids]
 
@@ -104,8 +105,8 @@ def test_closing_a_stream_cancels_the_rest(engine):
     next(stream)
     stream.close()
     assert is_idle(engine)
-    assert not engine._worker._active
-    assert not engine._worker._epilogues
+    assert not engine._core._active
+    assert not engine._core._epilogues
 
 
 def test_a_talker_that_never_stops_is_cut_at_the_vocoders_limit(engine, monkeypatch):

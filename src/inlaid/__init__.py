@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from inlaid import compat
 from inlaid.errors import InlaidError
 
 if TYPE_CHECKING:
@@ -25,7 +26,9 @@ __all__ = [
     "Video",
 ]
 
-# Imported at first use, so that the command line starts at once, and without torch.
+compat.install()
+
+# Imported at first use, so that the command line starts at once.
 _LAZY = {
     "AsyncEngine": "engine",
     "Engine": "engine",

@@ -10,6 +10,9 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from inlaid.config import EngineConfig
+from inlaid.config.adapters import LoraOption
+from inlaid.core import client
 from inlaid.media import Audio, Media, Video
 from inlaid.media.source import Source
 from inlaid.media.speech import Speech
@@ -17,14 +20,13 @@ from inlaid.models import Role
 from inlaid.models.family import Listening, Speaking
 from inlaid.prompt import ChatInput, Tool, ToolChoice, read_tools
 from inlaid.results import Delta, Reply, Transcript
-from inlaid.runtime import calls, delivery
-from inlaid.runtime.adapters import LoraOption
-from inlaid.runtime.blueprint import Blueprint
-from inlaid.runtime.embedding import Embedder, EmbedInput
-from inlaid.runtime.narration import Narration
-from inlaid.runtime.request import Request
-from inlaid.runtime.service import Service
-from inlaid.runtime.transcription import transcribe
+from inlaid.tasks import generation
+from inlaid.tasks.chat import prepare_chat, prepare_completion
+from inlaid.tasks.embed import Embedder, EmbedInput
+from inlaid.tasks.generation import Job, Request
+from inlaid.tasks.service import Service
+from inlaid.tasks.speak import Narration
+from inlaid.tasks.transcribe import transcribe
 
 
 class _Loaded:
@@ -54,20 +56,35 @@ class _Loaded:
             pipeline_parallel: how many divide its layers, for each of those.
         """
         options = precision, device, threads, memory, processor_options, lora
-        self._service = Service(Blueprint(model, *options, tensor_parallel, pipeline_parallel))
-        self._worker = self._service.worker
+        self._service = Service(EngineConfig(model, *options, tensor_parallel, pipeline_parallel))
+        self._core = self._service.core
         # A collection can happen on any thread, under any lock, so it must not wait for ever.
-        weakref.finalize(self, self._worker.close, seconds=2)
+        weakref.finalize(self, self._core.close, seconds=2)
 
     def close(self) -> None:
         """Free the model. Calls that are still under way raise `InlaidError`."""
-        self._worker.close()
+        self._core.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _prepare_chat(
+        self,
+        input: ChatInput,
+        tools: Sequence[Tool] | None,
+        tool_choice: ToolChoice,
+        template_options: Mapping[str, Any] | None,
+        adapter: str | None,
+        continues: bool,
+        sampling: Mapping[str, Any],
+    ) -> Job:
+        offered = read_tools(tools, tool_choice)
+        return prepare_chat(
+            self._service, input, offered, template_options, sampling, adapter, continues
+        )
 
 
 class Engine(_Loaded):
@@ -88,15 +105,9 @@ class Engine(_Loaded):
 
         With `continue_final_message`, the reply is the rest of a last assistant message.
         """
-        job = self._service.chat(
-            input,
-            read_tools(tools, tool_choice),
-            template_options,
-            sampling,
-            adapter,
-            continue_final_message,
-        )
-        return delivery.reply(self._worker, job)
+        options = tools, tool_choice, template_options, adapter, continue_final_message
+        job = self._prepare_chat(input, *options, sampling)
+        return generation.reply(self._core, job)
 
     def stream(
         self,
@@ -110,15 +121,9 @@ class Engine(_Loaded):
         **sampling: Any,
     ) -> Generator[Delta]:
         """As `chat`, a token at a time. Closing the generator cancels the request."""
-        job = self._service.chat(
-            input,
-            read_tools(tools, tool_choice),
-            template_options,
-            sampling,
-            adapter,
-            continue_final_message,
-        )
-        yield from delivery.stream(self._worker, job)
+        options = tools, tool_choice, template_options, adapter, continue_final_message
+        job = self._prepare_chat(input, *options, sampling)
+        yield from generation.stream(self._core, job)
 
     def generate(
         self,
@@ -133,9 +138,8 @@ class Engine(_Loaded):
         Each item of `media` has its placeholder in the prompt, once or already expanded.
         Or `embeds` is the whole prompt, as an `[n, width]` or `[1, n, width]` array.
         """
-        return delivery.reply(
-            self._worker, self._service.generate(prompt, media, embeds, sampling, adapter)
-        )
+        job = prepare_completion(self._service, prompt, media, embeds, sampling, adapter)
+        return generation.reply(self._core, job)
 
     def embed(
         self,
@@ -205,16 +209,9 @@ class AsyncEngine(_Loaded):
         continue_final_message: bool = False,
         **sampling: Any,
     ) -> Reply:
-        job = await calls.in_thread(
-            self._service.chat,
-            input,
-            read_tools(tools, tool_choice),
-            template_options,
-            sampling,
-            adapter,
-            continue_final_message,
-        )
-        (reply,) = await delivery.replies_async(self._worker, [Request(job)])
+        options = tools, tool_choice, template_options, adapter, continue_final_message
+        job = await client.in_thread(self._prepare_chat, input, *options, sampling)
+        (reply,) = await generation.replies_async(self._core, [Request(job)])
         return reply
 
     async def stream(
@@ -228,16 +225,9 @@ class AsyncEngine(_Loaded):
         continue_final_message: bool = False,
         **sampling: Any,
     ) -> AsyncGenerator[Delta]:
-        job = await calls.in_thread(
-            self._service.chat,
-            input,
-            read_tools(tools, tool_choice),
-            template_options,
-            sampling,
-            adapter,
-            continue_final_message,
-        )
-        async with aclosing(delivery.stream_async(self._worker, [Request(job)])) as batches:
+        options = tools, tool_choice, template_options, adapter, continue_final_message
+        job = await client.in_thread(self._prepare_chat, input, *options, sampling)
+        async with aclosing(client.stream_async(self._core, [Request(job)])) as batches:
             async for batch in batches:
                 for _, delta in batch:
                     yield delta
@@ -250,10 +240,10 @@ class AsyncEngine(_Loaded):
         adapter: str | None = None,
         **sampling: Any,
     ) -> Reply:
-        job = await calls.in_thread(
-            self._service.generate, prompt, media, embeds, sampling, adapter
+        job = await client.in_thread(
+            prepare_completion, self._service, prompt, media, embeds, sampling, adapter
         )
-        (reply,) = await delivery.replies_async(self._worker, [Request(job)])
+        (reply,) = await generation.replies_async(self._core, [Request(job)])
         return reply
 
     async def embed(
@@ -265,7 +255,7 @@ class AsyncEngine(_Loaded):
         dimensions: int | None = None,
     ) -> NDArray[np.float32]:
         embedder = Embedder(self._service, task, role, dimensions)
-        return (await calls.in_thread(embedder.all, inputs)).values
+        return (await client.in_thread(embedder.all, inputs)).values
 
     async def transcribe(
         self,
@@ -276,7 +266,7 @@ class AsyncEngine(_Loaded):
         prompt: str = "",
     ) -> Transcript:
         asked = Listening(language, translate, prompt)
-        return await calls.in_thread(transcribe, self._service, audio, asked)
+        return await client.in_thread(transcribe, self._service, audio, asked)
 
     async def speak(
         self,
@@ -287,8 +277,8 @@ class AsyncEngine(_Loaded):
         thinker_states: ArrayLike | None = None,
     ) -> Speech:
         asked = Speaking(text, voice, seed, thinker_states)
-        narration = await calls.in_thread(Narration, self._service, asked)
-        return await calls.in_thread(narration.whole)
+        narration = await client.in_thread(Narration, self._service, asked)
+        return await client.in_thread(narration.whole)
 
     async def speak_stream(
         self,
@@ -299,8 +289,8 @@ class AsyncEngine(_Loaded):
         thinker_states: ArrayLike | None = None,
     ) -> AsyncGenerator[Speech]:
         asked = Speaking(text, voice, seed, thinker_states)
-        narration = await calls.in_thread(Narration, self._service, asked)
-        async with aclosing(calls.each_in_thread(narration.pieces())) as pieces:
+        narration = await client.in_thread(Narration, self._service, asked)
+        async with aclosing(client.each_in_thread(narration.pieces())) as pieces:
             async for piece in pieces:
                 yield piece
 

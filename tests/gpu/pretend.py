@@ -84,9 +84,9 @@ class Cuda(threading.local):
     def install(self, monkeypatch):
         from triton.runtime.interpreter import InterpretedFunction
 
-        from inlaid.runtime.worker import Worker
+        from inlaid.core.engine_core import EngineCore
 
-        run, serve = InterpretedFunction.run, Worker._serve
+        run, serve = InterpretedFunction.run, EngineCore._serve
 
         def launch(kernel, *arguments, **options):
             with unwatched():
@@ -95,7 +95,7 @@ class Cuda(threading.local):
                 self.capturing.work.append(call) if self.capturing else call()
 
         monkeypatch.setattr(InterpretedFunction, "run", launch)
-        monkeypatch.setattr(Worker, "_serve", self.watching()(serve))
+        monkeypatch.setattr(EngineCore, "_serve", self.watching()(serve))
         monkeypatch.setattr("inlaid.ops.gpu.launch.require_support", lambda device: None)
         monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (1 << 30, 1 << 30))
         monkeypatch.setattr(torch.cuda, "device", nullcontext)

@@ -38,7 +38,7 @@ def on_both(folder, use, cuda=None):
 
 def assert_waits_only_for_results(cuda):
     assert cuda.waits
-    others = [w for w in cuda.waits if not (w.startswith("runtime/runner.py") and ".cpu()" in w)]
+    others = [w for w in cuda.waits if not (w.startswith("execution/runner.py") and ".cpu()" in w)]
     assert not set(others)
 
 
@@ -81,7 +81,7 @@ def test_vectors_are_alike(cuda, siglip):
 def test_the_torch_ops_never_mix_devices_but_do_wait(cuda, backend, tmp_path):
     family("inkling", tmp_path)
     assert largest_gap(*on_both(tmp_path, chats(["Well?"], tokens=2), cuda)) < GAP
-    assert {wait.split(":")[0] for wait in cuda.waits} == {"ops/portable.py", "runtime/runner.py"}
+    assert {wait.split(":")[0] for wait in cuda.waits} == {"ops/portable.py", "execution/runner.py"}
 
 
 @pytest.mark.parametrize(

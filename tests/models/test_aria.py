@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 from inlaid import Engine, Image, InlaidError, Video
 from inlaid.cli import app
-from inlaid.runtime.blueprint import Blueprint
+from inlaid.config import EngineConfig
 from tests import tiny
 from tests.compare import OBSERVED, largest_gap, mean_kl, reference_table, table
 from tests.families import aria as family
@@ -55,7 +55,7 @@ def gap_to(reference, folder, pictures=PICTURES, text=TEXT, queries=(11, 37), **
 
 
 def spans_of(folder, item, **options):
-    return list(Blueprint(folder, processor_options=options).family.processor.expand(item))
+    return list(EngineConfig(folder, processor_options=options).family.processor.expand(item))
 
 
 def rewrite_tensors(folder, change):
@@ -279,14 +279,14 @@ def test_full_size_configs_build_without_weights(tmp_path, legacy, context):
     }
     config = published_config(text, vision, {"1225": 128, "4900": 256}, legacy)
     tiny.write_json(tmp_path / "config.json", **config)
-    assert Blueprint(tmp_path).manifest.shapes == published_shapes()
+    assert EngineConfig(tmp_path).manifest.shapes == published_shapes()
 
     flags = ["--json", "--memory", "64GiB", "--device", "cpu"]
     facts = json.loads(CliRunner().invoke(app, ["info", "-m", str(tmp_path), *flags]).stdout)
     assert facts["precision"] == {"decoder": "int8", "encoder": "bf16"}
     assert 25.3e9 < facts["memory_plan"]["weights"] < 26.3e9
     assert (facts["memory_plan"]["fits"], facts["memory_plan"]["context"]) == (True, context)
-    small = Blueprint(tmp_path, "int4", "cpu", memory="23GB").plan  # With 1 GB for the runtime.
+    small = EngineConfig(tmp_path, "int4", "cpu", memory="23GB").plan  # With 1 GB for the runtime.
     assert (small.fits, small.context >= 8192) == (True, True)
 
 
@@ -337,7 +337,7 @@ def test_unpacked_experts_are_refused(folder):
 
     tiny.write_json(folder / "model.safetensors.index.json", weight_map={name: "not fetched"})
     with pytest.raises(InlaidError, match="sequential_mlp"):
-        Blueprint(folder)
+        EngineConfig(folder)
 
 
 def test_pickled_weights_are_refused(folder):
@@ -358,7 +358,7 @@ def test_pickled_weights_are_refused(folder):
 )
 def test_a_bad_processor_option_is_named(aria, options, cause):
     with pytest.raises(InlaidError, match=cause):
-        Blueprint(aria.folder, processor_options=options)
+        EngineConfig(aria.folder, processor_options=options)
 
 
 def test_a_checkpoint_whose_canvas_misfits_still_reads_text(folder):

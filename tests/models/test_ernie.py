@@ -13,8 +13,8 @@ from typer.testing import CliRunner
 
 from inlaid import Audio, Engine, Image, InlaidError, Video
 from inlaid.cli import app
+from inlaid.config import EngineConfig
 from inlaid.media import open_video
-from inlaid.runtime.blueprint import Blueprint
 from tests import tiny
 from tests.compare import OBSERVED, largest_gap, mean_kl, reference_table, table
 from tests.families import ernie
@@ -115,7 +115,7 @@ def test_stamps_equal_transformers_to_the_pixel(folder, variant):
     expected = reference_processor(folder, font).video_processor(
         videos=[np.stack(frames)], video_metadata=[VideoMetadata(3, fps=rate)], **options
     )
-    processor = Blueprint(folder, processor_options=options).family.processor
+    processor = EngineConfig(folder, processor_options=options).family.processor
     spans = list(processor.expand(Video(frames, fps=rate)))
     assert largest_gap(patches_of(spans, 2), expected["pixel_values_videos"]) < 1e-5
     assert np.array_equal(np.stack(frames), untouched)
@@ -125,7 +125,7 @@ def test_published_sizes_are_the_processors_and_not_the_files(tmp_path):
     tiny.write_json(tmp_path / "config.json", **PUBLISHED["28B"])
     misleading = {"size": {"height": 224, "width": 224}, "max_pixels": 4_816_896}
     tiny.write_json(tmp_path / "preprocessor_config.json", **misleading)
-    processor = Blueprint(tmp_path).family.processor
+    processor = EngineConfig(tmp_path).family.processor
 
     def tokens(item):
         return [span.length for span in processor.expand(item)]
@@ -346,8 +346,11 @@ def published_shapes(config, dense_layers, shared_width):
 @pytest.mark.parametrize(("name", "dense_layers", "shared"), [("28B", 1, 3072), ("424B", 3, 0)])
 def test_published_configs_expect_the_published_tensors(tmp_path, name, dense_layers, shared):
     tiny.write_json(tmp_path / "config.json", **PUBLISHED[name])
-    blueprint, stored = Blueprint(tmp_path), published_shapes(PUBLISHED[name], dense_layers, shared)
-    manifest, rename = blueprint.manifest, blueprint.family.rename
+    engine_config, stored = (
+        EngineConfig(tmp_path),
+        published_shapes(PUBLISHED[name], dense_layers, shared),
+    )
+    manifest, rename = engine_config.manifest, engine_config.family.rename
     wanted = {n: shape for n, shape in manifest.shapes.items() if n not in manifest.fallbacks}
     assert wanted == {rename(name): shape for name, shape in stored.items()}
 
@@ -358,6 +361,6 @@ def test_published_configs_expect_the_published_tensors(tmp_path, name, dense_la
 
 def test_the_28b_fits_in_24_gigabytes_at_int4(tmp_path):
     tiny.write_json(tmp_path / "config.json", **PUBLISHED["28B"])
-    plan = Blueprint(tmp_path, "int4", "cpu", memory="23GB").plan  # With 1 GB for the runtime.
+    plan = EngineConfig(tmp_path, "int4", "cpu", memory="23GB").plan  # With 1 GB for the runtime.
     assert plan.fits
     assert plan.context >= 8192

@@ -8,6 +8,7 @@ import torch
 
 from inlaid import Engine
 from inlaid.prompt import Tools
+from inlaid.tasks.chat import prepare_chat
 from tests import families, tiny
 from tests.compare import OBSERVED, mean_kl, table
 
@@ -17,7 +18,7 @@ def test_names_in_memory_and_any_tokenizer_give_the_same_model(tmp_path, name):
     family, usual, other = import_module(f"tests.families.{name}"), tmp_path / "a", tmp_path / "b"
     model, media = family.write(usual), family.media()
     with Engine(usual, device="cpu") as engine:
-        job = engine._service.chat([*media, "Well?"], Tools(), None, {})
+        job = prepare_chat(engine._service, [*media, "Well?"], Tools(), None, {})
         expected = engine.generate(job.prompt.token_ids, media, **OBSERVED)
 
     model.save_pretrained(other, save_original_format=False)
@@ -35,7 +36,7 @@ def test_rows_stand_for_their_tokens(tmp_path, name):
     import_module(f"tests.families.{name}").write(tmp_path)
     prompt = tiny.token_ids(40)
     with Engine(tmp_path, device="cpu") as engine:
-        rows = engine._worker._runner._decoder.embed(torch.tensor(prompt))
+        rows = engine._core._runner._decoder.embed(torch.tensor(prompt))
         plain, given = engine.generate(prompt, **OBSERVED), engine.generate(embeds=rows, **OBSERVED)
     assert (given.logprobs, given.cached_tokens) == (plain.logprobs, 0)
 
@@ -48,7 +49,7 @@ def test_int4_is_smaller_and_still_the_same_model(tmp_path, name):
         with Engine(tmp_path, precision=precision, device="cpu") as engine:
             prompts = [tiny.token_ids(20, seed) for seed in range(8)]
             replies = [engine.generate(p, **OBSERVED | {"max_tokens": 1}) for p in prompts]
-            return torch.cat(list(map(table, replies))), engine._service.blueprint.plan.weights
+            return torch.cat(list(map(table, replies))), engine._service.config.plan.weights
 
     (exact, _), (eight, large), (four, small) = map(first_steps, ("fp32", "auto", "int4"))
     assert small < large

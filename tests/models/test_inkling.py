@@ -7,10 +7,10 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from inlaid import Audio, Engine, Image, InlaidError, Video
+from inlaid.config import EngineConfig
 from inlaid.models.inkling import dmel, patchify
 from inlaid.models.inkling.sound import Dmel
 from inlaid.prompt import read_tools
-from inlaid.runtime.blueprint import Blueprint
 from tests import tiny
 from tests.compare import OBSERVED, largest_gap, mean_kl, reference_table, table
 from tests.driving import dictated
@@ -93,7 +93,7 @@ def test_the_default_precision_stays_close(tmp_path):
 
 def test_a_long_sequence_holds_only_its_window(folder):
     with Engine(folder) as engine:
-        pool, held = engine._worker.scheduler.windows.pool, []
+        pool, held = engine._core.scheduler.windows.pool, []
         for _ in engine.stream("x" * 500, max_tokens=200, ignore_eos=True):
             held.append(pool.size - pool.available)
     assert 0 < max(held) <= 2
@@ -265,20 +265,24 @@ def test_the_published_models_ask_for_the_published_tensors(tmp_path, sizes):
         expected |= {f"llm.layers.{i}.{name}": shape for name, shape in own.items()}
 
     tiny.write_json(tmp_path / "config.json", **published_config(*sizes))
-    blueprint = Blueprint(tmp_path, precision="int8", memory="2TB")
-    assert blueprint.manifest.shapes == {f"model.{name}": shape for name, shape in expected.items()}
-    assert blueprint.plan.fits
-    assert blueprint.plan.weights == pytest.approx(sum(map(np.prod, expected.values())), rel=0.01)
+    engine_config = EngineConfig(tmp_path, precision="int8", memory="2TB")
+    assert engine_config.manifest.shapes == {
+        f"model.{name}": shape for name, shape in expected.items()
+    }
+    assert engine_config.plan.fits
+    assert engine_config.plan.weights == pytest.approx(
+        sum(map(np.prod, expected.values())), rel=0.01
+    )
 
 
 def test_variants_are_refused_and_a_tower_can_be_off(tmp_path):
     config = published_config(4096, 2, 32, 8, 64, 64)
     config["audio_config"]["decoder_dmodel"] = None
     tiny.write_json(tmp_path / "config.json", **config)
-    assert list(Blueprint(tmp_path).family.processor.placeholders) == ["image"]
+    assert list(EngineConfig(tmp_path).family.processor.placeholders) == ["image"]
     tiny.write_json(tmp_path / "hf_quant_config.json")
     with pytest.raises(InlaidError, match="quantized"):
-        Blueprint(tmp_path)
+        EngineConfig(tmp_path)
     tiny.write_json(tmp_path / "config.json", model_type="inkling2")
     with pytest.raises(InlaidError, match="'inkling2', which is not supported"):
-        Blueprint(tmp_path)
+        EngineConfig(tmp_path)

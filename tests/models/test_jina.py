@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from inlaid import Audio, Engine, Image, Video
+from inlaid.config import EngineConfig
 from inlaid.errors import CheckpointError, InputError
 from inlaid.media import load_audio, open_video
-from inlaid.runtime.blueprint import Blueprint
 from tests import tiny
 from tests.families.jina import OPTIONS, TASKS, WIDTH, Reference, assert_same, sound
 from tests.media.makers import video_bytes
@@ -101,7 +101,7 @@ def test_long_sound_is_refused_and_a_long_sound_track_is_cut_aloud(loaded):
 
 def test_the_default_sizes_are_jinas(loaded):
     reference, _ = loaded("small")
-    processor = Blueprint(reference.folder).family.processor
+    processor = EngineConfig(reference.folder).family.processor
     for size, (least, most) in [
         ((40, 30), (262_144, 280_000)),
         ((2000, 1500), (1.27e6, 1_310_720)),
@@ -132,7 +132,7 @@ def test_a_typed_special_token_stays_text(loaded, kind):
     typed = "".join(reference.tokenizer.get_added_vocab())
 
     def controls(*parts):
-        prompt = service.blueprint.family.embedding.prompt(service.prompts, parts, None, None)
+        prompt = service.config.family.embedding.prompt(service.prompts, parts, None, None)
         return [token for token in prompt.token_ids if token >= tiny.START]
 
     picture = Image(tiny.picture(30, 40))
@@ -158,9 +158,9 @@ def test_the_plan_counts_each_task_and_shared_weights_once(loaded):
     shared = size(text.embed_tokens, reference.tower, audio) - size(audio.audio_bos_eos_token)
     key_biases = 4 * len(audio.layers) * audio.config.d_model  # Zeros, where none are stored.
     rows = 4 * len(reference.retrained) * WIDTH
-    blueprint = engine._service.blueprint
-    assert blueprint.plan.weights == shared + key_biases + len(TASKS) * (own + rows)
-    first, second = blueprint.load().adapted.values()
+    engine_config = engine._service.config
+    assert engine_config.plan.weights == shared + key_biases + len(TASKS) * (own + rows)
+    first, second = engine_config.load().adapted.values()
     assert first.embeddings is second.embeddings
     assert not torch.equal(first.rows, second.rows)
 

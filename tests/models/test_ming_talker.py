@@ -11,9 +11,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from inlaid import Engine, InlaidError
+from inlaid.config import EngineConfig
 from inlaid.models.family import Speaking
-from inlaid.runtime.blueprint import Blueprint
-from inlaid.runtime.request import Request
+from inlaid.tasks.chat import prepare_completion
+from inlaid.tasks.generation import Request
 from tests import tiny
 from tests.compare import OBSERVED, largest_gap, mean_kl, table
 from tests.driving import is_idle, run_together
@@ -36,7 +37,7 @@ def copy(ming, tmp_path):
 
 def composed(engine, text, **options):
     """The rows of each piece."""
-    pieces = engine._worker.speaker(Speaking(text, **options), engine._service.prompts)
+    pieces = engine._core.speaker(Speaking(text, **options), engine._service.prompts)
     spans = [begin().prompt.spans for begin in pieces]
     return [torch.from_numpy(np.concatenate([s.payload for s in own])) for own in spans]
 
@@ -81,23 +82,23 @@ def test_text_gets_the_pad_too(ming, engine):
 
 def test_batched_cached_and_preempted_it_answers_as_it_does_alone(ming):
     def together(engine):
-        jobs = [engine._service.generate(None, (), rows, SAMPLING) for rows in PROMPTS]
+        jobs = [prepare_completion(engine._service, None, (), rows, SAMPLING) for rows in PROMPTS]
         return run_together(engine, [Request(job) for job in jobs])
 
     with Engine(ming.folder, device="cpu") as engine:
         alone = [engine.generate(embeds=rows, **SAMPLING) for rows in PROMPTS]
-        assert engine._worker._runner._stage._recordings
+        assert engine._core._runner._stage._recordings
     assert mean_kl(table(alone[0]), ming.reference.table(PROMPTS[0], alone[0].token_ids)) < 1e-3
 
     with Engine(ming.folder, device="cpu") as engine:
-        scheduler = engine._worker.scheduler
+        scheduler = engine._core.scheduler
         scheduler.step_tokens, advance = 45, scheduler.advance
         batched, order = together(engine)
 
         def advance_and_preempt(chunk):
             advance(chunk)
             if chunk.end == len(chunk.sequence.prompt.token_ids) + 20 and not chunk[0].preempted:
-                engine._worker._inbox.put(lambda: scheduler.preempt(chunk.sequence))
+                engine._core._inbox.put(lambda: scheduler.preempt(chunk.sequence))
 
         scheduler.advance = advance_and_preempt
         again, _ = together(engine)
@@ -173,10 +174,10 @@ def test_without_its_vocoder_it_still_generates(copy):
 
 def test_the_vocoder_is_in_the_memory_plan(ming, engine, copy):
     (copy / "hift_v2.pt").unlink()
-    whole, mute = (Blueprint(f, "fp32", "cpu").plan for f in (ming.folder, copy))
+    whole, mute = (EngineConfig(f, "fp32", "cpu").plan for f in (ming.folder, copy))
     stored = sum(x.nbytes for x in (files.flow_tensors() | files.hift_tensors()).values())
     assert whole.weights - mute.weights == pytest.approx(stored, rel=0.2)
-    assert whole.working - mute.working == engine._worker.speaker.vocoder.working_bytes() > 0
+    assert whole.working - mute.working == engine._core.speaker.vocoder.working_bytes() > 0
 
 
 def test_other_versions_are_refused(copy):

@@ -100,7 +100,7 @@ def test_three_axes_deepstack_and_a_decode_hook(llama, folder, backend, step_tok
     before, after = tiny.token_ids(11, 1), tiny.token_ids(20, 2)
     picture = Image(np.full((2, 2, 3), 9, np.uint8))
     with Engine(folder, precision="fp32", device="cpu") as engine:
-        engine._worker.scheduler.step_tokens = step_tokens
+        engine._core.scheduler.step_tokens = step_tokens
         replies = [
             engine.generate([*before, tiny.IMAGE, *after], [picture], **OBSERVED) for _ in "ab"
         ]

@@ -12,9 +12,9 @@ from typer.testing import CliRunner
 
 from inlaid import Audio, Engine, Image, InlaidError, Video
 from inlaid.cli import app
+from inlaid.config import EngineConfig
 from inlaid.media import open_video
 from inlaid.models.grid import fit_to_grid
-from inlaid.runtime.blueprint import Blueprint
 from tests import tiny
 from tests.compare import OBSERVED, largest_gap, mean_kl, reference_table, table
 from tests.families import qwen3_vl as family
@@ -381,10 +381,10 @@ def published_shapes(name):
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_full_size_expects_the_published_tensors(tmp_path, name):
     write_published(tmp_path, name)
-    blueprint, published = Blueprint(tmp_path), published_shapes(name)
-    manifest = blueprint.manifest
+    engine_config, published = EngineConfig(tmp_path), published_shapes(name)
+    manifest = engine_config.manifest
     needed = {key: shape for key, shape in manifest.shapes.items() if key not in manifest.fallbacks}
-    assert needed == {blueprint.family.rename(key): shape for key, shape in published.items()}
+    assert needed == {engine_config.family.rename(key): shape for key, shape in published.items()}
 
     result = CliRunner().invoke(app, ["info", "-m", str(tmp_path), "--json", "--memory", "80GiB"])
     plan = json.loads(result.stdout)["memory_plan"]
@@ -394,7 +394,7 @@ def test_full_size_expects_the_published_tensors(tmp_path, name):
 
 def test_a_small_budget_keeps_no_room_for_a_picture_that_overflows_its_context(tmp_path):
     write_published(tmp_path, "2B")
-    small, large = (Blueprint(tmp_path, "int8", memory=size).plan for size in ("5GiB", "16GiB"))
+    small, large = (EngineConfig(tmp_path, "int8", memory=size).plan for size in ("5GiB", "16GiB"))
     assert small.fits
     assert 4096 < small.context < 16_384 < large.context
     # The tower's input, queries, keys and values, for a picture that fills the context.

@@ -11,8 +11,8 @@ from tokenizers import processors
 from transformers.video_utils import VideoMetadata
 
 from inlaid import Engine, Image, Video
+from inlaid.config import EngineConfig
 from inlaid.errors import CheckpointError, InputError
-from inlaid.runtime.blueprint import Blueprint
 from tests import tiny
 from tests.families import qwen3_vl
 from tests.families.jina import assert_same
@@ -143,7 +143,7 @@ def test_every_modality_matches_the_reference(visual, given, task, instruction, 
 
 def test_a_video_gives_a_frame_a_second_up_to_64_within_one_area(visual):
     folder, engine, _ = visual
-    processor = Blueprint(folder).family.processor
+    processor = EngineConfig(folder).family.processor
     for count, pairs, most in [(11, 5, 768), (70, 32, 7680 // 32)]:
         pieces = processor.expand(Video([tiny.picture(400, 400)] * count))
         lengths = [piece.length for piece in pieces if not isinstance(piece, str)]

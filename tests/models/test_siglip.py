@@ -108,7 +108,7 @@ def test_awaiting_gives_the_same_and_cancelling_ends_the_call(siglip, engine):
 
     async def run():
         async with AsyncEngine(siglip.folder, device="cpu") as awaited:
-            with driving.paused(awaited._worker):
+            with driving.paused(awaited._core):
                 call = asyncio.create_task(awaited.embed(list(map(str, range(100)))))
                 await asyncio.sleep(0.05)
                 (thread,) = callers()
@@ -116,7 +116,7 @@ def test_awaiting_gives_the_same_and_cancelling_ends_the_call(siglip, engine):
                 await asyncio.to_thread(thread.join, 60)
                 assert not thread.is_alive()
             assert driving.is_idle(awaited)
-            assert awaited._worker.encoded.encodes == 0
+            assert awaited._core.encoded.encodes == 0
             return await awaited.embed(TEXTS)
 
     np.testing.assert_array_equal(asyncio.run(run()), engine.embed(TEXTS))

@@ -17,7 +17,7 @@ from inlaid import AsyncEngine, Audio, Engine, InlaidError, Segment, Transcript
 from inlaid.models.family import Listening
 from inlaid.models.whisper.quiet import sounding
 from inlaid.models.whisper.trunk import SAMPLE_RATE
-from inlaid.runtime import transcription
+from inlaid.tasks import transcribe as transcription
 from tests import driving
 from tests.compare import largest_gap
 from tests.families import whisper as family
@@ -73,7 +73,7 @@ def test_batched_cached_and_preempted_equal_plain(whisper, engine):
     assert len({transcript.text for transcript in plain}) > 1
     assert [engine.transcribe(clip) for clip in clips] == plain
     with Engine(whisper.folder, device="cpu") as other, ThreadPoolExecutor(6) as pool:
-        scheduler, steps = other._worker.scheduler, count()
+        scheduler, steps = other._core.scheduler, count()
         schedule = scheduler.schedule
         scheduler.step_tokens = 75  # Cuts through the sound's rows, and across their end.
 
@@ -112,7 +112,7 @@ def dictated(engine, samples, *scripts, **asked):
             if not reading.choose(logits):
                 return
 
-    listener = engine._service.blueprint.family.transcriber
+    listener = engine._service.config.family.transcriber
     transcript = listener(audio(samples), Listening(**asked), tokenizer, run)
     assert next(scripts, None) is None
     return transcript, prompts

@@ -55,7 +55,7 @@ class StandIn:
         self.tokenizer = engine._service.tokenizer
         self.habit, self.chances, self.passes = habit, chances, 0
         self.listener = listener.Listener.__new__(listener.Listener)
-        tiny = engine._service.blueprint.family.transcriber
+        tiny = engine._service.config.family.transcriber
         vars(self.listener).update(
             vars(tiny), _config=replace(tiny._config, cross_tokens=1500, context=2000)
         )

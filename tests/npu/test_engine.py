@@ -15,8 +15,8 @@ from safetensors.numpy import load_file
 
 from inlaid import Audio, Engine, Image, InlaidError, Video
 from inlaid.cli import main
+from inlaid.config import EngineConfig
 from inlaid.errors import InputError
-from inlaid.runtime.blueprint import Blueprint
 from tests import tiny
 from tests.families.jina import ALPHA, RANK, TASKS, WIDTH, Reference, sound
 from tests.families.qwen3_vl import PATCH
@@ -177,11 +177,11 @@ def test_a_config_that_is_only_the_runtimes(compiled, tmp_path):
 def test_a_plan_loads_nothing_and_knows_when_a_layer_changed(compiled, axengine, monkeypatch):
     folder = compiled("nano").package
     monkeypatch.setitem(sys.modules, "axengine", None)
-    blueprint = Blueprint(folder)
-    assert (blueprint.abilities, blueprint.plan.fits) == (["embed"], True)
-    before = blueprint.checkpoint.revision()
+    engine_config = EngineConfig(folder)
+    assert (engine_config.abilities, engine_config.plan.fits) == (["embed"], True)
+    before = engine_config.checkpoint.revision()
     (folder / "llama_post.axmodel").touch()
-    assert blueprint.checkpoint.revision() != before
+    assert engine_config.checkpoint.revision() != before
     with pytest.raises(InlaidError, match="cannot use axengine"):
         Engine(folder)
 

@@ -32,6 +32,6 @@ def scattered_pages(lengths):
 
 
 def layout_of(ops, counts, lengths, pages):
-    layout = ops.new_layout()
+    layout = ops.new_metadata()
     layout.assign(counts, lengths, pages)
     return layout

@@ -129,7 +129,7 @@ def test_any_chunking_gives_the_same_bits_on_dirty_pages(native, precision, wind
 def test_a_recorded_step_follows_its_inputs(native):
     heads = Heads(2, 16, "bf16")
     qkv = native.pack(Matrix(96, 32, "int8"), [torch.randn(96, 32) / 6])
-    x, layout = torch.empty(1, 32), native.new_layout()
+    x, layout = torch.empty(1, 32), native.new_metadata()
 
     def step(caches):
         hidden = x

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from inlaid import Engine, InlaidError
 from inlaid.prompt import Tokenizer
-from inlaid.runtime.text import Detokenizer
+from inlaid.sampling.detokenizer import Detokenizer
 from inlaid.weights import Checkpoint
 from tests import tiny
 

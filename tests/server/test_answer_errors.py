@@ -5,9 +5,9 @@ import json
 import pytest
 from starlette.testclient import TestClient
 
-from inlaid.runtime.request import Request
 from inlaid.server.app import create_app
 from inlaid.server.settings import Settings
+from inlaid.tasks.generation import Request
 from tests.server.running import CHAT, asking
 
 

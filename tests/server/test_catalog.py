@@ -7,8 +7,8 @@ from contextlib import closing
 import pytest
 
 from inlaid import InlaidError
-from inlaid.runtime import memory
-from inlaid.runtime.blueprint import Blueprint
+from inlaid.config import EngineConfig
+from inlaid.scheduling import memory
 from inlaid.server.catalog import Catalog
 from inlaid.server.settings import Settings
 
@@ -21,7 +21,7 @@ def greedy(endless, tmp_path):
 
 @pytest.fixture
 def budget(greedy, monkeypatch):
-    available = Blueprint(greedy[0], device="cpu").plan.total
+    available = EngineConfig(greedy[0], device="cpu").plan.total
     monkeypatch.setattr(memory, "available_memory", lambda: available)
     return int(available * memory.SHARE_OF_AVAILABLE)
 
@@ -33,7 +33,7 @@ def plans(models, lazy=False, **options):
     settings = Settings(models, lazy, engine_options={"device": "cpu", **options})
     with closing(Catalog(settings)) as catalog:
         asyncio.run(load_all())
-        return [catalog.loaded[name].blueprint.plan for name in models]
+        return [catalog.loaded[name].config.plan for name in models]
 
 
 @pytest.mark.parametrize(("count", "lazy"), [(2, False), (3, False), (3, True)])
@@ -44,7 +44,7 @@ def test_the_plans_fit_together_and_none_goes_short(greedy, budget, count, lazy)
 
 
 def test_what_a_small_model_leaves_goes_to_a_large_one(greedy, llama, budget):
-    alone = Blueprint(llama.folder, device="cpu").plan
+    alone = EngineConfig(llama.folder, device="cpu").plan
     large, small = plans([greedy[0], str(llama.folder)])
     assert small.pages == alone.pages
     assert 0.99 * budget < large.total + small.total <= budget
@@ -55,7 +55,7 @@ def test_a_given_budget_is_still_each_models_own(greedy, budget):
 
 
 def test_models_that_fit_only_alone_are_refused_together(greedy, monkeypatch):
-    least = Blueprint(greedy[0], device="cpu", memory=1).plan.total
+    least = EngineConfig(greedy[0], device="cpu", memory=1).plan.total
     monkeypatch.setattr(memory, "available_memory", lambda: 2 * least)
     with pytest.raises(InlaidError, match="serve fewer models"):
         plans(greedy[:2])

@@ -11,8 +11,8 @@ from inlaid.models import model_types
 from inlaid.models.inkling.sound import Dmel
 from inlaid.models.pixels import Normalization
 from inlaid.prompt import ChatTemplate, Tokenizer
-from inlaid.runtime.recording import RecordingBlueprint
 from inlaid.verify import families, reference
+from inlaid.verify.recording import RecordingConfig
 from tests import tiny
 from tests.families import ernie
 from tests.verify.test_agreement import rewrite_tensors
@@ -30,13 +30,13 @@ def misread(monkeypatch, checkpoint, family, pattern, factor):
     rewrite_tensors(
         changed, lambda all: {n: x * factor if pattern in n else x for n, x in all.items()}
     )
-    load = RecordingBlueprint.load
+    load = RecordingConfig.load
 
-    def load_changed(blueprint, share):
-        blueprint.checkpoint = type(blueprint.checkpoint)(changed)
-        return load(blueprint, share)
+    def load_changed(engine_config, share):
+        engine_config.checkpoint = type(engine_config.checkpoint)(changed)
+        return load(engine_config, share)
 
-    monkeypatch.setattr(RecordingBlueprint, "load", load_changed)
+    monkeypatch.setattr(RecordingConfig, "load", load_changed)
     return checkpoint(family)
 
 
@@ -114,7 +114,7 @@ def test_inlaids_weights_are_gone_before_the_reference_loads(verify, checkpoint,
         loaded.extend(map(weakref.ref, [model.decoder, model.encoders["image"].encoder]))
         return model
 
-    spoil(monkeypatch, RecordingBlueprint, "load", watch)
+    spoil(monkeypatch, RecordingConfig, "load", watch)
     load = reference._load
     monkeypatch.setattr(reference, "_load", lambda a: alive.extend(r() for r in loaded) or load(a))
     assert (verify(checkpoint("smolvlm")).status, alive) == (0, [None, None])

@@ -10,8 +10,8 @@ import torch
 import transformers
 
 from inlaid import Engine, Image
+from inlaid.config import EngineConfig
 from inlaid.errors import CheckpointError
-from inlaid.runtime.blueprint import Blueprint
 from tests import tiny
 from tests.compare import OBSERVED, largest_gap, reference_table, table
 from tests.families import ernie
@@ -84,7 +84,7 @@ def scores(folder, asked="Well?"):
 )
 def test_a_value_that_cannot_be_used_is_named(edited, family, path, value, cause):
     with pytest.raises(CheckpointError, match=cause):
-        Blueprint(edited(family, {path: value}), **FP32)
+        EngineConfig(edited(family, {path: value}), **FP32)
 
 
 def test_nulls_and_spellings_whose_meaning_is_clear_change_nothing(llama, edited):
@@ -110,7 +110,7 @@ def test_a_null_among_a_processors_settings_is_its_default(smolvlm, edited):
 )
 def test_a_processors_setting_of_the_wrong_kind_is_named(edited, file, path, value):
     with pytest.raises(CheckpointError, match=f"in {file}, {path} is "):
-        Blueprint(edited("smolvlm", {path: value}, file), **FP32)
+        EngineConfig(edited("smolvlm", {path: value}, file), **FP32)
 
 
 @pytest.mark.parametrize("weight_map", [None, ["a.safetensors"], {"lm_head.weight": None}])

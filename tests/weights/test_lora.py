@@ -14,7 +14,8 @@ from safetensors.torch import load_file, save_file
 from inlaid import Engine
 from inlaid.errors import CheckpointError, InputError
 from inlaid.prompt import Tools
-from inlaid.runtime.request import Request
+from inlaid.tasks.chat import prepare_chat, prepare_completion
+from inlaid.tasks.generation import Request
 from tests import families, tiny
 from tests.compare import OBSERVED, largest_gap, reference_table, table
 from tests.driving import run_together
@@ -63,7 +64,7 @@ def test_merged(llama, pair, name):
 
 
 def together(engine, names):
-    jobs = [engine._service.generate(PROMPT, (), None, OBSERVED, name) for name in names]
+    jobs = [prepare_completion(engine._service, PROMPT, (), None, OBSERVED, name) for name in names]
     return run_together(engine, list(map(Request, jobs)))[0]
 
 
@@ -71,8 +72,8 @@ def together(engine, names):
 def test_side_by_side_in_one_batch_and_then_from_the_cache(llama, pair, backend, ranks):
     options = {"precision": "fp32", "device": "cpu", "tensor_parallel": ranks}
     with Engine(llama.folder, lora=pair.folders, **options) as engine:
-        run, sizes = engine._worker._runner.run, []
-        engine._worker._runner.run = lambda chunks: sizes.append(len(chunks)) or run(chunks)
+        run, sizes = engine._core._runner.run, []
+        engine._core._runner.run = lambda chunks: sizes.append(len(chunks)) or run(chunks)
         for names, cached in (["a", None, "b"], 0), ([None, "b", "a"], 64):
             for name, reply in zip(names, together(engine, names), strict=True):
                 assert gap(pair.references[name], reply) < 2e-4
@@ -103,7 +104,10 @@ def test_all_linear_in_every_family_both_ways_equals_pefts_own_merge(tmp_path, n
     def scores(folder, lora=None, names=(None,)):
         with Engine(folder, precision="fp32", device="cpu", lora=lora) as engine:
             asked = [*family.media(), "Well?"]
-            jobs = [engine._service.chat(asked, Tools(), None, OBSERVED, name) for name in names]
+            jobs = [
+                prepare_chat(engine._service, asked, Tools(), None, OBSERVED, name)
+                for name in names
+            ]
             return [table(reply) for reply in run_together(engine, list(map(Request, jobs)))[0]]
 
     (plain,), (expected,), (merged,) = scores(base), scores(whole), scores(base, adapter)

@@ -59,7 +59,7 @@ def test_the_head_merged_and_side_by_side(base, tmp_path, backend, monkeypatch):
     reply = merged_reply(base, folders["a"])
     assert gap(references["a"], reply) < 2e-4 < 0.1 < gap(base.reference, reply)
     with Engine(base.folder, lora=folders, **FP32) as engine:
-        engine._worker.scheduler.step_tokens = 50  # Some steps want the logits of only some rows.
+        engine._core.scheduler.step_tokens = 50  # Some steps want the logits of only some rows.
         for name, reply in zip(references, together(engine, list(references)), strict=True):
             assert gap(references[name], reply) < 2e-4
 

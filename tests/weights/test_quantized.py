@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from inlaid import Engine
+from inlaid.config import EngineConfig
 from inlaid.errors import CheckpointError
-from inlaid.runtime.blueprint import Blueprint
 from inlaid.weights import tensors
 from tests import tiny
 from tests.compare import OBSERVED, largest_gap, mean_kl, table
@@ -107,14 +107,16 @@ def test_four_bits_stay_four_bits(plain, tmp_path, name):
     quantized, twin = twins(plain, tmp_path, *FORMATS[name])
 
     def mlp_words(folder):
-        mlp = Blueprint(folder, "bf16", "cpu").load().decoder.layers[0].mlp.feedforward
+        mlp = EngineConfig(folder, "bf16", "cpu").load().decoder.layers[0].mlp.feedforward
         return mlp.up.packed.words + mlp.down.packed.words
 
     assert mlp_words(quantized) < 0.4 * mlp_words(twin)
     matrices = sum(
         x.numel() for n, x in load_file(twin / "model.safetensors").items() if "proj" in n
     )
-    small, large = (Blueprint(folder, "bf16", "cpu").plan.weights for folder in (quantized, twin))
+    small, large = (
+        EngineConfig(folder, "bf16", "cpu").plan.weights for folder in (quantized, twin)
+    )
     assert 1.3 < (large - small) / matrices < 1.5
 
 
@@ -168,7 +170,9 @@ SEVERAL_GROUPS = {
 def test_several_groups_in_one_checkpoint(plain, tmp_path, name):
     quantized, twin = twins(plain, tmp_path, *SEVERAL_GROUPS[name])
     assert largest_gap(scores(quantized), scores(twin)) < 0.002
-    small, large = (Blueprint(folder, "bf16", "cpu").plan.weights for folder in (quantized, twin))
+    small, large = (
+        EngineConfig(folder, "bf16", "cpu").plan.weights for folder in (quantized, twin)
+    )
     in_four_bits = len(MLPS) * 96 * 176
     assert 1.2 < (large - small) / in_four_bits < 1.5
 

@@ -30,7 +30,7 @@ class BatchActor:
     ) -> None:
         # Here, so that a process that only reads lines or plans a pipeline is spared torch.
         from inlaid.batch.answerer import Answerer
-        from inlaid.runtime.memory import parse_size
+        from inlaid.scheduling.memory import parse_size
 
         if not models:
             raise InputError("name a model, as in fn_constructor_args=[model]")

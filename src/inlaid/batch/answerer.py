@@ -18,7 +18,7 @@ from starlette.types import Message
 from inlaid import progress
 from inlaid.batch.lines import BadLine, Json, Line, LoadError, Request, parse
 from inlaid.errors import InlaidError, one_line
-from inlaid.runtime.scheduler import MAX_RUNNING
+from inlaid.scheduling.scheduler import MAX_RUNNING
 from inlaid.server.app import create_app
 from inlaid.server.settings import Settings
 

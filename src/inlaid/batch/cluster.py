@@ -12,7 +12,7 @@ from typing import Any
 from unittest.mock import patch
 
 from inlaid.errors import InputError, one_line
-from inlaid.runtime.machine import default_threads
+from inlaid.scheduling.machine import default_threads
 
 OBJECT_STORE_BYTES = 512 << 20
 QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}

@@ -21,8 +21,8 @@ from inlaid.batch.lines import (
     failure,
     parse,
 )
+from inlaid.config import EngineConfig
 from inlaid.errors import InlaidError, one_line
-from inlaid.runtime.blueprint import Blueprint
 from inlaid.server.settings import Settings
 
 
@@ -72,9 +72,9 @@ class Router:
             if not (named or unnamed):
                 continue
             try:
-                blueprint = self._survey(model, is_remote)
-                taken = unnamed.intersection(blueprint.abilities)
-                needs = self._able(blueprint, named) | {Need("", ability) for ability in taken}
+                engine_config = self._survey(model, is_remote)
+                taken = unnamed.intersection(engine_config.abilities)
+                needs = self._able(engine_config, named) | {Need("", ability) for ability in taken}
                 if needs:
                     yield from answer_with(model, Selection(self._backlog, needs))
                     unnamed, self._has_answers = unnamed - taken, True
@@ -89,21 +89,21 @@ class Router:
             if (need := _need_of(line)) and (cause := self._failures.get(need)):
                 yield line.number, failure(line.text, NOT_LOADED, cause)
 
-    def _survey(self, model: str, is_remote: bool) -> Blueprint:
+    def _survey(self, model: str, is_remote: bool) -> EngineConfig:
         """Read the model's config, without its weights. An actor's device may not be here."""
         options = {**self._settings.engine_options, **({"device": "cpu"} if is_remote else {})}
         try:
-            return Blueprint(model, **options)
+            return EngineConfig(model, **options)
         except InlaidError as error:
             raise LoadError(str(error)[:1000]) from error
         except Exception as error:  # The name is any text that a line holds.
             raise LoadError(f"cannot get model {model!r:.200}: {one_line(error)}") from error
 
-    def _able(self, blueprint: Blueprint, needs: set[Need]) -> set[Need]:
+    def _able(self, engine_config: EngineConfig, needs: set[Need]) -> set[Need]:
         """Those that the model can meet. The others fail, and no weights are fetched for them."""
         for need in needs:
             try:
-                blueprint.require(need.ability)
+                engine_config.require(need.ability)
             except InlaidError as error:
                 self._failures[need] = str(error)
         return {need for need in needs if need not in self._failures}

@@ -35,7 +35,7 @@ def batch(
 ) -> None:
     """Answer a file of chat, completion and embedding requests. The same command resumes."""
     from inlaid.batch.job import run
-    from inlaid.runtime.memory import parse_size
+    from inlaid.scheduling.memory import parse_size
 
     settings = Settings(
         models=model or (),

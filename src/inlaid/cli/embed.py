@@ -47,10 +47,10 @@ def embed(
     """Save a vector for each file and each text, and list what each row stands for."""
     import numpy as np
 
-    from inlaid.runtime.blueprint import Blueprint
-    from inlaid.runtime.embedding import Embedder
-    from inlaid.runtime.recording import RecordingBlueprint
+    from inlaid.config import EngineConfig
     from inlaid.search import vectors_of
+    from inlaid.tasks.embed import Embedder
+    from inlaid.verify.recording import RecordingConfig
 
     rows = [*_file_rows(files or []), *(("text", given) for given in text or ())]
     if not rows:
@@ -74,18 +74,18 @@ def embed(
     skip = note_skipped if len(rows) > 1 else _refuse
     fitting = {"picture_size": picture_size, "audio_seconds": audio_seconds}
     plan = partial(
-        RecordingBlueprint if save_token_npy else Blueprint,
+        RecordingConfig if save_token_npy else EngineConfig,
         processor_options={name: value for name, value in fitting.items() if value is not None},
     )
     with engine_flags.serving(model, "embed", plan) as service, progress_bar():
-        embedder, blueprint = (
+        embedder, engine_config = (
             Embedder(service, role=role, **asdict(vector_flags)),
-            service.blueprint,
+            service.config,
         )
-        if save_token_npy and isinstance(blueprint, RecordingBlueprint):
+        if save_token_npy and isinstance(engine_config, RecordingConfig):
             vector, prompt = embedder.one(media_flags.open(rows[0][1]))
-            done, (tokens,) = [(rows[0], vector)], blueprint.rows_of([prompt])
-            width = blueprint.config.width  # Further columns are for later layers.
+            done, (tokens,) = [(rows[0], vector)], engine_config.rows_of([prompt])
+            width = engine_config.config.width  # Further columns are for later layers.
             contents[save_token_npy] = output.as_npy(tokens[None, :, :width].numpy())
         else:
             done = [(rows[index], vector) for index, vector in vectors_of(sources, embedder, skip)]

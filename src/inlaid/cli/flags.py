@@ -16,10 +16,10 @@ from inlaid.cli.terminal import progress_bar
 from inlaid.errors import InputError
 
 if TYPE_CHECKING:
+    from inlaid.config import EngineConfig
     from inlaid.engine import Engine
     from inlaid.media import Media
-    from inlaid.runtime.blueprint import Blueprint
-    from inlaid.runtime.service import Service
+    from inlaid.tasks.service import Service
 
 CHAT_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 EMBED_MODEL = "google/siglip-base-patch16-224"
@@ -51,7 +51,7 @@ class EngineFlags:
     def options(self) -> dict[str, Any]:
         """For `Engine`. In a torchrun job, only the first process returns from here."""
         if self.tensor_parallel * self.pipeline_parallel > 1:
-            from inlaid.runtime.parallel.follower import follow_in_torchrun
+            from inlaid.execution.parallel.worker import follow_in_torchrun
 
             follow_in_torchrun()
         return asdict(self) | {"lora": _read_adapters(self.lora or [])}
@@ -69,20 +69,20 @@ class EngineFlags:
 
     @contextmanager
     def serving(
-        self, model: str, ability: str, plan: Callable[..., "Blueprint"] | None = None
+        self, model: str, ability: str, plan: Callable[..., "EngineConfig"] | None = None
     ) -> Iterator["Service"]:
         """A model that lacks the ability is refused before its weights are fetched."""
-        from inlaid.runtime.blueprint import Blueprint
-        from inlaid.runtime.service import Service
+        from inlaid.config import EngineConfig
+        from inlaid.tasks.service import Service
 
         with progress_bar():
-            blueprint = (plan or Blueprint)(model, **self.options())
-            blueprint.require(ability)
-            service = Service(blueprint)
+            engine_config = (plan or EngineConfig)(model, **self.options())
+            engine_config.require(ability)
+            service = Service(engine_config)
         try:
             yield service
         finally:
-            service.worker.close()
+            service.core.close()
 
 
 def _read_adapters(given: list[str]) -> str | dict[str, str] | None:

@@ -20,11 +20,11 @@ def info(
     engine_flags: flags.EngineFlags,
 ) -> None:
     """Show what Inlaid would use here, and a model's memory plan without fetching its weights."""
+    from inlaid.config.engine import EngineConfig, choose_threads
     from inlaid.models import model_types
     from inlaid.ops import instruction_sets, select_ops
-    from inlaid.runtime.blueprint import Blueprint, choose_threads
-    from inlaid.runtime.machine import available_memory
-    from inlaid.runtime.memory import format_size
+    from inlaid.scheduling.machine import available_memory
+    from inlaid.scheduling.memory import format_size
 
     threads = choose_threads(engine_flags.threads)
     facts: dict[str, Any] = {
@@ -37,13 +37,13 @@ def info(
         "families": model_types(),
     }
     if model:
-        blueprint = Blueprint(model, **engine_flags.options())
-        plan = blueprint.plan
+        engine_config = EngineConfig(model, **engine_flags.options())
+        plan = engine_config.plan
         facts |= {
             "model": model,
-            "abilities": blueprint.abilities,
-            "input": ["text", *blueprint.family.processor.placeholders],
-            "precision": blueprint.precisions,
+            "abilities": engine_config.abilities,
+            "input": ["text", *engine_config.family.processor.placeholders],
+            "precision": engine_config.precisions,
             "memory_plan": asdict(plan) | {"total": plan.total, "fits": plan.fits},
         }
     if as_json:

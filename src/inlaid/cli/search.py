@@ -41,18 +41,18 @@ def search(
         raise InputError("the query is empty; give some text, or a file")
     wanted = media_flags.open(query) if os.path.isfile(query) else query  # noqa: PTH113
 
-    from inlaid.runtime.embedding import Embedder
     from inlaid.search import VectorStore, default_location, files_under, rank
+    from inlaid.tasks.embed import Embedder
 
     with engine_flags.serving(model, "embed") as service, progress_bar():
         (vector,) = Embedder(service, role="query", **asdict(vector_flags)).all([wanted]).values
         embedder = Embedder(service, role="document", **asdict(vector_flags))
-        blueprint = service.blueprint
+        engine_config = service.config
         media_options = asdict(media_flags)
         if media_flags.track is None:
             del media_options["track"]  # Stored keys have none.
-        options = blueprint.precisions, asdict(vector_flags), media_options
-        key = json.dumps([blueprint.revision(), *options], sort_keys=True)
+        options = engine_config.precisions, asdict(vector_flags), media_options
+        key = json.dumps([engine_config.revision(), *options], sort_keys=True)
         with closing(VectorStore(index or default_location(), key)) as store:
             paths = [path for path in files_under(folder, note_skipped) if not store.owns(path)]
             ranking = rank(vector, paths, media_flags.open, embedder, store, note_skipped)

@@ -46,7 +46,7 @@ def serve(
     engine_flags: flags.EngineFlags,
 ) -> None:
     """Serve OpenAI's API, and a page to try the models. The --allow flags can be repeated."""
-    from inlaid.runtime.memory import parse_size
+    from inlaid.scheduling.memory import parse_size
     from inlaid.server.process import run
 
     named = [*(models or ()), *(model or ())]

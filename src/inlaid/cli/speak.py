@@ -34,7 +34,7 @@ def speak(
     from inlaid.media.speech import format_of, write
     from inlaid.models.family import Speaking
     from inlaid.models.ming.voices import load_voice
-    from inlaid.runtime.narration import MAX_CHARACTERS, Narration, check_text
+    from inlaid.tasks.speak import MAX_CHARACTERS, Narration, check_text
 
     form, piped = format_of(out), str(out) == "-"
     if not piped:

@@ -54,7 +54,7 @@ def transcribe(
 
     from inlaid.media import Audio
     from inlaid.models.family import Listening
-    from inlaid.runtime import transcription
+    from inlaid.tasks import transcribe as transcription
 
     asked, shares, failed = Listening(language, translate, prompt), [0] * len(files), False
 

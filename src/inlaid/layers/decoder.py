@@ -12,9 +12,9 @@ from inlaid.layers.feedforward import Feedforward, Ranks
 from inlaid.ops import (
     PAGE_TOKENS,
     Activation,
+    AttentionMetadata,
     Cache,
     Heads,
-    Layout,
     Matrix,
     Norm,
     Ops,
@@ -75,9 +75,11 @@ class Batch:
     """The tokens of one step, from any number of sequences, end to end."""
 
     rows: Tensor  # [tokens, width], with media already inlaid.
-    layout: Layout
-    window_layout: Layout  # Of the pages that are held only while they are near a sequence's end.
-    cross_layout: Layout
+    layout: AttentionMetadata
+    window_layout: (
+        AttentionMetadata  # Of the pages that are held only while they are near a sequence's end.
+    )
+    cross_layout: AttentionMetadata
     positional: tuple[Tensor, ...]
     caches: Mapping[int, Any]  # By layer, what its `new_cache` made.
     outputs: Tensor | None = None  # The rows whose results are wanted; None for all.
@@ -130,14 +132,16 @@ class Layer:
     def new_cache(self, pages: int, window_pages: int) -> Any:
         return self.ops.new_cache(self.heads, window_pages if self.attention.window else pages)
 
-    def layout_of(self, batch: Batch) -> Layout:
+    def layout_of(self, batch: Batch) -> AttentionMetadata:
         return batch.window_layout if self.attention.window else batch.layout
 
     def project(self, mixed: Tensor, out: Matrix, residual: Tensor | None = None) -> Tensor:
-        """The product that ends attention. `out` is of `weights.narrowing()`."""
-        return self.ranks.total(self.ops.linear(mixed, out, residual=self.ranks.once(residual)))
+        """The product that ends attention. `out` is of `weights.row_parallel()`."""
+        return self.ranks.all_reduce(
+            self.ops.linear(mixed, out, residual=self.ranks.once(residual))
+        )
 
-    def remember(self, rows: Tensor, layout: Layout, cache: Any) -> None:
+    def remember(self, rows: Tensor, layout: AttentionMetadata, cache: Any) -> None:
         """Store the keys and values of rows that it attends across to."""
         raise NotImplementedError
 
@@ -174,8 +178,8 @@ class Block(Layer):
         self.causal = config.causal
         self.norm = weights.rms_norm("input_layernorm", width, eps)
         biases = projections("bias") if attention.qkv_bias else ()
-        self.qkv = own.widening().pack(*projections("weight", width), bias=biases)
-        self.out = own.narrowing().linear(
+        self.qkv = own.column_parallel().pack(*projections("weight", width), bias=biases)
+        self.out = own.row_parallel().linear(
             {"o_proj": width}, widths[0], bias=attention.out_bias, scale=config.residual_scale
         )
         self.q_norm = own.rms_norm("q_norm", size, eps) if attention.qk_norm else None
@@ -253,10 +257,10 @@ class BareDecoder:
     def _through_layers(self, batch: Batch) -> Tensor:
         """Rows go from stage to stage, and their outputs back to the process that leads. In the
         others, the result has no rows."""
-        x, share, links = batch.rows, self.share, self.share.links
+        x, share, communicator = batch.rows, self.share, self.share.communicator
         last = (share.stages - 1) * share.ranks  # The first process of the last stage.
-        if links and share.stage:
-            self.ops.on_host(partial(links.receive, x, share.process - share.ranks))
+        if communicator and share.stage:
+            self.ops.on_host(partial(communicator.receive, x, share.process - share.ranks))
         for index in self.held:
             layer, is_last = self.layers[index], index == len(self.layers) - 1
             x = (layer.conclude if is_last else layer)(x, batch, batch.caches[index])
@@ -264,12 +268,16 @@ class BareDecoder:
                 x += batch.wanted(batch.deepstack[index]) if is_last else batch.deepstack[index]
             if batch.pause:
                 batch.pause()
-        if links and share.process < last:
-            self.ops.on_host(partial(links.send, x, share.process + share.ranks))
+        if communicator and share.process < last:
+            self.ops.on_host(partial(communicator.send, x, share.process + share.ranks))
         if share.process < last or not self.layers:
             x = batch.wanted(x)
-        if links and last and len(x) and share.process in (0, last):
-            hop = partial(links.send, x, 0) if share.process else partial(links.receive, x, last)
+        if communicator and last and len(x) and share.process in (0, last):
+            hop = (
+                partial(communicator.send, x, 0)
+                if share.process
+                else partial(communicator.receive, x, last)
+            )
             self.ops.on_host(hop)
         return x[:0] if share.process else x
 

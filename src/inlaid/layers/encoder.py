@@ -9,7 +9,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from inlaid.ops import Activation, Heads, Layout, Matrix, Ops, Rotation, pages_for, unquantized
+from inlaid.ops import (
+    Activation,
+    AttentionMetadata,
+    Heads,
+    Matrix,
+    Ops,
+    Rotation,
+    pages_for,
+    unquantized,
+)
 from inlaid.weights import Weights
 from inlaid.weights.source import zeros
 
@@ -88,7 +97,7 @@ class EncoderStack:
         """
         ops, activation = self.ops, self.config.activation
         pages = [list(range(a, b)) for a, b in pairwise([0, *accumulate(map(pages_for, lengths))])]
-        cache, whole = ops.new_cache(self.heads, sum(map(len, pages))), ops.new_layout()
+        cache, whole = ops.new_cache(self.heads, sum(map(len, pages))), ops.new_metadata()
         whole.assign([1] * len(lengths), lengths, pages)
         slices = list(_slices(ops, lengths, pages))
         parts = [x[piece.rows] for piece in slices]
@@ -118,8 +127,8 @@ class EncoderStack:
 
 class Slice(NamedTuple):
     rows: slice
-    writing: Layout
-    reading: Layout
+    writing: AttentionMetadata
+    reading: AttentionMetadata
 
 
 def _slices(ops: Ops, lengths: Sequence[int], pages: Sequence[list[int]]) -> Iterator[Slice]:
@@ -131,7 +140,7 @@ def _slices(ops: Ops, lengths: Sequence[int], pages: Sequence[list[int]]) -> Ite
         own = range(bisect_right(starts, first) - 1, bisect_left(starts, end))
         written = [min(end, starts[i + 1]) - starts[i] for i in own]
         counts = [n - max(0, first - starts[i]) for i, n in zip(own, written, strict=True)]
-        writing, reading = ops.new_layout(), ops.new_layout()
+        writing, reading = ops.new_metadata(), ops.new_metadata()
         writing.assign(counts, written, pages[own.start : own.stop])
         reading.assign(counts, lengths[own.start : own.stop], pages[own.start : own.stop])
         yield Slice(slice(first, end), writing, reading)

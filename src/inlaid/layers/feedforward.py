@@ -15,15 +15,15 @@ class Ranks:
     def once(self, residual: Tensor | None) -> Tensor | None:
         return None if self._share.rank else residual
 
-    def total(self, partial: Tensor) -> Tensor:
-        if (links := self._share.links) and self._share.ranks > 1:
-            self._ops.on_host(lambda: links.total(partial))
+    def all_reduce(self, partial: Tensor) -> Tensor:
+        if (communicator := self._share.communicator) and self._share.ranks > 1:
+            self._ops.on_host(lambda: communicator.all_reduce(partial))
         return partial
 
 
 class Feedforward:
     def __init__(self, weights: Weights, up: Matrix, down: Matrix, activation: Activation) -> None:
-        """`up` is of `weights.widening()`, and `down` of `weights.narrowing()`."""
+        """`up` is of `weights.column_parallel()`, and `down` of `weights.row_parallel()`."""
         self.ops, self.ranks = weights.ops, Ranks(weights)
         self.up, self.down, self.activation = up, down, activation
         self.working_floats = 2 * up.outputs
@@ -40,8 +40,8 @@ class Feedforward:
     ) -> "Feedforward":
         """By Llama's names."""
         both = {"gate_proj": hidden, "up_proj": hidden}
-        up = weights.widening().linear(both, width, bias=bias, gated=True)
-        down = weights.narrowing().linear({"down_proj": width}, hidden, bias=bias, scale=scale)
+        up = weights.column_parallel().linear(both, width, bias=bias, gated=True)
+        down = weights.row_parallel().linear({"down_proj": width}, hidden, bias=bias, scale=scale)
         return cls(weights, up, down, activation)
 
     def partial(self, x: Tensor, norm: Norm, residual: Tensor | None) -> Tensor:
@@ -50,4 +50,4 @@ class Feedforward:
         )
 
     def __call__(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
-        return self.ranks.total(self.partial(x, norm, self.ranks.once(residual)))
+        return self.ranks.all_reduce(self.partial(x, norm, self.ranks.once(residual)))

@@ -30,8 +30,8 @@ class Bank:
         if any(source.coded for source in chain(*ups, downs)):
             weights = weights.unquantized()
         self.experts = experts = Experts(
-            up=[weights.widening().pack(*parts, gated=True) for parts in ups],
-            down=[weights.narrowing().pack(rows) for rows in downs],
+            up=[weights.column_parallel().pack(*parts, gated=True) for parts in ups],
+            down=[weights.row_parallel().pack(rows) for rows in downs],
             **rule,
         )
         pair_floats = experts.up[0].outputs + 2 * self.router.inputs
@@ -42,7 +42,7 @@ class Bank:
         return self.ops.experts(x, logits, self.experts, norm=norm, residual=residual)
 
     def __call__(self, x: Tensor, norm: Norm) -> Tensor:
-        return self.ranks.total(self.partial(x, norm, None))
+        return self.ranks.all_reduce(self.partial(x, norm, None))
 
 
 class Mixture:
@@ -62,10 +62,10 @@ class Mixture:
         if self.shared:
             y = self.shared.partial(x, self.norm, y)
         if batch.modalities is None:
-            return self.ranks.total(self.banks[0].partial(x, self.norm, y))
+            return self.ranks.all_reduce(self.banks[0].partial(x, self.norm, y))
         out = x.new_empty(x.shape)
         for modality, bank in enumerate(self.banks):
             if len(found := (batch.modalities == modality).nonzero()):
                 rows = upload(found[:, 0], x.device)
                 out[rows] = bank.partial(x[rows], self.norm, None if y is None else y[rows])
-        return self.ranks.total(out)
+        return self.ranks.all_reduce(out)

@@ -126,7 +126,7 @@ class Rotation(NamedTuple):
     sin: Tensor
 
 
-class Layout(Protocol):
+class AttentionMetadata(Protocol):
     """Which rows of a batch belong to which sequence, and where each lies in the cache."""
 
     def assign(
@@ -211,7 +211,7 @@ class Ops(ABC):
         x: Tensor,
         weights: Tensor,
         state: Tensor,
-        layout: Layout,
+        layout: AttentionMetadata,
         residual: Tensor | None = None,
     ) -> Tensor:
         """`residual + x` plus, for each channel, `weights` (`[taps, width]`, oldest first) times
@@ -221,7 +221,7 @@ class Ops(ABC):
     def new_cache(self, heads: Heads, pages: int) -> Cache: ...
 
     @abstractmethod
-    def new_layout(self) -> Layout: ...
+    def new_metadata(self) -> AttentionMetadata: ...
 
     @abstractmethod
     def write_cache(
@@ -230,7 +230,7 @@ class Ops(ABC):
         k: Tensor,
         v: Tensor,
         cache: Cache,
-        layout: Layout,
+        layout: AttentionMetadata,
         *,
         rotation: Rotation | None = None,
         q_norm: Norm | None = None,
@@ -238,7 +238,7 @@ class Ops(ABC):
     ) -> None:
         """Normalise and rotate each head of `q` (in place) and of `k`, and store `k` and `v`."""
 
-    def compact(self, cache: Cache, layout: Layout) -> Cache:
+    def compact(self, cache: Cache, layout: AttentionMetadata) -> Cache:
         """A bf16 cache that is complete, perhaps rounded to int8 for attention that is not causal.
 
         `layout` has one row for each sequence.
@@ -250,7 +250,7 @@ class Ops(ABC):
         self,
         q: Tensor,
         cache: Cache,
-        layout: Layout,
+        layout: AttentionMetadata,
         *,
         scale: float,
         causal: bool = True,

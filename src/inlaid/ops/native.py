@@ -13,11 +13,11 @@ from inlaid.ops import _native  # type: ignore[attr-defined]
 from inlaid.ops.base import (
     PAGE_TOKENS,
     Activation,
+    AttentionMetadata,
     Cache,
     Codes,
     Experts,
     Heads,
-    Layout,
     Matrix,
     Norm,
     Ops,
@@ -157,7 +157,7 @@ class NativeOps(Ops):
         x: Tensor,
         weights: Tensor,
         state: Tensor,
-        layout: Layout,
+        layout: AttentionMetadata,
         residual: Tensor | None = None,
     ) -> Tensor:
         out = self._pool.tensor(*x.shape)
@@ -170,8 +170,8 @@ class NativeOps(Ops):
         packed.attach(self._pool.words(packed.words))
         return Cache(heads, packed)
 
-    def new_layout(self) -> Layout:
-        layout: Layout = _native.Layout()
+    def new_metadata(self) -> AttentionMetadata:
+        layout: AttentionMetadata = _native.Layout()
         return layout
 
     def write_cache(
@@ -180,7 +180,7 @@ class NativeOps(Ops):
         k: Tensor,
         v: Tensor,
         cache: Cache,
-        layout: Layout,
+        layout: AttentionMetadata,
         *,
         rotation: Rotation | None = None,
         q_norm: Norm | None = None,
@@ -189,7 +189,7 @@ class NativeOps(Ops):
         cos, sin = rotation or (None, None)
         self._call("write_cache", q, k, v, cache.packed, layout, cos, sin, q_norm, k_norm)
 
-    def compact(self, cache: Cache, layout: Layout) -> Cache:
+    def compact(self, cache: Cache, layout: AttentionMetadata) -> Cache:
         rounded = self.new_cache(cache.heads._replace(precision="int8"), cache.packed.pages)
         self._call("compact", cache.packed, rounded.packed, layout)
         return rounded
@@ -198,7 +198,7 @@ class NativeOps(Ops):
         self,
         q: Tensor,
         cache: Cache,
-        layout: Layout,
+        layout: AttentionMetadata,
         *,
         scale: float,
         causal: bool = True,

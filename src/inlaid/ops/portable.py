@@ -12,11 +12,11 @@ from torch import Tensor
 from inlaid.ops.base import (
     PAGE_TOKENS,
     Activation,
+    AttentionMetadata,
     Cache,
     Codes,
     Experts,
     Heads,
-    Layout,
     Matrix,
     Norm,
     Ops,
@@ -40,7 +40,7 @@ class Packed(NamedTuple):
     bias: Tensor | None
 
 
-class SlotLayout:
+class SlotMetadata:
     """A token's slot is its row in the cache tensor."""
 
     def __init__(self, device: torch.device) -> None:
@@ -172,11 +172,11 @@ class TorchOps(Ops):
         x: Tensor,
         weights: Tensor,
         state: Tensor,
-        layout: Layout,
+        layout: AttentionMetadata,
         residual: Tensor | None = None,
     ) -> Tensor:
         kept, outputs = len(weights) - 1, []
-        for rows, slots in cast(SlotLayout, layout).sequences():
+        for rows, slots in cast(SlotMetadata, layout).sequences():
             index = torch.arange(len(slots), device=self.device)
             places = slots // PAGE_TOKENS * kept + index % kept
             start = len(slots) - (rows.stop - rows.start)
@@ -194,8 +194,8 @@ class TorchOps(Ops):
         dtype = float_type(heads.precision)
         return Cache(heads, torch.empty(shape, dtype=dtype, device=self.device))
 
-    def new_layout(self) -> Layout:
-        return SlotLayout(self.device)
+    def new_metadata(self) -> AttentionMetadata:
+        return SlotMetadata(self.device)
 
     def write_cache(
         self,
@@ -203,7 +203,7 @@ class TorchOps(Ops):
         k: Tensor,
         v: Tensor,
         cache: Cache,
-        layout: Layout,
+        layout: AttentionMetadata,
         *,
         rotation: Rotation | None = None,
         q_norm: Norm | None = None,
@@ -222,13 +222,13 @@ class TorchOps(Ops):
         if q is not None:
             q.copy_(heads_of(q, q_norm, rotation).flatten(1))
         fresh = torch.stack([heads_of(k, k_norm, rotation), heads_of(v, None, None)])
-        cache.packed[:, cast(SlotLayout, layout).new_slots] = fresh.to(cache.packed.dtype)
+        cache.packed[:, cast(SlotMetadata, layout).new_slots] = fresh.to(cache.packed.dtype)
 
     def attend(
         self,
         q: Tensor,
         cache: Cache,
-        layout: Layout,
+        layout: AttentionMetadata,
         *,
         scale: float,
         causal: bool = True,
@@ -241,7 +241,7 @@ class TorchOps(Ops):
             q, bias = q * gain, None if bias is None else bias * gain
         queries = q.unflatten(1, (-1, cache.heads.size)).transpose(0, 1).to(dtype)
         outputs = []
-        for rows, slots in cast(SlotLayout, layout).sequences():
+        for rows, slots in cast(SlotMetadata, layout).sequences():
             if window:  # Pages before the window may have been given away.
                 slots = slots[rows.start - rows.stop - window + 1 :]
             keys, values = cache.packed[:, slots].transpose(1, 2)  # [heads, tokens, size]

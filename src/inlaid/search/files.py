@@ -11,7 +11,7 @@ from inlaid import progress
 from inlaid.cancellation import Cancelled
 from inlaid.errors import InlaidError, InputError
 from inlaid.prompt import Part
-from inlaid.runtime.embedding import Embedder
+from inlaid.tasks.embed import Embedder
 
 Skip = Callable[[InlaidError], None]  # Told of each file or folder that is left out, and why.
 Source = tuple[str, Callable[[], Part]]  # Its name, and how to open it.

@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from inlaid import notices, progress
 from inlaid.errors import InputError
 from inlaid.media import Media
-from inlaid.runtime.embedding import Embedder
 from inlaid.search.files import Skip, unreadable, vectors_of
 from inlaid.search.store import VectorStore
+from inlaid.tasks.embed import Embedder
 
 
 class Ranking(NamedTuple):

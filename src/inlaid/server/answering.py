@@ -8,15 +8,16 @@ from contextlib import aclosing
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from inlaid.core import client
+from inlaid.core.engine_core import EngineCore
 from inlaid.errors import InlaidError
 from inlaid.results import Reply
-from inlaid.runtime import delivery
-from inlaid.runtime.request import Job, Request
-from inlaid.runtime.worker import Worker
 from inlaid.server.errors import json_response
 from inlaid.server.gate import Record, reported
 from inlaid.server.schemas import Generation
 from inlaid.server.shapes import Json, Shape
+from inlaid.tasks import generation
+from inlaid.tasks.generation import Job, Request
 
 # A stream is written to this often at most. Its first token and its last go out at once.
 WRITE_SECONDS = 0.05
@@ -31,9 +32,11 @@ class Answer(Response):
     """The work happens while this is being sent, so a disconnect ends it. Nothing goes out before
     the first token, so an error until then still gets its HTTP status."""
 
-    def __init__(self, worker: Worker, jobs: Sequence[Job], body: Generation, shape: Shape) -> None:
+    def __init__(
+        self, core: EngineCore, jobs: Sequence[Job], body: Generation, shape: Shape
+    ) -> None:
         super().__init__()
-        self._worker = worker
+        self._core = core
         self._requests = [Request(job, choice) for job in jobs for choice in range(body.n)]
         self._choices, self._streams = body.n, body.stream
         self._streams_usage = body.stream_options.include_usage
@@ -43,7 +46,7 @@ class Answer(Response):
         if self._streams:
             await self._stream(scope["record"], send)
             return
-        replies = await delivery.replies_async(self._worker, self._requests)
+        replies = await generation.replies_async(self._core, self._requests)
         usage = self._account(scope["record"], replies)
 
         def render() -> Response:
@@ -68,7 +71,7 @@ class Answer(Response):
             body = "".join(f"data: {event}\n\n" for event in events).encode()
             await send({"type": "http.response.body", "body": body, "more_body": more})
 
-        batches = delivery.stream_async(self._worker, self._requests, rest_seconds=WRITE_SECONDS)
+        batches = client.stream_async(self._core, self._requests, rest_seconds=WRITE_SECONDS)
         try:
             async with aclosing(batches):
                 async for batch in batches:

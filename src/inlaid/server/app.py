@@ -13,7 +13,6 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import HTMLResponse, PlainTextResponse, Response
 
 from inlaid.media.speech import FORMATS
-from inlaid.runtime.service import Service
 from inlaid.server.answering import Answer
 from inlaid.server.catalog import Catalog
 from inlaid.server.embeddings import EmbeddingRequest, answer_embeddings
@@ -29,6 +28,7 @@ from inlaid.server.speech import SpeechRequest, answer_speech
 from inlaid.server.transcriptions import TranscriptionForm, answer_transcription
 from inlaid.server.uploads import TRANSCRIPTIONS, TRANSLATIONS, UploadRoute
 from inlaid.server.warnings import WARNINGS_HEADER
+from inlaid.tasks.service import Service
 
 Responses = dict[int | str, dict[str, Any]]
 Upload = Annotated[TranscriptionForm, Form(media_type="multipart/form-data")]
@@ -93,7 +93,7 @@ def create_app(settings: Settings) -> FastAPI:
         name, service = await choose(request, body.model, "chat")
         jobs = await preparer.chat(service, body)
         shape = ChatShape(name, service.vocabulary, jobs[0].sampling.top_logprobs)
-        return Answer(service.worker, jobs, body, shape)
+        return Answer(service.core, jobs, body, shape)
 
     @app.post("/v1/completions", responses=STREAMS)
     async def completions(body: CompletionRequest, request: Request) -> Response:
@@ -106,7 +106,7 @@ def create_app(settings: Settings) -> FastAPI:
         ]
         echoes = [text for text in texts for _ in range(body.n)]
         shape = CompletionShape(name, service.vocabulary, body.logprobs, echoes)
-        return Answer(service.worker, jobs, body, shape)
+        return Answer(service.core, jobs, body, shape)
 
     @app.post("/v1/embeddings")
     async def embeddings(body: EmbeddingRequest, request: Request) -> Response:

@@ -4,13 +4,13 @@ import asyncio
 import threading
 import time
 
+from inlaid.config import EngineConfig
+from inlaid.core import client
 from inlaid.errors import CheckpointError
-from inlaid.runtime import calls
-from inlaid.runtime.blueprint import Blueprint
-from inlaid.runtime.memory import format_size, share_budget
-from inlaid.runtime.service import Service
+from inlaid.scheduling.memory import format_size, share_budget
 from inlaid.server.errors import ApiError
 from inlaid.server.settings import Settings
+from inlaid.tasks.service import Service
 
 
 class Catalog:
@@ -41,7 +41,7 @@ class Catalog:
         if name in self._bases:
             return [a for a in self.abilities(self._bases[name]) if a in ("chat", "generate")]
         if service := self.loaded.get(name):
-            return service.blueprint.abilities
+            return service.config.abilities
         return [ability for ability, default in self._defaults.items() if default == name]
 
     async def get(self, name: str, ability: str) -> Service:
@@ -51,47 +51,47 @@ class Catalog:
         name = self._bases.get(name, name)
         if name not in self.loaded:
             if name not in self._loading or self._loading[name].done():
-                self._loading[name] = asyncio.create_task(calls.in_thread(self._load, name))
+                self._loading[name] = asyncio.create_task(client.in_thread(self._load, name))
             await asyncio.shield(self._loading[name])
-        self.loaded[name].blueprint.require(ability)
+        self.loaded[name].config.require(ability)
         return self.loaded[name]
 
     def failures(self) -> list[str]:
         """Of models that will answer no more."""
         services = list(self.loaded.values())
-        causes = (s.worker.failure or (s.crew.failure if s.crew else "") for s in services)
+        causes = (s.core.failure or (s.workers.failure if s.workers else "") for s in services)
         return [cause for cause in causes if cause]
 
     def close(self) -> None:
         for service in self.loaded.values():
-            service.worker.close()
+            service.core.close()
 
     def _load(self, *names: str) -> None:
-        blueprints = {name: Blueprint(name, **self._options) for name in names}
+        configs = {name: EngineConfig(name, **self._options) for name in names}
         if len(self._models) > 1 and self._options.get("memory") is None:
             with self._planning:
-                self._share_memory(blueprints)
-        for name, blueprint in blueprints.items():
+                self._share_memory(configs)
+        for name, config in configs.items():
             try:
-                self.loaded[name] = Service(blueprint)
+                self.loaded[name] = Service(config)
             except BaseException:
                 with self._planning:
                     self._planned.pop(name, None)
                 raise
 
-    def _share_memory(self, blueprints: dict[str, Blueprint]) -> None:
+    def _share_memory(self, configs: dict[str, EngineConfig]) -> None:
         """Replace each model's own plan by its part of one plan for the whole server."""
         if not self._planned:
-            self._budget = min(blueprint.plan.budget for blueprint in blueprints.values())
+            self._budget = min(config.plan.budget for config in configs.values())
         left = self._budget - sum(self._planned.values())
-        later = len(self._models) - len(self._planned) - len(blueprints)
-        plans = share_budget([b.plan_within for b in blueprints.values()], left, later)
+        later = len(self._models) - len(self._planned) - len(configs)
+        plans = share_budget([b.plan_within for b in configs.values()], left, later)
         if (needed := sum(plan.total for plan in plans)) > left:
             beside = f" beside {', '.join(self._planned)}" if self._planned else ""
             raise CheckpointError(
-                f"{format_size(needed)} of memory is needed for {', '.join(blueprints)}, but the "
+                f"{format_size(needed)} of memory is needed for {', '.join(configs)}, but the "
                 f"budget{beside} is {format_size(left)}; serve fewer models, or use a smaller "
                 "precision, or give each a budget with --memory"
             )
-        for (name, blueprint), plan in zip(blueprints.items(), plans, strict=True):
-            blueprint.plan, self._planned[name] = plan, plan.total
+        for (name, config), plan in zip(configs.items(), plans, strict=True):
+            config.plan, self._planned[name] = plan, plan.total

@@ -9,15 +9,15 @@ from pydantic import Field, Tag, model_validator
 from starlette.responses import Response
 
 from inlaid import notices
+from inlaid.core import client
 from inlaid.prompt.messages import read_conversation
-from inlaid.runtime import calls
-from inlaid.runtime.embedding import Embedder
-from inlaid.runtime.service import Service
 from inlaid.server.errors import ApiError, json_response
 from inlaid.server.gate import Record
 from inlaid.server.jobs import Preparer
 from inlaid.server.schemas import ByJsonType, ImageUrl, Many, Message, Strict, Text, Url, VideoUrl
 from inlaid.server.warnings import warnings_field
+from inlaid.tasks.embed import Embedder
+from inlaid.tasks.service import Service
 
 MAX_INPUTS = 2048
 
@@ -78,7 +78,7 @@ async def answer_embeddings(
         whole = {"object": "list", "data": data, "model": record.model, "usage": usage}
         return json_response(whole | warnings_field(warnings))
 
-    return await calls.in_thread(answer)
+    return await client.in_thread(answer)
 
 
 def _read(body: EmbeddingRequest) -> tuple[str | None, list[list[dict[str, Any]]]]:

@@ -5,15 +5,16 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
+from inlaid.core.client import in_thread
 from inlaid.prompt import read_tools
-from inlaid.runtime.calls import in_thread
-from inlaid.runtime.request import Job
-from inlaid.runtime.service import Service
 from inlaid.server.errors import ApiError
 from inlaid.server.prompt_embeds import read_prompt_embeds
 from inlaid.server.schemas import MAX_CHOICES, ChatRequest, CompletionRequest, Generation, Sampled
 from inlaid.server.settings import Settings
 from inlaid.server.sources import Sources
+from inlaid.tasks.chat import prepare_chat, prepare_completion
+from inlaid.tasks.generation import Job
+from inlaid.tasks.service import Service
 
 # Few, since preparing text holds the interpreter, which the engine needs between its steps.
 TEXT_THREADS = 4
@@ -55,7 +56,7 @@ class Preparer:
             if body.logprobs:
                 service.vocabulary.load()
             adapter, continues = _adapter(service, body), body.continue_final_message
-            return [service.chat(messages, tools, options, keywords, adapter, continues)]
+            return [prepare_chat(service, messages, tools, options, keywords, adapter, continues)]
 
         is_slow = has_media or "schema" in keywords or tools.required or tools.strict
         return await in_thread(prepare, pool=None if is_slow else self._text)
@@ -78,7 +79,9 @@ class Preparer:
         def prepare() -> list[Job]:
             if body.logprobs is not None:
                 service.vocabulary.load()
-            generate = partial(service.generate, keywords=keywords, adapter=_adapter(service, body))
+            generate = partial(
+                prepare_completion, service, keywords=keywords, adapter=_adapter(service, body)
+            )
             if embeds:
                 return [generate(None, (), read_prompt_embeds(given)) for given in embeds]
             return [generate(prompt, (), None) for prompt in prompts]
@@ -107,7 +110,7 @@ class Preparer:
 
 
 def _adapter(service: Service, body: Generation) -> str | None:
-    return body.model if body.model in service.blueprint.adapters.named else None
+    return body.model if body.model in service.config.adapters.named else None
 
 
 def _keywords(body: Generation) -> dict[str, Any]:

@@ -7,23 +7,23 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from inlaid.results import Reply
-from inlaid.runtime.service import Service
+from inlaid.tasks.service import Service
 
 Readings = dict[str, tuple[str, Callable[[Service], float]]]
 
 GAUGES: Readings = {
-    "running": ("Sequences being computed.", lambda s: len(s.worker.scheduler.running)),
-    "waiting": ("Sequences queued for a place.", lambda s: len(s.worker.scheduler.waiting)),
-    "kv_pages": ("Pages in the KV cache.", lambda s: s.worker.scheduler.pool.size),
-    "kv_pages_free": ("Pages that no sequence holds.", lambda s: s.worker.scheduler.pool.available),
-    "encoder_cache_bytes": ("Encoder rows kept.", lambda s: s.worker.encoded.nbytes),
+    "running": ("Sequences being computed.", lambda s: len(s.core.scheduler.running)),
+    "waiting": ("Sequences queued for a place.", lambda s: len(s.core.scheduler.waiting)),
+    "kv_pages": ("Pages in the KV cache.", lambda s: s.core.scheduler.pool.size),
+    "kv_pages_free": ("Pages that no sequence holds.", lambda s: s.core.scheduler.pool.available),
+    "encoder_cache_bytes": ("Encoder rows kept.", lambda s: s.core.encoded.nbytes),
     "media_cache_bytes": ("Decoded media kept.", lambda s: s.expansions.nbytes),
-    "memory_plan_bytes": ("Weights and caches at their fullest.", lambda s: s.blueprint.plan.total),
+    "memory_plan_bytes": ("Weights and caches at their fullest.", lambda s: s.config.plan.total),
 }
 COUNTERS: Readings = {
-    "preemptions": ("Sequences that lost their pages.", lambda s: s.worker.scheduler.preemptions),
-    "retried_steps": ("Batches that failed, and ran one by one.", lambda s: s.worker.retried_steps),
-    "encodes": ("Tiles and frames encoded.", lambda s: s.worker.encoded.encodes),
+    "preemptions": ("Sequences that lost their pages.", lambda s: s.core.scheduler.preemptions),
+    "retried_steps": ("Batches that failed, and ran one by one.", lambda s: s.core.retried_steps),
+    "encodes": ("Tiles and frames encoded.", lambda s: s.core.encoded.encodes),
     "media_cache_hits": ("Media known by its bytes.", lambda s: s.expansions.hits),
     "media_cache_misses": ("Media that had to be decoded.", lambda s: s.expansions.misses),
 }

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
 from inlaid.results import Delta, Reply
-from inlaid.runtime.grammar import Vocabulary
+from inlaid.sampling.grammar import Vocabulary
 from inlaid.server.warnings import warnings_field
 
 Json = dict[str, Any]

@@ -10,15 +10,15 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from inlaid import notices
+from inlaid.core import client
 from inlaid.errors import InlaidError
 from inlaid.media.speech import FORMATS, Format, encoded, streamed
 from inlaid.models.family import Speaking
-from inlaid.runtime import calls
-from inlaid.runtime.narration import Narration
-from inlaid.runtime.service import Service
 from inlaid.server.errors import ApiError, as_api_error
 from inlaid.server.schemas import Strict
 from inlaid.server.warnings import warnings_header
+from inlaid.tasks.service import Service
+from inlaid.tasks.speak import Narration
 
 
 class SpeechRequest(Strict):
@@ -37,11 +37,11 @@ async def answer_speech(body: SpeechRequest, service: Service) -> Response:
         raise ApiError(400, message, param="speed", code="unsupported_parameter")
     asked = Speaking(body.input, body.voice or None, body.seed, opens_paths=False)
     with notices.collected() as warnings:
-        narration, form = await calls.in_thread(Narration, service, asked), body.response_format
+        narration, form = await client.in_thread(Narration, service, asked), body.response_format
         if len(narration) > 1:
             return _Streamed(narration, form, warnings_header(warnings))
         # With nothing to gain from a stream, the file can state its length.
-        data = await calls.in_thread(encoded, narration.pieces(), form)
+        data = await client.in_thread(encoded, narration.pieces(), form)
     return Response(data, headers=warnings_header(warnings), media_type=FORMATS[form].media_type)
 
 
@@ -58,7 +58,7 @@ class _Streamed(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         begun = False
         try:
-            async with aclosing(calls.each_in_thread(self._chunks())) as chunks:
+            async with aclosing(client.each_in_thread(self._chunks())) as chunks:
                 async for chunk in chunks:
                     if not begun:
                         begun = True

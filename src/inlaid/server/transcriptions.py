@@ -6,17 +6,17 @@ from fastapi import UploadFile
 from pydantic import BaseModel, ConfigDict, Field
 from starlette.responses import PlainTextResponse, Response
 
+from inlaid.core import client
 from inlaid.media import Audio
 from inlaid.media.content import Content
 from inlaid.media.refusal import shorten
 from inlaid.models.family import Listening
 from inlaid.models.whisper.languages import NAMES
 from inlaid.results import Segment, Transcript, compression_ratio
-from inlaid.runtime import calls
-from inlaid.runtime.service import Service
-from inlaid.runtime.transcription import transcribe
 from inlaid.server.errors import json_response
 from inlaid.server.warnings import warnings_field, warnings_header
+from inlaid.tasks.service import Service
+from inlaid.tasks.transcribe import transcribe
 
 
 class TranscriptionForm(BaseModel):
@@ -39,7 +39,7 @@ async def answer_transcription(
     asked = Listening(form.language or None, translate, form.prompt, form.temperature)
     # The decoder reads the upload where the form's parser put it, which is on disk if it is large.
     upload = Content(shorten(form.file.filename or "file"), form.file.file)
-    transcript = await calls.in_thread(transcribe, service, Audio(upload, track=form.track), asked)
+    transcript = await client.in_thread(transcribe, service, Audio(upload, track=form.track), asked)
     usage = {"type": "duration", "seconds": transcript.duration}
     extras = {"usage": usage, **warnings_field(transcript.warnings)}
     headers = warnings_header(transcript.warnings)

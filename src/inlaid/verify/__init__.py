@@ -7,11 +7,11 @@ from typing import Any
 
 from inlaid.errors import CheckpointError, InlaidError, InputError, one_line
 from inlaid.media import Media
-from inlaid.runtime.recording import RecordingBlueprint
 from inlaid.verify import stages
 from inlaid.verify.cases import Case, made_up
 from inlaid.verify.families import adapter_of
 from inlaid.verify.observation import observe
+from inlaid.verify.recording import RecordingConfig
 
 REMEDY = 'run pip install "inlaid[verify]"'
 
@@ -28,22 +28,22 @@ def compare(
         raise InlaidError(f"verify needs transformers; {REMEDY}")
     if engine_options.get("lora"):
         raise InputError("verify checks a checkpoint as it is; leave out --lora")
-    blueprint = RecordingBlueprint(model, **engine_options)
-    blueprint.require_fit()
+    engine_config = RecordingConfig(model, **engine_options)
+    engine_config.require_fit()
     with _using_transformers(f"read model {model!r}"):
         from inlaid.verify.reference import Reference, require_room
 
-        adapter = adapter_of(blueprint.checkpoint)
-        require_room(blueprint.checkpoint)
+        adapter = adapter_of(engine_config.checkpoint)
+        require_room(engine_config.checkpoint)
     cases = [Case(name, item) for name, item in files]
-    cases = cases or made_up(blueprint.family.processor.placeholders, media_options)
+    cases = cases or made_up(engine_config.family.processor.placeholders, media_options)
 
-    parts = ", ".join(f"{part} in {name}" for part, name in blueprint.precisions.items())
+    parts = ", ".join(f"{part} in {name}" for part, name in engine_config.precisions.items())
     announce(f"Running Inlaid: {parts}.")
-    observations = observe(blueprint, cases, avoided=adapter.placeholder_ids)
+    observations = observe(engine_config, cases, avoided=adapter.placeholder_ids)
     announce("Running transformers in fp32.")
     with _using_transformers(f"load model {model!r}"):
-        reference = Reference(adapter, blueprint.threads)
+        reference = Reference(adapter, engine_config.threads)
 
     for case, ours in zip(cases, observations, strict=True):
         with _using_transformers(f"run {case.name!r}"):
@@ -57,7 +57,7 @@ def compare(
                     values[1].copy_(values[0])
             rows, logprobs = reference.run(inputs, ours.answer)
         if case.item:
-            yield stages.encoder(case, ours.rows, rows, blueprint.precisions["encoder"])
+            yield stages.encoder(case, ours.rows, rows, engine_config.precisions["encoder"])
         yield stages.logits(case, ours.logprobs, logprobs, engine_options["precision"] == "fp32")
 
 

@@ -10,11 +10,12 @@ from torch import Tensor
 
 from inlaid.prompt import Prompt, Tools
 from inlaid.results import Reply
-from inlaid.runtime import delivery
-from inlaid.runtime.recording import RecordingBlueprint
-from inlaid.runtime.request import Job
-from inlaid.runtime.service import Service
+from inlaid.tasks import generation
+from inlaid.tasks.chat import prepare_chat, prepare_completion
+from inlaid.tasks.generation import Job
+from inlaid.tasks.service import Service
 from inlaid.verify.cases import Case
+from inlaid.verify.recording import RecordingConfig
 
 STEPS = 17  # The prefill's token, and 16 steps of decoding.
 
@@ -28,29 +29,31 @@ class Observation:
 
 
 def observe(
-    blueprint: RecordingBlueprint, cases: Sequence[Case], avoided: Collection[int]
+    engine_config: RecordingConfig, cases: Sequence[Case], avoided: Collection[int]
 ) -> list[Observation]:
     """The answers hold no token of `avoided`. The weights are freed before this returns."""
     sampling = {
         "max_tokens": STEPS,
         "ignore_eos": True,
         "temperature": 0,
-        "top_logprobs": blueprint.choices,
-        "logit_bias": {token: -100 for token in avoided if token < blueprint.choices},
+        "top_logprobs": engine_config.choices,
+        "logit_bias": {token: -100 for token in avoided if token < engine_config.choices},
     }
-    service = Service(blueprint)
+    service = Service(engine_config)
     try:
         jobs = [_job(service, case, sampling) for case in cases]
-        answers = [_answer(delivery.reply(service.worker, job)) for job in jobs]
+        answers = [_answer(generation.reply(service.core, job)) for job in jobs]
     finally:
-        service.worker.close()
+        service.core.close()
     prompts = [job.prompt for job in jobs]
     del service, jobs
     gc.collect()
 
     return [
         Observation(prompt, rows, *answer)
-        for prompt, rows, answer in zip(prompts, blueprint.rows_of(prompts), answers, strict=True)
+        for prompt, rows, answer in zip(
+            prompts, engine_config.rows_of(prompts), answers, strict=True
+        )
     ]
 
 
@@ -58,10 +61,10 @@ def _job(service: Service, case: Case, sampling: dict[str, Any]) -> Job:
     media = [case.item] if case.item else []
     if service.template.source:
         message = [*media, case.question] if media else case.question
-        return service.chat(message, Tools(), None, sampling)
+        return prepare_chat(service, message, Tools(), None, sampling)
     placeholders = service.prompts.processor.placeholders
     lead = "".join(placeholders[m.modality].text for m in media if m.modality in placeholders)
-    return service.generate(lead + case.question, media, None, sampling)
+    return prepare_completion(service, lead + case.question, media, None, sampling)
 
 
 def _answer(reply: Reply) -> tuple[list[int], Tensor]:

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from transformers.utils import logging
 
 from inlaid.errors import CheckpointError
-from inlaid.runtime.machine import available_memory
-from inlaid.runtime.memory import format_size
+from inlaid.scheduling.machine import available_memory
+from inlaid.scheduling.memory import format_size
 from inlaid.verify.adapter import Adapter, Inputs
 from inlaid.weights import Checkpoint
 

@@ -6,10 +6,10 @@ from typing import Protocol
 from torch import Tensor
 
 
-class Links(Protocol):
+class Communicator(Protocol):
     """To the other processes. Each call changes or reads its tensor in place."""
 
-    def total(self, x: Tensor, /) -> None:
+    def all_reduce(self, x: Tensor, /) -> None:
         """Sums it over the ranks of this stage."""
 
     def send(self, x: Tensor, process: int, /) -> None: ...
@@ -27,7 +27,7 @@ class Share:
     ranks: int = 1
     stages: int = 1
     process: int = 0
-    links: Links | None = None  # None while a model is only surveyed.
+    communicator: Communicator | None = None  # None while a model is only surveyed.
 
     @property
     def processes(self) -> int:

@@ -61,11 +61,11 @@ class Weights:
         """Tensors that another process holds are checked, but neither read nor counted."""
         return self if here else replace(self, read=None, manifest=replace(self.manifest))
 
-    def widening(self) -> "Weights":
+    def column_parallel(self) -> "Weights":
         """For matrices whose outputs are heads or hidden units."""
         return replace(self, cut="outputs")
 
-    def narrowing(self) -> "Weights":
+    def row_parallel(self) -> "Weights":
         """For matrices whose inputs are."""
         return replace(self, cut="inputs")
 

@@ -101,7 +101,7 @@ class Projector:
 
     def __call__(self, features: Tensor, queries: int) -> Encoding:
         ops, pages = self.ops, list(range(pages_for(len(features))))
-        cache, layout, written = ops.new_cache(self.heads, len(pages)), ops.new_layout(), 0
+        cache, layout, written = ops.new_cache(self.heads, len(pages)), ops.new_metadata(), 0
         for part in features.split(SLICE_ROWS):
             k, v = ops.linear(part, self.kv, norm=self.kv_norm).chunk(2, dim=1)
             k, v = ops.linear(k, self.inner_k), ops.linear(v, self.inner_v)

@@ -12,12 +12,14 @@ from inlaid.weights import Source, Weights
 def dense_mlp(weights: Weights, config: InklingConfig) -> Feedforward:
     width, hidden = config.decoder.width, config.decoder.mlp_width
     if weights.has("gate_proj.weight"):
-        up = weights.widening().linear({"gate_proj": hidden, "up_proj": hidden}, width, gated=True)
+        up = weights.column_parallel().linear(
+            {"gate_proj": hidden, "up_proj": hidden}, width, gated=True
+        )
     else:
         rows = weights.source("w13_dn.weight", 2 * hidden, width).evens_then_odds(2 * hidden)
         parts = map(weights.known_as, ("gate_proj.weight", "up_proj.weight"), rows.halves())
-        up = weights.widening().pack(*parts, gated=True)
-    down = weights.narrowing().linear(
+        up = weights.column_parallel().pack(*parts, gated=True)
+    down = weights.row_parallel().linear(
         {"w2_md": width}, hidden, scale=weights.number("global_scale")
     )
     return Feedforward(weights, up, down, config.decoder.activation)

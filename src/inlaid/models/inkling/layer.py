@@ -31,14 +31,14 @@ class InklingLayer(Layer):
         extent = attention.window or own.relative_extent
 
         self.norm = weights.rms_norm("attn_norm", width, eps)
-        self.qkv = attn.widening().linear({"wq_du": q, "wk_dv": kv, "wv_dv": kv}, width)
+        self.qkv = attn.column_parallel().linear({"wq_du": q, "wk_dv": kv, "wv_dv": kv}, width)
         self.q_norm, self.k_norm = (attn.rms_norm(f"{name}_norm", size, eps) for name in "qk")
-        self.relative = attn.widening().linear(
+        self.relative = attn.column_parallel().linear(
             {"wr_du": attention.heads * own.relative_width}, width
         )
         profiles = attn.source("rel_logits_proj.proj", own.relative_width, extent)
         self.profiles = attn.exact().pack(profiles.transposed())
-        self.out = attn.narrowing().linear({"wo_ud": width}, q)
+        self.out = attn.row_parallel().linear({"wo_ud": width}, q)
         self.mlp_norm = weights.rms_norm("mlp_norm", width, eps)
         build: Callable[..., Feedforward | Bank] = dense_mlp if own.dense[index] else expert_bank
         self.mlp = build(weights.at("mlp"), own)

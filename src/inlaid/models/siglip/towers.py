@@ -68,7 +68,7 @@ class PictureTower:
     def _pool(self, patches: Tensor) -> Tensor:
         ops, heads = self.ops, self.trunk.stack.heads
         pages = list(range(pages_for(len(patches))))
-        cache, layout = ops.new_cache(heads, len(pages)), ops.new_layout()
+        cache, layout = ops.new_cache(heads, len(pages)), ops.new_metadata()
         k, v = ops.linear(patches, self.kv, norm=self.norm).chunk(2, dim=1)
         layout.assign([len(patches)], [len(patches)], [pages])
         ops.write_cache(None, k, v, cache, layout)

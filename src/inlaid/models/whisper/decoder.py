@@ -9,7 +9,7 @@ from inlaid.layers.activations import activation_named
 from inlaid.layers.decoder import AttentionConfig, Batch, Decoder, DecoderConfig, Layer
 from inlaid.layers.encoder import projections
 from inlaid.layers.feedforward import Feedforward
-from inlaid.ops import PAGE_TOKENS, Cache, Layout, Norm, pages_for
+from inlaid.ops import PAGE_TOKENS, AttentionMetadata, Cache, Norm, pages_for
 from inlaid.weights import Weights
 
 
@@ -36,19 +36,19 @@ class CrossBlock(Layer):
         width, hidden, eps = config.width, config.mlp_width, config.eps
         own, across = (weights.at(name).sensitive() for name in ("self_attn", "encoder_attn"))
         self.norm = weights.layer_norm("self_attn_layer_norm", width, eps)
-        self.qkv = projections(own.widening(), "qkv", width, key_bias=False)
-        self.out = own.narrowing().linear({"out_proj": width}, width, bias=True)
+        self.qkv = projections(own.column_parallel(), "qkv", width, key_bias=False)
+        self.out = own.row_parallel().linear({"out_proj": width}, width, bias=True)
         self.cross_norm = weights.layer_norm("encoder_attn_layer_norm", width, eps)
-        self.cross_q = projections(across.widening(), "q", width, key_bias=False)
-        self.cross_kv = projections(across.widening(), "kv", width, key_bias=False)
-        self.cross_out = across.narrowing().linear({"out_proj": width}, width, bias=True)
+        self.cross_q = projections(across.column_parallel(), "q", width, key_bias=False)
+        self.cross_kv = projections(across.column_parallel(), "kv", width, key_bias=False)
+        self.cross_out = across.row_parallel().linear({"out_proj": width}, width, bias=True)
         self.mlp_norm = weights.layer_norm("final_layer_norm", width, eps)
-        up = weights.widening().linear({"fc1": hidden}, width, bias=True)
-        down = weights.narrowing().linear({"fc2": width}, hidden, bias=True)
+        up = weights.column_parallel().linear({"fc1": hidden}, width, bias=True)
+        down = weights.row_parallel().linear({"fc2": width}, hidden, bias=True)
         self.mlp = Feedforward(weights, up, down, config.activation)
         self.working_floats += hidden
 
-    def remember(self, rows: Tensor, layout: Layout, cache: Cache) -> None:
+    def remember(self, rows: Tensor, layout: AttentionMetadata, cache: Cache) -> None:
         k, v = self.ops.linear(rows, self.cross_kv).chunk(2, dim=1)
         self.ops.write_cache(None, k, v, cache, layout)
 

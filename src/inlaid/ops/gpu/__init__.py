@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from inlaid.ops.base import Cache, Experts, Layout, Norm, Rotation
+from inlaid.ops.base import AttentionMetadata, Cache, Experts, Norm, Rotation
 from inlaid.ops.gpu import attention, caching, convolution, mixture
 from inlaid.ops.gpu.graph import Graph
-from inlaid.ops.gpu.layout import DeviceLayout
+from inlaid.ops.gpu.layout import DeviceMetadata
 from inlaid.ops.portable import ACTIVATIONS, TorchOps
 
 
@@ -57,14 +57,14 @@ class GpuOps(TorchOps):
         x: Tensor,
         weights: Tensor,
         state: Tensor,
-        layout: Layout,
+        layout: AttentionMetadata,
         residual: Tensor | None = None,
     ) -> Tensor:
-        y = convolution.convolve(x, weights, state, cast(DeviceLayout, layout))
+        y = convolution.convolve(x, weights, state, cast(DeviceMetadata, layout))
         return y if residual is None else y + residual
 
-    def new_layout(self) -> Layout:
-        return DeviceLayout(self.device)
+    def new_metadata(self) -> AttentionMetadata:
+        return DeviceMetadata(self.device)
 
     def write_cache(
         self,
@@ -72,7 +72,7 @@ class GpuOps(TorchOps):
         k: Tensor,
         v: Tensor,
         cache: Cache,
-        layout: Layout,
+        layout: AttentionMetadata,
         *,
         rotation: Rotation | None = None,
         q_norm: Norm | None = None,
@@ -84,13 +84,13 @@ class GpuOps(TorchOps):
         if q is not None and q_norm:
             q.copy_(by_head(q, q_norm))
         k = by_head(k, k_norm) if k_norm else k
-        caching.write(q if rotation else None, k, v, cache, cast(DeviceLayout, layout), rotation)
+        caching.write(q if rotation else None, k, v, cache, cast(DeviceMetadata, layout), rotation)
 
     def attend(
         self,
         q: Tensor,
         cache: Cache,
-        layout: Layout,
+        layout: AttentionMetadata,
         *,
         scale: float,
         causal: bool = True,
@@ -98,7 +98,7 @@ class GpuOps(TorchOps):
         bias: Tensor | None = None,
         gain: Tensor | None = None,
     ) -> Tensor:
-        own = cast(DeviceLayout, layout)
+        own = cast(DeviceMetadata, layout)
         return attention.attend(q, cache, own, scale, causal, window or 0, bias, gain)
 
     def on_host(self, call: Callable[[], None]) -> None:

@@ -7,7 +7,16 @@ import torch
 from torch import Tensor
 
 from inlaid.errors import one_line
-from inlaid.ops.base import Cache, Experts, Heads, Layout, Matrix, Ops, Precision, Rotation
+from inlaid.ops.base import (
+    AttentionMetadata,
+    Cache,
+    Experts,
+    Heads,
+    Matrix,
+    Ops,
+    Precision,
+    Rotation,
+)
 from inlaid.ops.portable import TorchOps
 
 # The largest difference, as a share of the largest value. In bf16 each back end rounds to 8 bits
@@ -72,8 +81,8 @@ class Problem:
         self._ops.write_cache(q, k, v, cache, self._layout(LENGTHS), rotation=rotation)
         return cache, q
 
-    def _layout(self, counts: list[int], lengths: list[int] = LENGTHS) -> Layout:
-        layout = self._ops.new_layout()
+    def _layout(self, counts: list[int], lengths: list[int] = LENGTHS) -> AttentionMetadata:
+        layout = self._ops.new_metadata()
         layout.assign(counts, lengths, PAGES)
         return layout
 

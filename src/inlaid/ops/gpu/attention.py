@@ -7,7 +7,7 @@ from torch import Tensor
 
 from inlaid.ops.base import Cache
 from inlaid.ops.gpu.launch import block, launch
-from inlaid.ops.gpu.layout import DeviceLayout, own_sequence, slot_of
+from inlaid.ops.gpu.layout import DeviceMetadata, own_sequence, slot_of
 
 TILE_BYTES = 16 << 10  # Of queries, keys or values. Several must fit in shared memory.
 # With few queries, as in decode, the keys are split among programs until there are this many.
@@ -19,7 +19,7 @@ UNSEEN = tl.constexpr(-1e30)
 def attend(
     q: Tensor,
     cache: Cache,
-    layout: DeviceLayout,
+    layout: DeviceMetadata,
     scale: float,
     causal: bool,
     window: int,

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from inlaid.ops.base import Cache, Rotation
 from inlaid.ops.gpu.launch import block, launch
-from inlaid.ops.gpu.layout import DeviceLayout, own_sequence, slot_of
+from inlaid.ops.gpu.layout import DeviceMetadata, own_sequence, slot_of
 
 
 def write(
@@ -15,7 +15,7 @@ def write(
     k: Tensor,
     v: Tensor,
     cache: Cache,
-    layout: DeviceLayout,
+    layout: DeviceMetadata,
     rotation: Rotation | None,
 ) -> None:
     kv_heads, size, _ = cache.heads

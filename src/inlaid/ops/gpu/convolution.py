@@ -6,12 +6,12 @@ import triton.language as tl
 from torch import Tensor
 
 from inlaid.ops.gpu.launch import block, launch
-from inlaid.ops.gpu.layout import PAGE, DeviceLayout, own_sequence, page_of
+from inlaid.ops.gpu.layout import PAGE, DeviceMetadata, own_sequence, page_of
 
 CHANNELS = tl.constexpr(128)
 
 
-def convolve(x: Tensor, weights: Tensor, state: Tensor, layout: DeviceLayout) -> Tensor:
+def convolve(x: Tensor, weights: Tensor, state: Tensor, layout: DeviceMetadata) -> Tensor:
     """In two kernels, since the new state takes the place of what the first rows read."""
     (taps, width), out = weights.shape, x.new_empty(x.shape)
     tile = block(layout.most_rows, most=32)

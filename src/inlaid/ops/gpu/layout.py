@@ -16,7 +16,7 @@ PAGE = tl.constexpr(PAGE_TOKENS)
 FIELDS = tl.constexpr(4)
 
 
-class DeviceLayout:
+class DeviceMetadata:
     """One table holds, for each sequence, its first row, its count of rows, its length and where
     in the table its pages begin; and then all the pages.
 

@@ -1,0 +1,139 @@
+"""All that is settled about a model before its weights are fetched."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from inlaid.config import placement
+from inlaid.config.adapters import Adapters, LoraOption
+from inlaid.errors import CheckpointError, InputError, one_line
+from inlaid.models import Family, Model, family_of
+from inlaid.models.jina.compiled import CompiledJina
+from inlaid.npu import PackageFiles, is_package
+from inlaid.ops import BYTES, Ops, Precision, select_ops
+from inlaid.scheduling.machine import default_threads
+from inlaid.scheduling.memory import format_size, plan_memory, plan_within
+from inlaid.weights import Checkpoint, Manifest, Share, Weights, load, survey
+from inlaid.weights.quantized import scheme_of
+
+MAX_THREADS = 1024
+
+
+class EngineConfig:
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        precision: str = "auto",
+        device: str = "auto",
+        threads: int | None = None,
+        memory: int | str | None = None,
+        processor_options: Mapping[str, Any] | None = None,
+        lora: LoraOption = None,
+        tensor_parallel: int = 1,
+        pipeline_parallel: int = 1,
+        process: int = 0,
+    ) -> None:
+        if precision not in ("auto", *BYTES):
+            raise InputError(f"precision must be auto, {', '.join(BYTES)}; not {precision!r}")
+        options, degrees = dict(processor_options or {}), (tensor_parallel, pipeline_parallel)
+        # Each other process calls this with its number, to make its own.
+        self.recipe = partial(
+            EngineConfig, model, precision, device, threads, memory, options, lora, *degrees
+        )
+        self.share = share = placement.read_share(*degrees, process)
+        self.is_divided = share.processes > 1
+        self.threads = placement.threads_for(share, choose_threads(threads))
+        self.ops = select_ops(placement.device_for(share, device), self.threads)
+        self.checkpoint, family = _identify(model)
+        self.adapters = Adapters(lora)
+        if family is CompiledJina and (self.adapters or self.is_divided):
+            raise InputError("an NPU package runs as it was compiled: in one process, without lora")
+        self._scheme = scheme_of(self.checkpoint)
+        self.precisions = {
+            part: _precision_for(self.ops, part, precision, preferred)
+            for part, preferred in family.precisions.items()
+        }
+        try:
+            self.family = family(self.checkpoint, options)
+            outline, self.manifest = self._survey(Share())
+            self.config, self.choices = outline.decoder.config, outline.decoder.choices
+            weights = self.manifest.nbytes
+            if self.is_divided:
+                placement.require_divisible(self.config, share)
+                firsts = range(0, share.processes, share.ranks)
+                surveys = [self._survey(replace(share, process=first)) for first in firsts]
+                outline, weights = surveys[0][0], max(manifest.nbytes for _, manifest in surveys)
+            weights += self.adapters.nbytes
+            self.plan = plan_memory(outline, weights, memory, placement.neighbours(share))
+            self.plan_within = partial(plan_within, outline, weights)  # For a smaller budget.
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+            cause = f"{error} is missing" if isinstance(error, KeyError) else one_line(error)
+            given = " with these processor_options" if processor_options else ""
+            raise CheckpointError(
+                f"the config of model {self.checkpoint.name!r} cannot be used{given}: {cause}"
+            ) from error
+        if self.adapters.named and "generate" not in self.abilities:
+            raise InputError("only chat and generate choose an adapter; give one path, to merge it")
+
+    @property
+    def abilities(self) -> list[str]:
+        with_tokens = self.family.abilities if self.choices else ()
+        return [*with_tokens, *(["embed"] if self.family.embedding else [])]
+
+    def require(self, ability: str) -> None:
+        if ability not in self.abilities:
+            raise InputError(
+                f"model {self.checkpoint.name!r} cannot {ability}, it can only: "
+                f"{', '.join(self.abilities)}; choose another model"
+            )
+
+    def require_fit(self) -> None:
+        if not (plan := self.plan).fits:
+            raise CheckpointError(
+                f"model {self.checkpoint.name!r} needs {format_size(plan.total)} of memory "
+                f"({format_size(plan.weights)} for weights), but the budget is "
+                f"{format_size(plan.budget)}; raise memory, or use a smaller model or precision"
+            )
+
+    def revision(self) -> str:
+        """Changes whenever the weights may have."""
+        merged = self.adapters.merged
+        return self.checkpoint.revision() + (merged.stamp() if merged else "")
+
+    def load(self, share: Share | None = None) -> Model:
+        family = self.family
+        if isinstance(family, CompiledJina):
+            return family.load(self.ops)
+        build = partial(self._build, share or self.share)
+        return load(build, self.ops, self.precisions, self.checkpoint, family.rename)
+
+    def _survey(self, share: Share) -> tuple[Model, Manifest]:
+        return survey(partial(self._build, share), self.ops, self.precisions, self._scheme)
+
+    def _build(self, share: Share, weights: Weights) -> Model:
+        return self.family.build(self.adapters.applied(replace(weights, share=share)))
+
+
+def _identify(model: str | os.PathLike[str]) -> tuple[Checkpoint, type[Family]]:
+    if is_package(model):
+        return PackageFiles(model), CompiledJina
+    checkpoint = Checkpoint(model)
+    return checkpoint, family_of(checkpoint)
+
+
+def choose_threads(threads: int | None) -> int:
+    if threads is None:
+        return default_threads()
+    if not isinstance(threads, int) or not 1 <= threads <= MAX_THREADS:
+        raise InputError(f"threads must be a whole number from 1 to {MAX_THREADS}, not {threads!r}")
+    return threads
+
+
+def _precision_for(ops: Ops, part: str, asked: str, preferred: Precision) -> Precision:
+    """int4 is for the decoder alone, which holds nearly all the weights."""
+    for precision in BYTES:
+        if precision == asked and (precision != "int4" or part == "decoder"):
+            return precision
+    return preferred if preferred in ops.fast_precisions else ops.fast_precisions[0]

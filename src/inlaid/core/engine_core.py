@@ -1,0 +1,288 @@
+"""The engine's thread. It alone touches the scheduler, the caches and the model."""
+
+import atexit
+import logging
+import threading
+import time
+import traceback
+from collections.abc import Callable, Generator
+from functools import partial
+from queue import SimpleQueue
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from inlaid import progress
+from inlaid.core.turns import give_way, turn
+from inlaid.errors import InlaidError, one_line
+from inlaid.execution.encoding import SLICE_SECONDS, EncoderCache
+from inlaid.execution.executor import ModelExecutor
+from inlaid.execution.runner import ModelRunner
+from inlaid.models import Model
+from inlaid.prompt import Span
+from inlaid.scheduling.memory import MemoryPlan
+from inlaid.scheduling.scheduler import Chunk, Scheduler
+from inlaid.scheduling.sequence import Sequence
+
+if TYPE_CHECKING:
+    from inlaid.execution.parallel.group import WorkerGroup
+
+log = logging.getLogger("inlaid")
+
+THREAD_NAME = "inlaid-engine"
+CLOSED_EARLY = "the engine was closed before the answer ended"
+
+Event = TypeVar("Event", covariant=True)
+
+
+class Task(Protocol[Event]):
+    """A sequence, and what becomes of the model's outputs for it."""
+
+    sequence: Sequence
+    report: progress.Listener
+    finished: bool
+
+    def step(self, output: NDArray[np.float32], /) -> Event | Generator[None, None, Event] | None:
+        """Take logits and append a token, or take a pooled row. The last step has an event, or an
+        epilogue: long work that pauses often, and returns the event."""
+
+
+# Called on the engine's thread, with each of a task's events, or with the error that ends it.
+Sink = Callable[[Any], None]
+
+
+class EngineCore:
+    def __init__(
+        self, model: Model, plan: MemoryPlan, threads: int, workers: "WorkerGroup | None" = None
+    ) -> None:
+        window, causal = model.decoder.window, model.decoder.config.causal
+        self.scheduler = Scheduler(
+            plan.pages, max_running=plan.sequences, window=window, causal=causal
+        )
+        self.encoded = EncoderCache(model.encoders, plan.encoder_cache, model.decoder.ops)
+        pages = plan.pages, self.scheduler.windows.pool.size
+        self._runner = ModelRunner(
+            model, ModelExecutor(model, *pages), self.encoded, workers, give_way
+        )
+        if workers:
+            workers.begin(*pages)
+        self.speaker = model.speaker  # For callers' threads to compose with.
+        self._release = model.release
+        self._threads = threads
+        self._active: dict[Sequence, tuple[Task[object], Sink]] = {}
+        # Of active tasks that have left the scheduler. Oldest first.
+        self._epilogues: dict[Sequence, Generator[None, None, object]] = {}
+        self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()  # None closes.
+        self._suspects: set[Sequence] = set()
+        self._is_serving = True
+        self._logged: set[str] = set()
+        self.retried_steps = 0
+        self.failure = ""  # Why the thread has ended, if nobody closed it.
+        self.closed = threading.Event()
+        self._closing = threading.RLock()  # So that nothing is submitted behind the None.
+        self._thread = threading.Thread(target=self._serve, name=THREAD_NAME, daemon=True)
+        _open_workers.add(self)
+        self._thread.start()
+
+    def submit(self, task: Task[object], sink: Sink) -> None:
+        with self._closing:
+            self.require_open()
+            self._inbox.put(partial(self._begin, task, sink))
+
+    def require_open(self) -> None:
+        if self.closed.is_set():
+            raise InlaidError(self.failure or "the engine is closed")
+
+    def cancel(self, task: Task[object]) -> None:
+        """Takes effect within a step. Does nothing if the task has ended."""
+        self._inbox.put(partial(self._end, task.sequence))
+
+    def stop(self) -> None:
+        """Begin to close, without waiting. Requests still under way end in an error."""
+        with self._closing:
+            if not self.closed.is_set():
+                self.closed.set()
+                self._inbox.put(None)
+
+    def close(self, seconds: float | None = None) -> None:
+        """Stop, and wait until the model is freed, for at most `seconds`.
+
+        An engine's thread does not wait: it may hold the turn on the cores that this one needs.
+        """
+        self.stop()
+        if threading.current_thread().name != THREAD_NAME:
+            self._thread.join(seconds)
+
+    def _serve(self) -> None:
+        """Handlers on this thread catch `BaseException`, since a panic in a Rust library is one."""
+        try:
+            torch.set_num_threads(self._threads)
+            while self._read_inbox():
+                try:
+                    with turn():
+                        self._step()
+                except BaseException as error:  # No single request can be blamed for it.
+                    self._fail(list(self._active), error)
+        except BaseException as error:
+            self.failure = f"the engine has stopped after a {type(error).__name__}; load it again"
+            self._log_once("the engine has stopped", error)
+        finally:
+            self._shut_down()
+
+    def _shut_down(self) -> None:
+        """Ends every request without the scheduler, which may be what has failed."""
+        self.stop()
+        self._is_serving = False
+        while not self._inbox.empty():
+            if message := self._inbox.get():
+                message()
+        for _, sink in self._active.values():
+            self._tell(sink, InlaidError(self.failure or CLOSED_EARLY))
+        self._active.clear()
+        self._epilogues.clear()
+        self._release()
+        self._runner.close()
+        del self._runner, self.encoded
+        self.speaker = None
+        _open_workers.discard(self)
+
+    def _read_inbox(self) -> bool:
+        while not self._active or not self._inbox.empty():
+            if (message := self._inbox.get()) is None:
+                return False
+            message()
+            del message  # Or the last request's media would be kept for as long as we wait.
+        return True
+
+    def _step(self) -> None:
+        plan = self.scheduler.schedule(self.encoded)
+        suspects, self._suspects = self._suspects, set()
+        batches: dict[object, list[Chunk]] = {}
+        for chunk in plan.chunks:
+            alone = chunk.sequence in suspects
+            batches.setdefault(chunk.sequence if alone else self._runner.kind(chunk), []).append(
+                chunk
+            )
+        started = time.perf_counter()
+        for chunks in batches.values():
+            self._decode(chunks)
+        self._encode(plan.encode, owed=time.perf_counter() - started)
+        if self._epilogues:
+            self._conclude(next(iter(self._epilogues)))
+
+    def _decode(self, chunks: list[Chunk]) -> None:
+        try:
+            rows = iter(self._runner.run(chunks))
+        except BaseException as error:
+            if len(chunks) == 1:
+                self._fail([chunks[0].sequence], error)
+                return
+            self.retried_steps += 1
+            self._log_once("a step of several requests failed, so each is run alone", error)
+            for sequence, _, _ in chunks:  # Each runs alone in the next step, to find the culprit.
+                self.scheduler.rewind(sequence)
+                self._suspects.add(sequence)
+            return
+        for chunk in chunks:
+            self.scheduler.advance(chunk)
+            sequence = chunk.sequence
+            task, _ = self._active[sequence]
+            try:
+                output = next(rows) if chunk.is_last else None
+                if chunk.start < (total := len(sequence.prompt.token_ids)):
+                    task.report("Reading", min(chunk.end, total), total)
+                event = None if output is None else task.step(output)
+                if isinstance(event, Generator):
+                    self.scheduler.remove(sequence)
+                    self._epilogues[sequence] = event
+                elif event is not None:
+                    self._send(sequence, event)
+            except BaseException as error:
+                self._fail([sequence], error)
+
+    def _encode(self, span: Span | None, owed: float) -> None:
+        try:
+            if not self.encoded.advance(span, owed):
+                return
+        except BaseException as error:
+            self._fail(list(self._waiting_for(span)), error)
+            return
+        running = self.scheduler.running
+        self.encoded.trim({needed.digest for s in running for needed in self.scheduler.upcoming(s)})
+        for sequence, own in self._waiting_for(span).items():
+            self._active[sequence][0].report("Reading", own.end - 1, len(sequence.prompt.token_ids))
+
+    def _conclude(self, sequence: Sequence) -> None:
+        """One epilogue is under way at a time, so that only one holds working memory."""
+        deadline = time.perf_counter() + SLICE_SECONDS
+        try:
+            while time.perf_counter() < deadline:
+                next(self._epilogues[sequence])
+        except StopIteration as finished:
+            self._send(sequence, finished.value)
+        except BaseException as error:
+            self._fail([sequence], error)
+
+    def _waiting_for(self, span: Span | None) -> dict[Sequence, Span]:
+        return {
+            sequence: own
+            for sequence in self.scheduler.running
+            for own in self.scheduler.upcoming(sequence)
+            if span and own.digest == span.digest
+        }
+
+    def _begin(self, task: Task[object], sink: Sink) -> None:
+        self._active[task.sequence] = task, sink
+        if self._is_serving:
+            self.scheduler.add(task.sequence)
+
+    def _end(self, sequence: Sequence) -> None:
+        if self._is_serving and sequence in self._active:
+            if not self._epilogues.pop(sequence, None):
+                self.scheduler.remove(sequence)
+            del self._active[sequence]  # Last, so that it is still told if the scheduler fails.
+
+    def _send(self, sequence: Sequence, event: object) -> None:
+        task, sink = self._active[sequence]
+        if isinstance(event, InlaidError) or task.finished:
+            self._end(sequence)
+        if not self._tell(sink, event):
+            self._end(sequence)
+
+    def _tell(self, sink: Sink, event: object) -> bool:
+        try:
+            sink(event)
+        except RuntimeError:  # Its event loop has closed, so nobody is listening.
+            return False
+        return True
+
+    def _log_once(self, what: str, error: BaseException) -> None:
+        """A fault is logged by its type and stack, since its message could quote a request."""
+        stack = "".join(traceback.format_tb(error.__traceback__))
+        if (entry := f"{what}: {type(error).__name__} in\n{stack}") not in self._logged:
+            self._logged.add(entry)
+            log.error(entry)
+
+    def _fail(self, sequences: list[Sequence], error: BaseException) -> None:
+        if isinstance(error, InlaidError):
+            error_type, message = type(error), str(error)
+        else:
+            log.debug("a request failed inside the engine", exc_info=error)
+            error_type = InlaidError
+            message = f"the model failed on this request: {one_line(error)}"
+        for sequence in sequences:
+            failure = error_type(message)  # Each caller raises its own.
+            failure.__cause__ = error
+            self._send(sequence, failure)
+
+
+_open_workers: set[EngineCore] = set()
+
+
+@atexit.register
+def _close_all() -> None:
+    """The interpreter must not end while a kernel runs."""
+    for worker in list(_open_workers):
+        worker.close()

@@ -1,1 +1,0 @@
-"""Runs many requests at once on one model."""

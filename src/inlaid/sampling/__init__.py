@@ -1,0 +1,1 @@
+"""From logits to tokens and text: sampler, grammars, detokenizer and output parser."""

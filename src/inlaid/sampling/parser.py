@@ -1,0 +1,141 @@
+"""Sorts an answer's text, as it arrives, into thinking, tool calls and what the user reads."""
+
+import json
+import secrets
+from dataclasses import dataclass, field
+from typing import Literal
+
+from inlaid.prompt import Dialect, Tools
+from inlaid.results import ToolCall
+from inlaid.sampling.detokenizer import MarkerScanner
+
+Section = Literal["opening", "thinking", "text", "call"]
+
+
+@dataclass
+class Sorted:
+    text: str = ""
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+
+
+class AnswerParser:
+    """Thinking counts only before the text begins. What looks like a call but is none is text."""
+
+    def __init__(self, dialect: Dialect, tools: Tools, thinking: bool) -> None:
+        self._dialect = dialect
+        self._names = [tool["function"]["name"] for tool in tools.allowed]
+        self._opening = self._call = ""
+        self._trim = thinking  # White space after a marker belongs to the markup.
+        self._written = 0  # Characters of the open call that the caller wrote.
+        self.calls = 0
+        self._enter("thinking" if thinking else "opening")
+
+    @property
+    def is_thinking(self) -> bool:
+        return self._section == "thinking"
+
+    @property
+    def open_call(self) -> str | None:
+        """What has been written of a call that is under way."""
+        return self._call + self._scanner.held if self._section == "call" else None
+
+    def awaits(self, marker: str) -> bool:
+        is_late_thinking = self._section == "text" and marker not in self._openings
+        return marker in self._scanner.markers and not is_late_thinking
+
+    def resume(self, written: str) -> None:
+        """Go on from what the caller wrote of the answer, which is not given out again."""
+        if not self.is_thinking and written.strip():
+            self._enter("text")
+        self.add(written)
+        if self._section != "call":
+            self._scanner.held = ""
+        self._trim = self._trim and not written.strip()
+        self._written = (
+            len(self._opening + (self.open_call or "")) if self._section == "call" else 0
+        )
+        self.calls = 0
+
+    def add(self, text: str, last: bool = False) -> Sorted:
+        out = Sorted()
+        while True:
+            certain, marker = self._scanner.add(text)
+            self._take(certain, out)
+            if marker is None:
+                break
+            text = self._scanner.held
+            self._cross(marker, out)
+        if last:
+            self._take(self._scanner.held, out)
+            if self._section == "call" and not self._close_call(out):
+                out.text += (self._opening + self._call)[self._written :]
+        return out
+
+    def _enter(self, section: Section) -> None:
+        thinking, call = self._dialect.thinking or ("", ""), self._dialect.call
+        self._openings = openings = self._dialect.call_openings(self._names) if self._names else []
+        ends = {
+            "opening": [thinking[0], *openings],
+            "thinking": [thinking[1]],
+            "text": openings,
+            "call": [call[1]],
+        }
+        self._section = section
+        self._scanner = MarkerScanner([marker for marker in ends[section] if marker])
+
+    def _take(self, text: str, out: Sorted) -> None:
+        if self._section == "call":
+            self._call += text
+            return
+        if self._trim:
+            text = text.lstrip()
+            self._trim = not text
+        if self.is_thinking:
+            out.reasoning += text
+            return
+        out.text += text
+        if text.strip():
+            self._section = "text"
+
+    def _cross(self, marker: str, out: Sorted) -> None:
+        dialect = self._dialect
+        if self._section == "thinking":
+            self._trim = True
+            self._enter("opening")
+        elif self._section == "call":
+            if self._close_call(out):
+                self._trim = True
+                self._enter("text")
+            else:  # The marker may stand inside one of the call's strings.
+                self._call += marker
+                self._enter("call")
+        elif marker in self._openings:
+            self._opening = "" if dialect.call_is_bare else marker
+            self._call = marker if dialect.call_is_bare and marker != dialect.stray_opening else ""
+            self._enter("call")
+        elif self._section == "opening":
+            self._trim = True
+            self._enter("thinking")
+        else:
+            self._take(marker, out)
+            self._enter("text")
+
+    def _close_call(self, out: Sorted) -> bool:
+        try:
+            parsed = json.loads(self._call)
+            calls = [
+                (call["name"], call.get(self._dialect.arguments_key, {}))
+                for call in (parsed if isinstance(parsed, list) else [parsed])
+            ]
+        except (ValueError, LookupError, TypeError, RecursionError):
+            return False
+        if not calls or not all(name in self._names and isinstance(a, dict) for name, a in calls):
+            return False
+        for name, arguments in calls:
+            function = {"name": name, "arguments": json.dumps(arguments, ensure_ascii=False)}
+            call_id = f"call_{secrets.token_hex(12)}"
+            out.tool_calls.append({"id": call_id, "type": "function", "function": function})
+        self.calls += len(calls)
+        self._written = 0
+        return True

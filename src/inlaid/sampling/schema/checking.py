@@ -1,0 +1,129 @@
+"""Checks a finished answer for what its grammar could not enforce."""
+
+import json
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from fractions import Fraction
+from typing import Any
+
+import regex
+from jsonschema import Draft202012Validator, ValidationError, validators
+from jsonschema.exceptions import best_match
+from referencing import Registry
+
+from inlaid.errors import one_line
+from inlaid.sampling.schema.patterns import may_spell_out
+from inlaid.sampling.schema.reading import Node, Schema
+
+# The check runs on the engine's thread, so it gives up after this much processor time.
+MAX_SECONDS = 0.2
+
+Errors = Iterator[ValidationError]
+
+
+class Checker:
+    """For the answers of one job. It is used by one thread."""
+
+    def __init__(self, schema: Schema) -> None:
+        own: dict[str, Callable[..., Errors]] = {
+            "pattern": self._pattern,
+            "patternProperties": self._pattern_properties,
+            "additionalProperties": self._additional_properties,
+            "propertyNames": self._property_names,
+            "contentMediaType": self._content,
+            "multipleOf": self._multiple_of,
+        }
+        if '"patternProperties"' in json.dumps(schema.document()):
+            own["unevaluatedProperties"] = _give_up  # jsonschema would match the keys with `re`.
+        keywords = {**Draft202012Validator.VALIDATORS, **own}
+        timed = {name: self._timed(check) for name, check in keywords.items()}
+        kind = validators.extend(Draft202012Validator, timed)  # type: ignore[no-untyped-call]
+        self._validator = kind(schema.document(), registry=Registry())
+        self._deadline = 0.0
+        self._is_too_slow = False
+
+    def fault(self, text: str) -> str | None:
+        """What is wrong with the JSON `text`, as the rest of a sentence about it."""
+        self._deadline = time.thread_time() + (0 if self._is_too_slow else MAX_SECONDS)
+        try:
+            value = json.loads(text, object_pairs_hook=_without_repeats)
+            error = best_match(self._validator.iter_errors(value))
+        except ValidationError as repeat:
+            error = repeat
+        except (TimeoutError, RecursionError):
+            self._is_too_slow = True
+            return "could not be checked against all of its schema in time; validate it yourself"
+        except Exception as failure:  # A keyword that no grammar has read may hold anything.
+            return f"could not be checked against all of its schema: {one_line(failure)}"
+        return error and f"breaks its schema at {error.json_path:.100}: {error.message:.300}"
+
+    def _timed(self, check: Callable[..., Any]) -> Callable[..., Any]:
+        def timed(*arguments: Any) -> Any:
+            self._seconds_left()
+            return check(*arguments)
+
+        return timed
+
+    def _seconds_left(self) -> float:
+        if (left := self._deadline - time.thread_time()) <= 0:
+            raise TimeoutError
+        return left
+
+    def _matches(self, pattern: str, text: str) -> bool:
+        """jsonschema would use `re`, which cannot be stopped, and lacks `\\p{...}`."""
+        if may_spell_out(pattern):  # `regex` would write it out while compiling.
+            raise TimeoutError
+        return bool(regex.search(pattern, text, timeout=self._seconds_left()))
+
+    def _pattern(self, _: Any, pattern: str, value: Any, node: Node) -> Errors:
+        if isinstance(value, str) and not self._matches(pattern, value):
+            yield ValidationError(f"{value!r:.100} does not match {pattern!r}")
+
+    def _pattern_properties(self, validator: Any, rules: Node, value: Any, node: Node) -> Errors:
+        for key in value if isinstance(value, dict) else ():
+            for pattern, rule in rules.items():
+                if self._matches(pattern, key):
+                    yield from validator.descend(value[key], rule, path=key)
+
+    def _additional_properties(self, validator: Any, rule: Node, value: Any, node: Node) -> Errors:
+        for key in value if isinstance(value, dict) else ():
+            patterns = node.get("patternProperties", ())
+            is_named = key in node.get("properties", ())
+            if not is_named and not any(self._matches(pattern, key) for pattern in patterns):
+                yield from validator.descend(value[key], rule, path=key)
+
+    def _property_names(self, validator: Any, rule: Node, value: Any, node: Node) -> Errors:
+        """pydantic describes a key such as "1" by the number that it stands for."""
+        for key in value if isinstance(value, dict) else ():
+            errors = list(validator.descend(key, rule))
+            with suppress(ValueError):
+                errors = errors if list(validator.descend(json.loads(key), rule)) else []
+            yield from errors
+
+    def _content(self, validator: Any, kind: str, value: Any, node: Node) -> Errors:
+        if kind == "application/json" and isinstance(value, str):
+            try:
+                content = json.loads(value)
+            except ValueError:
+                yield ValidationError(f"{value!r:.100} is not JSON")
+            else:
+                yield from validator.descend(content, node.get("contentSchema", True))
+
+    def _multiple_of(self, validator: Any, step: float, value: Any, node: Node) -> Errors:
+        """In decimals, as they are written: in binary, 0.07 is no multiple of 0.01."""
+        if validator.is_type(value, "number") and Fraction(str(value)) % Fraction(str(step)):
+            yield ValidationError(f"{value} is not a multiple of {step}")
+
+
+def _give_up(*arguments: Any) -> Errors:
+    raise ValueError("it has unevaluatedProperties beside patternProperties")
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    value: dict[str, Any] = {}
+    for key, entry in pairs:
+        if key in value:
+            raise ValidationError(f"an object has the key {key!r:.100} twice")
+        value[key] = entry
+    return value

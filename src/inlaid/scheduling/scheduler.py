@@ -1,0 +1,271 @@
+"""Decides what each step computes. It touches no tensor: a plan is plain data."""
+
+from collections import Counter
+from collections.abc import Callable, Container
+from itertools import count
+from typing import NamedTuple
+
+from inlaid.ops import PAGE_TOKENS, pages_for
+from inlaid.prompt import ROWS, Span
+from inlaid.scheduling.pages import PagePool
+from inlaid.scheduling.sequence import Sequence
+from inlaid.scheduling.waiting import WaitingQueue
+from inlaid.scheduling.windows import Windows
+
+STEP_TOKENS = 512
+MAX_RUNNING = 64
+# An owner with more slots than this is large. Beside others, a step decodes only this many of its
+# sequences.
+SHARED_DECODES = 16
+
+
+class Chunk(NamedTuple):
+    sequence: Sequence
+    start: int
+    end: int
+
+    @property
+    def is_last(self) -> bool:
+        """Whether it yields the sequence's next token."""
+        return self.end == len(self.sequence.token_ids)
+
+
+class Plan(NamedTuple):
+    chunks: list[Chunk]
+    encode: Span | None  # To be advanced beside the step.
+
+
+class Scheduler:
+    def __init__(
+        self,
+        pages: int,
+        step_tokens: int = STEP_TOKENS,
+        max_running: int = MAX_RUNNING,
+        window: int = 0,
+        causal: bool = True,
+    ) -> None:
+        """Unless `causal`, a prompt is neither split nor begun from another's pages."""
+        self.causal = causal
+        self.pool = PagePool(pages)
+        self.step_tokens = step_tokens
+        self.max_running = min(max_running, step_tokens)
+        self.windows = Windows(window, self.max_running, step_tokens)
+        self.waiting = WaitingQueue()
+        self.running: list[Sequence] = []  # Oldest first.
+        self.preemptions = 0
+        self._slots: Counter[object] = Counter()  # How many of `running` each owner has.
+        self._arrivals = count()
+        self._encoding: Span | None = None
+        self._oldest_encodes_next = True
+
+    def add(self, sequence: Sequence) -> None:
+        sequence.arrival = next(self._arrivals)
+        self.waiting.append(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        if sequence in self.running:
+            self._evict(sequence)
+        else:
+            self.waiting.remove(sequence)
+
+    def schedule(self, encoded: Container[bytes]) -> Plan:
+        """`encoded` holds the digests of the spans whose rows are at hand."""
+        self._grow_running()
+        self._admit_waiting()
+        ready, blocked = [], {}
+        for sequence in self.running:
+            self._reuse_prefix(sequence)
+            missing = [span for span in self.upcoming(sequence) if span.digest not in encoded]
+            if missing:
+                blocked[sequence] = missing[0]
+            else:
+                ready.append(sequence)
+        chunks = self._divide_step(ready) if self.causal else self._fill_step(ready)
+        for sequence, _, end in chunks:
+            self.windows.cover(sequence, end)
+        return Plan(chunks, self._choose_span(blocked))
+
+    def advance(self, chunk: Chunk) -> None:
+        """Note that a chunk has been computed."""
+        sequence = chunk.sequence
+        sequence.computed = chunk.end
+        if self._can_resume(sequence):
+            for index in range(chunk.start // PAGE_TOKENS, chunk.end // PAGE_TOKENS):
+                self.pool.publish(sequence.pages[index], sequence.page_key(index))
+        self.windows.advance(sequence, chunk.start)
+
+    def preempt(self, sequence: Sequence) -> None:
+        self._evict(sequence)
+        sequence.preempted = True
+        self.preemptions += 1
+        self.waiting.appendleft(sequence)
+
+    def rewind(self, sequence: Sequence) -> None:
+        """After a step that failed midway, only full pages can be trusted."""
+        trusted = sequence.computed // PAGE_TOKENS if self._can_resume(sequence) else 0
+        sequence.computed = trusted * PAGE_TOKENS
+        self.windows.forget_from(sequence, trusted + 1)
+
+    def upcoming(self, sequence: Sequence) -> list[Span]:
+        """The spans that must be encoded before the sequence's next chunk can run."""
+        if sequence.computed >= len(sequence.prompt.token_ids):
+            return []
+        reach = self.step_tokens if self.causal else sequence.remaining
+        spans = sequence.prompt.spans_in(sequence.computed, sequence.computed + reach)
+        return [span for span in spans if span.modality != ROWS]
+
+    def _can_resume(self, sequence: Sequence) -> bool:
+        """Whether its first pages stand for its first tokens. A mean needs every row anew."""
+        return self.causal and sequence.pooling != "mean"
+
+    def _grow_running(self) -> None:
+        """Give each sequence room for its newest token, by preempting others if need be."""
+        for sequence in list(self.running):
+            # One that has been preempted has no pages.
+            while 0 < len(sequence.pages) < pages_for(len(sequence.token_ids)):
+                if self.pool.available:
+                    sequence.pages.append(self.pool.allocate())
+                else:
+                    self.preempt(self._victim())
+
+    def _victim(self) -> Sequence:
+        """The youngest sequence of the owner that has the most. So the oldest always finishes."""
+        return max(reversed(self.running), key=lambda sequence: self._slots[sequence.owner])
+
+    def _admit_waiting(self) -> None:
+        """The owner with the fewest slots goes first, and takes room from one with more."""
+        while self.waiting:
+            first, *others = sorted(self.waiting.heads(), key=lambda s: self._slots[s.owner])
+            if self._admit(first):
+                continue
+            if max(self._slots.values(), default=0) > self._slots[first.owner] + 1:
+                self.preempt(self._victim())
+                continue
+            # New owners whose prompts fit may pass it, until all who came before it have ended.
+            if any(sequence.arrival < first.arrival for sequence in self.running):
+                for sequence in others:
+                    if not self._slots[sequence.owner] and not sequence.preempted:
+                        self._admit(sequence)
+            return
+
+    def _admit(self, sequence: Sequence) -> bool:
+        """A sequence gets the pages of its whole prompt at once, so no encode is done in vain."""
+        if len(self.running) >= self.max_running:
+            return False
+        found = self._cached_pages(sequence)
+        total = pages_for(len(sequence.token_ids))
+        needed = total - sum(map(self.pool.is_held, found))
+        # With a page to spare for each other sequence, the newcomer is not preempted at once.
+        if needed + len(self.running) > self.pool.available:
+            return False
+        self.waiting.remove(sequence)
+        self.running.append(sequence)
+        self._slots[sequence.owner] += 1
+        self._reuse_prefix(sequence)
+        sequence.pages += [self.pool.allocate() for _ in range(total - len(found))]
+        return True
+
+    def _cached_pages(self, sequence: Sequence) -> list[int]:
+        """The next pages that need not be computed. The last token always is, for its logits."""
+        if not self._can_resume(sequence):
+            return []
+        found = []
+        first, end = sequence.computed, len(sequence.token_ids) - 1
+        for index in range(first // PAGE_TOKENS, end // PAGE_TOKENS):
+            if (page := self.pool.find(sequence.page_key(index))) is None:
+                break
+            found.append(page)
+        return found[: self.windows.resumable(sequence, len(found))]
+
+    def _reuse_prefix(self, sequence: Sequence) -> None:
+        """Done at every step, so that equal prompts which arrive together share their work."""
+        if not (found := self._cached_pages(sequence)):
+            return
+        first = sequence.computed // PAGE_TOKENS
+        end = first + len(found)
+        for page in found:
+            self.pool.share(page)
+        self.pool.release(sequence.pages[first:end])
+        sequence.pages[first:end] = found
+        if not sequence.preempted:
+            sequence.cached_tokens += end * PAGE_TOKENS - sequence.computed
+        self.windows.resume(sequence, end)
+        sequence.computed = end * PAGE_TOKENS
+
+    def _evict(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
+        self._slots[sequence.owner] -= 1
+        if not self._slots[sequence.owner]:
+            del self._slots[sequence.owner]
+        self.pool.release(reversed(sequence.pages))  # Tail first, so the prefix survives longest.
+        self.windows.forget_from(sequence, 0)
+        sequence.pages, sequence.computed = [], 0
+
+    def _divide_step(self, ready: list[Sequence]) -> list[Chunk]:
+        """Decodes first. Then half for the oldest prompt, so that none starves, and the rest for
+        the shortest, so that none waits behind a long one."""
+        grants = dict.fromkeys(self._choose_decodes([s for s in ready if s.remaining == 1]), 1)
+        prompts = [sequence for sequence in ready if sequence.remaining > 1]
+        # Whoever is being answered waits for the whole step, so it is then half as long. One prompt
+        # gets only half of that, since the tokens of a long one cost more.
+        left = min(self.step_tokens - len(grants), self.step_tokens // (2 if grants else 1))
+        half = (left + 1) // 2
+        each = half if grants else left
+        claims = [(oldest, half) for oldest in prompts[:1]]
+        claims += [(sequence, each) for sequence in self._choose_prompts(prompts)]
+        for sequence, most in claims:
+            granted = grants.get(sequence, 0)
+            if more := min(most - granted, left, sequence.remaining - granted):
+                grants[sequence] = granted + more
+                left -= more
+        return [Chunk(s, s.computed, s.computed + size) for s, size in grants.items()]
+
+    def _choose_decodes(self, decoding: list[Sequence]) -> list[Sequence]:
+        """An owner with too many for a shared step advances those that are furthest behind."""
+        if len(self._slots) < 2 or max(self._slots.values()) <= SHARED_DECODES:
+            return decoding
+        ranks = _ranks(decoding, key=lambda sequence: sequence.generated)
+        return [sequence for sequence in decoding if ranks[sequence] < SHARED_DECODES]
+
+    def _choose_prompts(self, prompts: list[Sequence]) -> list[Sequence]:
+        """Each owner's shortest prompt, then each one's second shortest, and so on.
+
+        While a small owner has a prompt, a large one adds only one, which keeps the step short.
+        """
+        small = {s.owner for s in prompts if self._slots[s.owner] <= SHARED_DECODES}
+        ranks = _ranks(prompts, key=lambda sequence: sequence.remaining)
+        chosen = [s for s in ranks if not small or s.owner in small or ranks[s] == 0]
+        return sorted(chosen, key=ranks.__getitem__)
+
+    def _fill_step(self, ready: list[Sequence]) -> list[Chunk]:
+        """Whole prompts: the oldest, however long it is, and the shortest that fit beside it."""
+        chunks: list[Chunk] = []
+        left = self.step_tokens
+        for sequence in ready[:1] + self._choose_prompts(ready[1:]):
+            if not chunks or sequence.remaining <= left:
+                chunks.append(Chunk(sequence, 0, sequence.remaining))
+                left -= sequence.remaining
+        return chunks
+
+    def _choose_span(self, blocked: dict[Sequence, Span]) -> Span | None:
+        """Finish the encode that was begun. Then take turns between the oldest prompt and the
+        shortest of the smallest owner, for the same reasons."""
+        begun = self._encoding
+        if begun and any(span.digest == begun.digest for span in blocked.values()):
+            return begun
+        self._encoding = None
+        if blocked:
+            oldest = next(iter(blocked))
+            shortest = min(blocked, key=lambda s: (self._slots[s.owner], s.remaining))
+            self._encoding = blocked[oldest if self._oldest_encodes_next else shortest]
+            self._oldest_encodes_next = not self._oldest_encodes_next
+        return self._encoding
+
+
+def _ranks(sequences: list[Sequence], key: Callable[[Sequence], int]) -> dict[Sequence, int]:
+    """Sorted by `key`, each with its place among the sequences of its owner, from 0."""
+    ranks, seen = {}, Counter[object]()
+    for sequence in sorted(sequences, key=key):
+        ranks[sequence] = seen[sequence.owner]
+        seen[sequence.owner] += 1
+    return ranks

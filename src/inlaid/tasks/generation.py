@@ -1,0 +1,184 @@
+"""Generates an answer on the engine's thread: logits in, deltas out."""
+
+import time
+from collections.abc import Collection, Generator, Sequence
+from contextlib import aclosing
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from inlaid import progress
+from inlaid.core import client
+from inlaid.core.engine_core import EngineCore
+from inlaid.prompt import ROWS, Dialect, Prompt, Tokenizer, Tools
+from inlaid.results import Delta, FinishReason, Reply
+from inlaid.sampling.detokenizer import Detokenizer, MarkerScanner
+from inlaid.sampling.grammar import Grammar
+from inlaid.sampling.params import SamplingParams
+from inlaid.sampling.parser import AnswerParser
+from inlaid.sampling.sampler import Logits, Sampler, top_logprobs
+from inlaid.scheduling import sequence
+
+
+@dataclass(frozen=True)
+class Job:
+    """A prompt, and all that says how to answer it. It may be answered several times."""
+
+    prompt: Prompt
+    sampling: SamplingParams
+    tokenizer: Tokenizer
+    eos_ids: Collection[int]
+    context: int
+    started: float
+    dialect: Dialect = field(default_factory=Dialect)
+    tools: Tools = field(default_factory=Tools)
+    grammar: Grammar | None = None
+    warnings: tuple[str, ...] = ()  # From preparing the prompt.
+    resumed: AnswerParser | None = None  # It has read what the caller wrote of the answer.
+
+    @property
+    def binds_whole(self) -> bool:
+        """Whether the grammar binds all of the answer, and not only the calls in it."""
+        return self.sampling.schema is not None or self.tools.required
+
+
+class Request:
+    def __init__(self, job: Job, choice: int = 0) -> None:
+        """Each `choice` of one job draws its own random numbers."""
+        prompt, sampling, dialect = job.prompt, job.sampling, job.dialect
+        self.sequence = sequence.Sequence(prompt)
+        self.report = progress.listener.get()
+        self.finished = False
+        self._job = job
+        self._max_tokens = min(
+            sampling.max_tokens or job.context, job.context - len(prompt.token_ids)
+        )
+        has_ids = not any(span.modality == ROWS for span in prompt.spans)
+        self._sampler = Sampler(sampling, prompt.token_ids if has_ids else (), job.eos_ids, choice)
+        self._binds_whole = job.binds_whole
+        self._grammar = job.grammar.fork() if job.grammar and self._binds_whole else None
+        self._detokenizer = Detokenizer(
+            job.tokenizer.decode, prompt.token_ids[-8:] if job.resumed else ()
+        )
+        self._stops = MarkerScanner(sampling.stop)
+
+        # Markers that are control tokens have no text of their own, but the parser must see them.
+        call_markers = (*dialect.call, dialect.stray_opening)
+        markers = [*(dialect.thinking or ()), *(call_markers if job.tools.allowed else ())]
+        ids = {job.tokenizer.id_of(marker): marker for marker in markers}
+        self._markers = {
+            i: m for i, m in ids.items() if i is not None and not job.tokenizer.decode([i])
+        }
+        tail = job.tokenizer.decode(prompt.token_ids[-8:], keep_controls=True).rstrip()
+        opening, closing = dialect.thinking or ("", "")
+        is_thinking = bool(opening) and tail.endswith(opening)
+        self._parser = deepcopy(job.resumed) or AnswerParser(dialect, job.tools, is_thinking)
+        # The grammar lets the token that opens thinking pass, and then the one that follows it.
+        opening_id = None if tail.endswith(closing) else job.tokenizer.id_of(opening)
+        self._exempt = [] if opening_id is None or job.resumed else [opening_id]
+        self._after_thinking = (
+            job.tokenizer.encode(dialect.after_thinking)[:1] if job.grammar else []
+        )
+        if job.grammar and not self._binds_whole and self._parser.open_call is not None:
+            self._grammar = job.grammar.after(self._parser.open_call)
+
+        self._deltas: list[Delta] = []
+        self._timings = {"prepared": time.perf_counter() - job.started}
+
+    def step(self, logits: Logits) -> Delta:
+        """Choose the next token, and append it to the sequence."""
+        job, sampling = self._job, self._job.sampling
+        token = self._choose(logits)
+        self.sequence.token_ids.append(token)
+        self._timings.setdefault("first_token", time.perf_counter() - job.started)
+        count = len(self._deltas) + 1
+
+        is_end = token in job.eos_ids and not sampling.ignore_eos
+        reason: FinishReason | None = "length" if count >= self._max_tokens else None
+        if is_end or (self._binds_whole and not self._grammar):
+            reason = "stop"
+        text = "" if is_end else self._detokenizer.add(token)
+        if self._parser.awaits(marker := self._markers.get(token, "")):
+            text += marker
+        if reason:
+            text += self._detokenizer.pending()
+        if count >= sampling.min_tokens:
+            text, stop = self._stops.add(text)
+            if stop:
+                reason = "stop"
+            elif reason:
+                text += self._stops.held
+
+        was_calling = self._parser.open_call is not None
+        said = self._parser.add(text, last=reason is not None)
+        begun = None if was_calling else self._parser.open_call
+        if job.grammar and not self._binds_whole and begun is not None:
+            self._grammar = job.grammar.after(begun)
+        if self._parser.calls and (reason == "stop" or job.tools.single):
+            reason = "tool_calls"
+        wanted = sampling.top_logprobs
+        delta = Delta(
+            text=said.text,
+            reasoning=said.reasoning,
+            tool_calls=said.tool_calls[:1] if job.tools.single else said.tool_calls,
+            token_ids=[token],
+            logprobs=None if wanted is None else [top_logprobs(logits, wanted, token)],
+        )
+        self._deltas.append(delta)
+        self.finished = reason is not None
+        return replace(delta, reply=self._reply(reason)) if reason else delta
+
+    def _choose(self, logits: Logits) -> int:
+        """A grammar leaves the model free to think first."""
+        grammar, exempt, self._exempt = self._grammar, self._exempt, []
+        if not grammar:
+            return self._sampler(logits)
+        if self._parser.is_thinking:
+            self._exempt = self._after_thinking
+            allowed = np.ones(len(logits), bool)
+            allowed[list(self._job.eos_ids)] = False  # What the grammar asks for is still owed.
+            return self._sampler(logits, allowed)
+        allowed = grammar.allowed()
+        allowed[exempt] = True
+        token = self._sampler(logits, allowed)
+        if token not in exempt and grammar.advance(token):
+            self._grammar = None
+        return token
+
+    def _reply(self, reason: FinishReason) -> Reply:
+        deltas, prompt_tokens = self._deltas, len(self.sequence.prompt.token_ids)
+        text = "".join(delta.text for delta in deltas)
+        calls = [call for delta in deltas for call in delta.tool_calls]
+        warnings = list(self._job.warnings)
+        if grammar := self._job.grammar:
+            is_whole = self._binds_whole and reason == "stop"
+            warnings += grammar.faults(text if is_whole else None, calls)
+        return Reply(
+            text=text,
+            reasoning="".join(delta.reasoning for delta in deltas),
+            tool_calls=calls,
+            token_ids=self.sequence.token_ids[prompt_tokens:],
+            finish_reason=reason,
+            prompt_tokens=prompt_tokens,
+            cached_tokens=self.sequence.cached_tokens,
+            timings=self._timings | {"total": time.perf_counter() - self._job.started},
+            logprobs=[entry for delta in deltas for entry in delta.logprobs or ()] or None,
+            warnings=warnings,
+        )
+
+
+def stream(core: EngineCore, job: Job, last_only: bool = False) -> Generator[Delta]:
+    return client.stream(core, Request(job), last_only)
+
+
+def reply(core: EngineCore, job: Job) -> Reply:
+    (last,) = stream(core, job, last_only=True)
+    assert last.reply
+    return last.reply
+
+
+async def replies_async(core: EngineCore, requests: Sequence[Request]) -> list[Reply]:
+    async with aclosing(client.stream_async(core, requests, last_only=True)) as batches:
+        replies = {i: delta.reply async for batch in batches for i, delta in batch if delta.reply}
+    return [replies[index] for index in range(len(requests))]

@@ -1,0 +1,97 @@
+"""Runs a family's speaker: each piece goes through the scheduler, and then through its vocoder."""
+
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from inlaid import progress
+from inlaid.core import client
+from inlaid.core.engine_core import Task
+from inlaid.errors import CheckpointError, InlaidError, InputError
+from inlaid.media.speech import Speech
+from inlaid.models.family import Speaking, Utterance
+from inlaid.sampling.params import read_sampling
+from inlaid.sampling.sampler import Sampler
+from inlaid.scheduling.sequence import Sequence
+from inlaid.tasks.service import Service
+
+MAX_CHARACTERS = 100_000
+# The next piece is made while the caller uses the last one, and none beyond it.
+PIECES_AT_ONCE = 2
+
+
+class Narration:
+    """Bad input is refused here, before any sound."""
+
+    def __init__(self, service: Service, asked: Speaking) -> None:
+        engine_config = service.config
+        engine_config.require("speak")
+        if (speaker := service.core.speaker) is None:
+            service.core.require_open()
+            raise CheckpointError(
+                f"model {engine_config.checkpoint.name!r} cannot speak, since it lacks "
+                f"{', '.join(engine_config.family.missing)}; is the checkpoint complete?"
+            )
+        check_text(asked.text)
+        self._service = service
+        self._seed = read_sampling({"seed": asked.seed}, {}, engine_config.choices).seed
+        self._utterances = speaker(asked, service.prompts)
+
+    def __len__(self) -> int:
+        return len(self._utterances)
+
+    def pieces(self) -> Generator[Speech]:
+        """Closing the generator cancels the rest."""
+        service, report = self._service, progress.listener.get()
+        tasks: Iterator[Task[Speech]] = (
+            _Uttering(begin(), self._seed, number, service.prompts.context)
+            for number, begin in enumerate(self._utterances)
+        )
+        report("Speaking", 0, len(self))
+        with closing(client.outcomes(service.core, tasks, PIECES_AT_ONCE)) as outcomes:
+            for done, outcome in enumerate(outcomes, 1):
+                if isinstance(outcome, InlaidError):
+                    raise outcome
+                report("Speaking", done, len(self))
+                yield outcome
+
+    def whole(self) -> Speech:
+        pieces = list(self.pieces())
+        return Speech(
+            samples=np.concatenate([piece.samples for piece in pieces]),
+            sample_rate=pieces[0].sample_rate,
+            codes=[code for piece in pieces for code in piece.codes],
+        )
+
+
+def check_text(text: object) -> None:
+    if not isinstance(text, str):
+        raise InputError(f"the text to speak must be a string, not {type(text).__name__}")
+    if len(text) > MAX_CHARACTERS:
+        raise InputError(
+            f"the text to speak has over {MAX_CHARACTERS:,} characters; speak it in parts"
+        )
+    if not any(map(str.isalnum, text)):
+        raise InputError("the text to speak is empty: it has no letter or digit")
+
+
+class _Uttering:
+    def __init__(self, utterance: Utterance, seed: int | None, number: int, context: int) -> None:
+        self.sequence = Sequence(utterance.prompt)
+        self.report: progress.Listener = progress.ignore  # Progress is counted in pieces.
+        self.finished = False
+        self._utterance = utterance
+        sampling = read_sampling(utterance.sampling, {}, len(utterance.allowed))
+        self._sampler = Sampler(replace(sampling, seed=seed), (), [utterance.end], number)
+        self._limit = min(context, len(self.sequence.token_ids) + (sampling.max_tokens or context))
+        self._noise_seed = (seed or 0) + number
+
+    def step(self, logits: NDArray[np.float32]) -> Generator[None, None, Speech] | None:
+        utterance, token_ids = self._utterance, self.sequence.token_ids
+        token_ids.append(token := self._sampler(logits, utterance.allowed))
+        goes_on = token != utterance.end and utterance.add(token)
+        self.finished = not goes_on or len(token_ids) >= self._limit
+        return utterance.sound(self._noise_seed) if self.finished else None
