@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +14,16 @@ from inlaid.weights.settings import misfit
 SINGLE_FILE = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
 # Of a model that keeps its speech in this folder, that is the part which runs here.
-TALKER_FOLDER = "talker/"
+TALKER_FOLDER = "talker"
 MODEL_SUFFIXES = (".axmodel", ".bin", ".jinja", ".json", ".model", ".onnx", ".safetensors")
 PLACEHOLDER_IDS = {"image_token_id", "image_token_index", "video_token_id", "audio_token_id"}
 
 
 class Checkpoint:
-    def __init__(self, model: str | os.PathLike[str]) -> None:
+    def __init__(
+        self, model: str | os.PathLike[str], subfolders: Iterable[str] = (TALKER_FOLDER,)
+    ) -> None:
+        """File names are relative to the first of `subfolders` that has a config.json, if any."""
         if not isinstance(model, str | os.PathLike):
             raise CheckpointError(f"the model must be a folder or a Hub id, not {model!r:.40}")
         self.name = os.fspath(model)
@@ -27,8 +31,9 @@ class Checkpoint:
         is_folder = self.name and os.path.isdir(self._folder)  # noqa: PTH112 (never raises)
         self._hub = None if is_folder else HubRepository(self.name)
         self._root = ""
-        if self.has(f"{TALKER_FOLDER}config.json"):
-            self._root = TALKER_FOLDER
+        self._root = next(
+            (f"{name}/" for name in subfolders if self.has(f"{name}/config.json")), ""
+        )
         self.require("config.json")
         self.config = self.read_json("config.json")
         for key in PLACEHOLDER_IDS & self.config.keys():
