@@ -12,7 +12,7 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
-find_package(OpenMP REQUIRED)
+find_package(Threads REQUIRED)
 
 # No implicit fused multiply-adds: every instantiation of a kernel must round alike, or a token's
 # result would depend on the size of its batch.
@@ -33,9 +33,9 @@ add_library(haste INTERFACE)
 target_compile_options(haste INTERFACE -O0 -g0 -w -fno-sanitize=all)
 
 nanobind_add_module(_native NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS
-  csrc/bindings.cpp csrc/dispatch.cpp csrc/experts.cpp
-  csrc/layout.cpp csrc/program.cpp csrc/stages.cpp)
-target_link_libraries(_native PRIVATE flags OpenMP::OpenMP_CXX)
+  csrc/attention_metadata.cpp csrc/bindings.cpp csrc/dispatch.cpp csrc/experts.cpp csrc/ops.cpp
+  csrc/program.cpp csrc/thread_pool.cpp)
+target_link_libraries(_native PRIVATE flags Threads::Threads)
 
 # The one kernel source, compiled into a namespace of its own for each instruction set.
 function(add_kernels isa)

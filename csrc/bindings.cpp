@@ -7,12 +7,14 @@
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
+#include <chrono>
 #include <optional>
+#include <thread>
 #include <tuple>
 
 #include "dispatch.h"
 #include "experts.h"
-#include "stages.h"
+#include "ops.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -32,6 +34,20 @@ using OptionalArray = std::optional<Array>;
 using NormArguments = std::optional<std::tuple<Vector, std::optional<Vector>, float, bool>>;
 // Levels, each input's group, the number of groups, and whether they have zeros.
 using CodingArguments = std::optional<std::tuple<Vector, Dense<int, 1>, int, bool>>;
+
+// Before 3.14, an exiting Python ends a daemon thread that asks for the GIL by unwinding its stack,
+// which aborts the process in nanobind's noexcept frames. This guard parks the thread instead.
+struct ReleasedGil {
+  PyThreadState* state = PyEval_SaveThread();
+
+  ~ReleasedGil() {
+    try {
+      PyEval_RestoreThread(state);
+    } catch (...) {
+      for (;;) std::this_thread::sleep_for(std::chrono::hours(1));
+    }
+  }
+};
 
 // A matrix or a cache, with the memory that holds it and the kernels that laid it out.
 template <class Geometry>
@@ -59,7 +75,7 @@ Coding checked(const CodingArguments& coding, Precision precision, int inputs) {
   return {groups, has_zeros, levels.data(), group_of.data()};
 }
 
-// The experts of one layer, checked once.
+// The matrices of one layer's experts, whose shapes are checked once and not at each call.
 struct Bank {
   std::vector<Stored<Matrix>> up, down;
 
@@ -71,7 +87,7 @@ struct Bank {
       return std::tuple(stored.kernels, m.data != nullptr, m.precision, m.gated, m.inputs,
                         m.outputs);
     };
-    // Scratch is sized for the first.
+    // Scratch is sized for the first expert, so no other may need more.
     const auto fits = [&](const Stored<Matrix>& one, const Stored<Matrix>& first) {
       return kind(one) == kind(first) && one.geometry.coding.groups <= first.geometry.coding.groups;
     };
@@ -81,7 +97,8 @@ struct Bank {
   }
 };
 
-// A program, and references to all that it reads and writes.
+// A program, with references that keep alive all that it reads and writes. Each `hold` checks an
+// argument, keeps a reference to it, and returns the plain view that the kernels take.
 class Recording {
  public:
   Recording(const InstructionSet& isa, int threads) : kernels_(*isa.kernels), program_(threads) {
@@ -140,9 +157,9 @@ class Recording {
             product(hidden, down, {}, Activation::none, residual, out));
   }
 
-  void write_cache(OptionalArray q, Array k, Array v, const Stored<Cache>& stored, Layout& layout,
-                   OptionalArray cos, OptionalArray sin, NormArguments q_norm,
-                   NormArguments k_norm) {
+  void write_cache(OptionalArray q, Array k, Array v, const Stored<Cache>& stored,
+                   AttentionMetadata& metadata, OptionalArray cos, OptionalArray sin,
+                   NormArguments q_norm, NormArguments k_norm) {
     const Cache& cache = hold(stored);
     const int rows = rows_of(k), dim = cache.head_dim, width = cache.heads * dim;
     const int group = q ? group_of(*q, cache) : 1;
@@ -153,19 +170,20 @@ class Recording {
                     {cache, hold<float>(q, rows, group * width), hold(k, rows, width),
                      hold(v, rows, width), group, hold(cos, rows, dim / 2),
                      hold(sin, rows, dim / 2), hold(q_norm, dim), hold(k_norm, dim)},
-                    hold(layout));
+                    hold(metadata));
   }
 
-  void compact(const Stored<Cache>& source, const Stored<Cache>& target, Layout& layout) {
+  void compact(const Stored<Cache>& source, const Stored<Cache>& target,
+               AttentionMetadata& metadata) {
     const Cache &from = hold(source), &to = hold(target);
     require(from.precision == Precision::bf16 && to.precision == Precision::int8 &&
                 from.pages == to.pages && from.heads == to.heads && from.head_dim == to.head_dim,
             "compaction takes a bf16 cache to an int8 one of its shape");
-    add_compaction(program_, kernels_, from, to, hold(layout));
+    add_compaction(program_, kernels_, from, to, hold(metadata));
   }
 
-  void attend(Array q, const Stored<Cache>& stored, Layout& layout, float scale, bool causal,
-              int window, OptionalArray bias, OptionalArray gain, Array out) {
+  void attend(Array q, const Stored<Cache>& stored, AttentionMetadata& metadata, float scale,
+              bool causal, int window, OptionalArray bias, OptionalArray gain, Array out) {
     const Cache& cache = hold(stored);
     const int rows = rows_of(q), width = int(q.shape(1)), group = group_of(q, cache);
     const int heads = group * cache.heads, extent = bias ? int(bias->shape(1)) / heads : 0;
@@ -175,7 +193,7 @@ class Recording {
     add_attention(program_, kernels_, rows,
                   {cache, hold(q, rows, width), hold<float>(out, rows, width), group, scale, causal,
                    window, hold(bias, rows, heads * extent), extent, hold(gain, rows, 1)},
-                  hold(layout));
+                  hold(metadata));
   }
 
   void experts(Array x, Array logits, const Bank& bank, bool sigmoid, int chosen, int shared,
@@ -205,15 +223,15 @@ class Recording {
     add_experts(program_, kernels_, rows, std::move(op));
   }
 
-  void convolve(Array x, Array weights, Array state, Layout& layout, OptionalArray residual,
-                Array out) {
+  void convolve(Array x, Array weights, Array state, AttentionMetadata& metadata,
+                OptionalArray residual, Array out) {
     const int rows = rows_of(x), width = int(x.shape(1)), taps = rows_of(weights);
     require(taps >= 2 && taps <= kMaxTaps, "a convolution has too few or too many taps");
     add_convolution(
         program_, kernels_, rows, rows_of(state) / (taps - 1),
         {hold(x, rows, width), hold(residual, rows, width), hold<float>(out, rows, width),
          hold(weights, taps, width), hold<float>(state, state.shape(0), width), width, taps},
-        hold(layout));
+        hold(metadata));
   }
 
  private:
@@ -283,9 +301,9 @@ class Recording {
     return hold(stored);
   }
 
-  Layout& hold(Layout& layout) {
-    objects_.push_back(nb::find(layout));
-    return layout;
+  AttentionMetadata& hold(AttentionMetadata& metadata) {
+    objects_.push_back(nb::find(metadata));
+    return metadata;
   }
 
   const Kernels& kernels_;
@@ -306,7 +324,7 @@ auto bind_stored(nb::module_& module, const char* name) {
 
 NB_MODULE(_native, module) {
   using namespace inlaid;
-  // A silent copy would be stale on replay, and would swallow what is written to it.
+  // Arrays are never converted: a replay would read a stale copy, and write its results to one.
   const auto array = [](const char* name) { return nb::arg(name).noconvert(); };
   const auto optional = [](const char* name) { return nb::arg(name).noconvert().none(); };
 
@@ -352,11 +370,14 @@ NB_MODULE(_native, module) {
 
   nb::class_<Bank>(module, "Bank")
       .def(nb::init<std::vector<Stored<Matrix>>, std::vector<Stored<Matrix>>>());
-  nb::class_<Layout>(module, "Layout").def(nb::init<>()).def("assign", &Layout::assign);
+  nb::class_<AttentionMetadata>(module, "AttentionMetadata")
+      .def(nb::init<>())
+      .def("assign", &AttentionMetadata::assign);
+  module.attr("Layout") = module.attr("AttentionMetadata");
 
   nb::class_<Recording>(module, "Program")
       .def(nb::init<const InstructionSet&, int>())
-      .def("run", &Recording::run, nb::call_guard<nb::gil_scoped_release>())
+      .def("run", &Recording::run, nb::call_guard<ReleasedGil>())
       .def("pack", &Recording::pack<float>, "matrix"_a, "first_row"_a, array("weights"),
            optional("bias"))
       .def("pack", &Recording::pack<uint16_t>, "matrix"_a, "first_row"_a, array("weights"),
@@ -370,14 +391,14 @@ NB_MODULE(_native, module) {
       .def("mlp", &Recording::mlp, array("x"), "up"_a, "down"_a, "norm"_a.none(), "activation"_a,
            optional("residual"), array("hidden"), array("out"))
       .def("write_cache", &Recording::write_cache, optional("q"), array("k"), array("v"), "cache"_a,
-           "layout"_a, optional("cos"), optional("sin"), "q_norm"_a.none(), "k_norm"_a.none())
+           "metadata"_a, optional("cos"), optional("sin"), "q_norm"_a.none(), "k_norm"_a.none())
       .def("compact", &Recording::compact)
-      .def("attend", &Recording::attend, array("q"), "cache"_a, "layout"_a, "scale"_a, "causal"_a,
+      .def("attend", &Recording::attend, array("q"), "cache"_a, "metadata"_a, "scale"_a, "causal"_a,
            "window"_a, optional("bias"), optional("gain"), array("out"))
       .def("experts", &Recording::experts, array("x"), array("logits"), "bank"_a, "sigmoid"_a,
            "chosen"_a, "shared"_a, "scale"_a, optional("bias"), "norm"_a.none(), "activation"_a,
            optional("residual"), array("prepared"), array("hidden"), array("products"),
            array("out"))
       .def("convolve", &Recording::convolve, array("x"), array("weights"), array("state"),
-           "layout"_a, optional("residual"), array("out"));
+           "metadata"_a, optional("residual"), array("out"));
 }

@@ -12,7 +12,7 @@ struct InstructionSet {
   const Kernels* kernels;
 };
 
-// Those that this CPU and its operating system can run, fastest first.
+// The instruction sets that this CPU and its operating system can run, fastest first.
 std::vector<InstructionSet> instruction_sets();
 
 }  // namespace inlaid

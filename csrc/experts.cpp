@@ -7,7 +7,7 @@
 #include <numeric>
 #include <utility>
 
-#include "stages.h"
+#include "ops.h"
 
 namespace inlaid {
 namespace {
@@ -17,12 +17,12 @@ struct Choice {
   float weight;
 };
 
-// Neighbouring pairs of one expert.
+// Up to kBlockRows neighbouring pairs of one expert, which are multiplied together.
 struct Run {
   int expert, first, count;
 };
 
-// What the stages hand each other. Its room is set aside beforehand, since a task may not throw.
+// The routing that the op's loops pass on. Its vectors are sized beforehand: a task may not throw.
 struct Dispatch {
   Mixture op;
   int per_row;
@@ -75,7 +75,7 @@ struct Dispatch {
     }
   }
 
-  // In the row's own order of choices, whatever else is in the batch.
+  // Sums a row's weighted products in the order of its choices, which no other row affects.
   void combine(int row) const {
     const int width = op.down[0].outputs;
     float* __restrict out = op.out[row];
@@ -87,7 +87,7 @@ struct Dispatch {
     }
   }
 
-  // A row is prepared once for all its experts. Its scale stands in its last place.
+  // A row's inputs, quantized once for all its experts. The row's last float holds their scale.
   Operand prepared(int row) const {
     float* at = op.prepared[row];
     return {{reinterpret_cast<Word*>(at), 0}, at + op.up[0].inputs + kRotationBlock - 1};

@@ -31,7 +31,7 @@ static constexpr int per_word(Precision precision) {
   return is_integer(precision) ? 4 : precision == Precision::bf16 ? 2 : 1;
 }
 
-// A core reads memory fastest in several streams, and a row or two leave the registers for them.
+// A core reads memory fastest in several streams. Only one or two rows leave enough registers.
 static constexpr int panels_at_once(int rows) { return rows <= 2 ? 4 / rows : 1; }
 
 template <class T>

@@ -1,78 +1,41 @@
 #include "program.h"
 
-#include <omp.h>
-
 #include <algorithm>
 #include <atomic>
 #include <cstdint>
-#include <span>
-#include <thread>
+#include <memory>
+
+#include "thread_pool.h"
 
 namespace inlaid {
 namespace {
 
-// What is left of one thread's part of a stage. It takes tasks from the front, so that it reads on
-// through memory, and threads that have run out take them from the back.
-class alignas(64) Part {
- public:
-  void assign(int first, int end) { left_.store({first, end}, std::memory_order_relaxed); }
+struct alignas(8) Range {
+  int first, end;
+};
 
-  // Negative if there is none.
-  int take(bool is_owner) {
-    for (Range left = left_.load(std::memory_order_relaxed); left.first < left.end;) {
+// What is left of one thread's share of the current loop. The owner takes tasks from the front, so
+// that it reads on through memory, and threads that have run out steal from the back.
+//
+// Tasks are numbered through the whole run, with a gap between loops. So the numbers tell which
+// loop a queue is in, and the first thread to reach it in a new loop refills it.
+class alignas(64) TaskQueue {
+ public:
+  // Takes a task of `share`, this queue's part of the caller's loop. Negative if none is left.
+  int take(Range share, bool is_owner) {
+    for (Range seen = left_.load(std::memory_order_relaxed);;) {
+      const Range left = seen.first < share.first ? share : seen;
+      if (left.first >= std::min(left.end, share.end)) return -1;
       const Range rest{left.first + is_owner, left.end - !is_owner};
-      if (left_.compare_exchange_weak(left, rest, std::memory_order_relaxed)) {
+      if (left_.compare_exchange_weak(seen, rest, std::memory_order_relaxed)) {
         return is_owner ? left.first : rest.end;
       }
     }
-    return -1;
   }
 
  private:
-  struct alignas(8) Range {
-    int first, end;
-  };
-  std::atomic<Range> left_;
+  std::atomic<Range> left_{Range{-1, -1}};
 };
-
-// A stage ends when its tasks are done, not when every thread has arrived: a thread that is slow
-// to wake, or has lost its core between tasks, holds nobody up.
-struct alignas(64) Progress {
-  std::atomic<int> done{0};
-  int tasks = 0;
-};
-
-void work(const Stage& stage, Progress& progress, std::span<Part> parts, size_t thread,
-          float* scratch) {
-  const int tasks = progress.tasks;
-  int group = -1;
-  for (size_t i = 0; i < parts.size() && progress.done.load(std::memory_order_relaxed) < tasks;
-       ++i) {
-    Part& part = parts[(thread + i) % parts.size()];
-    int finished = 0;
-    for (int task; (task = part.take(i == 0)) >= 0; ++finished) {
-      if (stage.set_up && group != task / stage.group_tasks) {
-        stage.set_up(group = task / stage.group_tasks, scratch);
-      }
-      stage.run(task, scratch);
-    }
-    if (finished) progress.done.fetch_add(finished, std::memory_order_release);
-  }
-
-  constexpr int kSpinsBeforeYielding = 2000;
-  for (int spins = 0; progress.done.load(std::memory_order_acquire) < tasks;) {
-    if (spins == kSpinsBeforeYielding) {
-      std::this_thread::yield();
-      continue;
-    }
-    ++spins;
-#if defined(__x86_64__)
-    __builtin_ia32_pause();
-#else
-    asm volatile("yield");
-#endif
-  }
-}
 
 // Kept by the calling thread between runs, so that it stays in the cache.
 float* aligned_scratch(size_t floats) {
@@ -81,29 +44,69 @@ float* aligned_scratch(size_t floats) {
   return buffer.data() + -reinterpret_cast<uintptr_t>(buffer.data()) % 64 / sizeof(float);
 }
 
+// One run of a program. A loop ends when its tasks are done, not when every thread has arrived, so
+// a thread that is slow to wake, or has lost its core between tasks, holds nobody up.
+//
+// Such a thread may come here after the program is gone. It touches the loops and the scratch only
+// while it holds a task, since the run cannot end before that task does.
+class Run {
+ public:
+  Run(const std::vector<ParallelLoop>& loops, int threads)
+      : loops_(loops.data()), queues_(threads) {
+    task_counts_.reserve(loops.size());
+    for (const ParallelLoop& loop : loops) {
+      task_counts_.push_back(loop.count_tasks());
+      scratch_floats_ = std::max(scratch_floats_, (loop.scratch_floats + 15) / 16 * 16);
+    }
+    scratch_ = aligned_scratch(scratch_floats_ * threads);
+  }
+
+  // Returns when every task is done.
+  void work(int thread) {
+    const int threads = int(queues_.size());
+    for (int index = 0, goal = 0; index < int(task_counts_.size()); ++index) {
+      const int64_t tasks = task_counts_[index];
+      const int base = goal + index;
+      goal += int(tasks);
+      const auto is_done = [&] { return done_.load(std::memory_order_acquire) >= goal; };
+
+      int group = -1;
+      for (int i = 0; i < threads && !is_done(); ++i) {
+        const int owner = (thread + i) % threads;
+        const Range share{base + int(tasks * owner / threads),
+                          base + int(tasks * (owner + 1) / threads)};
+        int finished = 0;
+        for (int task; (task = queues_[owner].take(share, i == 0)) >= 0; ++finished) {
+          run_task(loops_[index], task - base, group, scratch_ + scratch_floats_ * thread);
+        }
+        if (finished) done_.fetch_add(finished, std::memory_order_release);
+      }
+      spin_until(is_done);
+    }
+  }
+
+ private:
+  // `group` is the group of tasks that `scratch` is set up for.
+  static void run_task(const ParallelLoop& loop, int task, int& group, float* scratch) {
+    if (loop.set_up && group != task / loop.group_tasks) {
+      loop.set_up(group = task / loop.group_tasks, scratch);
+    }
+    loop.run(task, scratch);
+  }
+
+  const ParallelLoop* loops_;
+  std::vector<int> task_counts_;
+  std::vector<TaskQueue> queues_;
+  float* scratch_;
+  size_t scratch_floats_ = 0;  // For each thread.
+  alignas(64) std::atomic<int> done_{0};
+};
+
 }  // namespace
 
 void Program::run() const {
-  std::vector<Progress> progress(stages_.size());
-  std::vector<Part> parts(stages_.size() * threads_);
-  const auto parts_of = [&](size_t stage) {
-    return std::span(parts).subspan(stage * threads_, threads_);
-  };
-  size_t share = 0;
-  for (size_t i = 0; i < stages_.size(); ++i) {
-    const int64_t tasks = progress[i].tasks = stages_[i].count_tasks();
-    for (int t = 0; t < threads_; ++t) {
-      parts_of(i)[t].assign(int(tasks * t / threads_), int(tasks * (t + 1) / threads_));
-    }
-    share = std::max(share, (stages_[i].scratch_floats + 15) / 16 * 16);
-  }
-  float* scratch = aligned_scratch(share * threads_);
-
-#pragma omp parallel num_threads(threads_)
-  for (size_t i = 0; i < stages_.size(); ++i) {
-    const size_t thread = omp_get_thread_num();
-    work(stages_[i], progress[i], parts_of(i), thread, scratch + share * thread);
-  }
+  run_with_workers(
+      threads_, [run = std::make_shared<Run>(loops_, threads_)](int thread) { run->work(thread); });
 }
 
 }  // namespace inlaid

@@ -30,7 +30,7 @@ inline Softmax& softmax_of(float* partial, int width) {
   return *reinterpret_cast<Softmax*>(partial + width);
 }
 
-// What takes the query's scores to powers of two.
+// The factor that turns the query's raw scores into base-2 exponents.
 inline float& factor_of(float* partial, int width) { return partial[width + kPartialTail - 1]; }
 
 inline void merge(float* into, float* from, int width) {
@@ -50,10 +50,10 @@ inline void merge(float* into, float* from, int width) {
   ours = {top, ours.sum * a[0] + theirs.sum * b[0]};
 }
 
-// Four neighbouring pages are fetched together: those around `key`, of the keys before `end`, from
-// `offset` words into the head on.
 constexpr unsigned kFetchedKeys = 4 * kPageTokens;
 
+// Prefetches the four pages around `key`, but none past the key `end`, starting `offset` words into
+// the head.
 inline Abreast four_pages(const Cache& cache, const int* pages, int head, int key, int end,
                           int offset) {
   Abreast fetch;
@@ -64,7 +64,7 @@ inline Abreast four_pages(const Cache& cache, const int* pages, int head, int ke
   return fetch;
 }
 
-// For a sequence's first chunk, whose keys no other fetches.
+// Prefetches a sequence's first chunk of keys, which has no earlier chunk to do so.
 INLAID_INLINE void fetch_keys(const Cache& cache, const int* pages, int head, KeyRange keys) {
   for (int word = 0; word < cache.key_steps * kPageTokens; word += 16) {
     for (int page = keys.begin / kPageTokens; page < ceil_div(keys.end, kPageTokens); ++page) {
@@ -187,7 +187,7 @@ INLAID_INLINE Softmax exponentiate<Int8>(float* scores, int count, float factor,
   return {top, sum_of(sum) + count * kMiddleWeight};
 }
 
-// Returns what one unit of the words is worth.
+// Writes a query as words, and returns their scale.
 template <class Format>
 INLAID_INLINE float encode_query(const float* q, int size, Word* out) {
   if constexpr (Format::kPerWord == 4) {

@@ -13,8 +13,9 @@ inline Word* values_at(const Cache& cache, ptrdiff_t page, int head) {
   return keys_at(cache, page, head) + cache.key_steps * kPageTokens;
 }
 
-// What int8 keeps for each channel of the values: units and means in a sequence's first page, and
-// in each chunk's first page what makes up for weights that are multiplied less kMiddleWeight.
+// An int8 cache's numbers for each channel of the values. Scales (units) and means are in a
+// sequence's first page. Offsets, in each chunk's first page, undo the subtraction of kMiddleWeight
+// from the attention weights.
 enum ValueRow { kUnits, kMeans, kOffsets };
 constexpr int kMiddleWeight = Int8::kInputs.offset ? Int8::kInputs.offset : 128;
 
@@ -22,7 +23,7 @@ inline Word* value_row(const Cache& cache, ptrdiff_t page, int head, ValueRow ro
   return keys_at(cache, page, head) + cache.head_words - (kValueRows - row) * cache.value_width;
 }
 
-// From a key in int8 to its unit. Its offset lies kPageTokens further on.
+// Words from an int8 key to its scale. The key's offset lies kPageTokens further on.
 inline int key_units_offset(const Cache& cache) {
   return cache.head_words - kValueRows * cache.value_width - 2 * kPageTokens;
 }

@@ -1,4 +1,4 @@
-// From one head of a finished sequence in a bf16 cache, to the same in an int8 one.
+// Quantizes one head of a finished sequence, from a bf16 cache into an int8 one.
 //
 // Keys lose their mean, which no softmax notices, and get a scale each. Values lose theirs too,
 // which is added to the result, and get a scale for each channel.

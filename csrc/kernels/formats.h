@@ -79,7 +79,7 @@ struct Int8 {
   static constexpr int kPairPeak = 169;  // Rounding can add 1.
   static_assert((kInputs.peak + kInputs.offset) * (kPairPeak + 1) < 1 << 15);
 
-  // The same products, in two 16-bit sums for each lane. They wrap.
+  // The int8 dot product with two 16-bit sums for each lane, which wrap on overflow.
   struct Short {
     using Sum = uint16_t __attribute__((vector_size(4 * kLanes)));
 
@@ -110,7 +110,7 @@ struct Int8 {
   static constexpr int kPairPeak = 255;
 #endif
 
-  // What would be rounded to 127, for two neighbouring weights to fit.
+  // The least magnitude that may be scaled to 127 if neighbouring weights a and b are to fit.
   INLAID_INLINE static Floats reach(Floats a, Floats b) {
     return max(max(abs(a), abs(b)), abs(a + b) * (127.0f / kPairPeak));
   }

@@ -11,7 +11,7 @@
 
 namespace inlaid::INLAID_ISA {
 
-// Lloyd's iteration on normal values, which is what the rotation leaves. They lean to one side,
+// Levels from Lloyd's iteration on normal values, which the rotation leaves. They are asymmetric,
 // since a scale's sign turns the longer side to a group's outlier.
 alignas(16) constexpr int8_t kLevels[16] = {-127, -106, -82, -65, -49, -35, -21, -9,
                                             3,    14,   26,  39,  52,  67,  86,  111};
@@ -41,7 +41,7 @@ struct Codebook {
 };
 constexpr Codebook kCodebook;
 
-// A lane for each group, so that the search sums nothing across lanes.
+// Groups of weights, transposed to one group a lane, so that the search sums nothing across lanes.
 struct Groups {
   Floats x[kInt4Group] = {};
 
@@ -51,7 +51,7 @@ struct Groups {
     }
   }
 
-  // Each trial chooses the codes, and least squares then the scale.
+  // Tries each of kPeakLevels to choose codes, fits a scale by least squares, and keeps the best.
   Floats best_scales() const {
     Floats peak = splat(1e-30f), best{}, scales{};
     for (const Floats v : x) peak = abs(v) > abs(peak) ? v : peak;

@@ -82,8 +82,8 @@ template <class Format, int Height, int Lines>
   tile.write({sums, kPanelWidth});
 }
 
-// The same for neighbouring panels at once. Near their ends, it fetches the beginnings of as many
-// more. `sums` is [Height][Panels][kPanelWidth].
+// Multiplies a tile by several neighbouring panels at once, and near their ends prefetches the next
+// panels. `sums` is [Height][Panels][kPanelWidth].
 template <class Format, int Height, int Panels>
 [[gnu::noinline]] void multiply_panels(const Matrix& matrix, Rows<const Word> inputs, int first,
                                        float* sums) {
@@ -193,7 +193,7 @@ void stream(const Matrix& matrix, const Operand& x, int first_panel, int end_pan
 template <class Format>
 void multiply_as(const Matrix& matrix, const Operand& x, int rows, int first_panel, int end_panel,
                  const Epilogue& epilogue) {
-  // Of the weights, and the most that a tile fetches of them when it has at least one neighbour.
+  // Cache lines of weights in a step, and the most that a tile prefetches when tiles share a panel.
   constexpr int kLinesPerStep = kPanelWidth / 16, kSharedLines = (kLinesPerStep + 1) / 2;
   if (panels_at_once(rows) > 1 && !matrix.in_four_bits()) {
     return with_constant<2>(rows, [&](auto kHeight) {
@@ -217,7 +217,7 @@ void multiply_as(const Matrix& matrix, const Operand& x, int rows, int first_pan
     }
     for (int t = 0, row = 0; t < tiles; ++t) {
       const int height = lower + (t < taller);
-      // Where the results go is rarely in the cache, and can arrive during the product.
+      // The output is rarely in the cache, so it is prefetched during the product.
       for (int r = row; r < row + height; ++r) {
         for (int c = 0; c < width; c += 16) {
           __builtin_prefetch(epilogue.out[r] + p * width + c, 1);
@@ -226,7 +226,7 @@ void multiply_as(const Matrix& matrix, const Operand& x, int rows, int first_pan
       }
       const Rows<const Word> inputs{x.words[row], x.words.stride};
       with_constant<kTileRows>(height, [&](auto kHeight) {
-        // A lone tile streams its panel. Several share the fetching of the next, evenly.
+        // A lone tile prefetches within its panel. Several tiles each prefetch part of the next.
         if (tiles == 1 && !expands) {
           multiply_tile<Format, kHeight, kLinesPerStep>(inputs, panel, steps,
                                                         {panel + kStreamAhead}, sums);

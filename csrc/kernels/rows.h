@@ -76,7 +76,7 @@ inline InputRange input_range(const Matrix& matrix) {
   return matrix.precision == Precision::int4 ? Int8::kInt4Inputs : Int8::kInputs;
 }
 
-// Of a rotated row of weights.
+// The magnitude that a rotated row of weights must round to 127, for all its pairs to fit.
 inline float reach_of(const float* x, int width) {
   Floats reach{};
   for (int i = 0; i < width; i += kLanes) {

@@ -84,7 +84,7 @@ INLAID_INLINE Ints lane_numbers() {
   return load<Ints>(kNumbers);
 }
 
-// Besides the obvious:
+// The helpers whose names do not say it all:
 //   exchange<D>    swaps each lane with the one whose number differs in bit D;
 //   to_bytes       rounds four vectors to the nearest int8, saturating, in order;
 //   upper_halves   joins the upper 16 bits of each lane of two vectors, in order;

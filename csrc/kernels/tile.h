@@ -5,12 +5,12 @@
 
 namespace inlaid::INLAID_ISA {
 
-// What a step of the loop prefetches.
+// Prefetch policies, which the loop calls for each step and column. This one fetches nothing.
 struct Nothing {
   INLAID_INLINE void operator()(ptrdiff_t, int) const {}
 };
 
-// Cache lines that walk on from one place.
+// Prefetches `Lines` cache lines a step, from one advancing address.
 template <int Lines>
 struct Walking {
   const Word* from;
@@ -21,7 +21,7 @@ struct Walking {
   }
 };
 
-// Further on in each column, by `lead` words.
+// Prefetches `lead` words ahead in each column.
 struct Leading {
   const Word* const* columns;
   ptrdiff_t lead;
@@ -31,7 +31,7 @@ struct Leading {
   }
 };
 
-// A line for each 16 columns, from four places in turn.
+// Prefetches a cache line for each 16 columns, from four addresses in turn.
 struct Abreast {
   const Word* from[4];
 
@@ -56,10 +56,10 @@ struct Tile {
     }
   }
 
-  // One word of each row, times one vector of each column.
+  // Adds the products of one word of each row and one vector of each column.
   template <class Input = Format, class Row, class Column>
   INLAID_INLINE void add(const Row& input, const Column& weights) {
-    // One side is held in registers while the other passes.
+    // The smaller operand stays in registers while the other is streamed.
     if constexpr (Width <= kTileVectors) {
       Words held[Width];
 #pragma GCC unroll 4
@@ -109,7 +109,7 @@ struct Tile {
     }
   }
 
-  // Integer sums as floats, each times its column's unit.
+  // Writes integer sums as floats, each times its column's unit.
   template <class Column>
   INLAID_INLINE void write(Rows<float> out, const Column& units) const {
 #pragma GCC unroll 16

@@ -12,7 +12,7 @@ namespace inlaid {
 // Even, so that two tokens that share a word of the cache are never written by different threads.
 constexpr int kBlockTokens = 48;
 
-class Layout {
+class AttentionMetadata {
  public:
   // One chunk of keys of one block.
   struct Piece {
@@ -23,7 +23,7 @@ class Layout {
   // that is not causal only reads the lengths, which may then be less than the counts.
   void assign(const std::vector<int>& counts, const std::vector<int>& lengths,
               std::vector<std::vector<int>> pages);
-  // Throws unless a batch of `rows` can follow this layout within a cache of `pages`.
+  // Throws unless a batch of `rows` can follow this metadata within a cache of `pages`.
   void check(int rows, int pages, bool rows_are_cached) const;
 
   const std::vector<Block>& blocks() const { return blocks_; }

@@ -1,13 +1,14 @@
-// How each op is split into tasks. These append to a program, and compute nothing themselves.
+// How each op is split into tasks. An `add_` function appends loops to a program, and computes
+// nothing itself.
 #pragma once
 
+#include "attention_metadata.h"
 #include "kernels.h"
-#include "layout.h"
 #include "program.h"
 
 namespace inlaid {
 
-// Geometry only: the caller supplies `data`, zeroed for a matrix.
+// These give the geometry only. The caller supplies `data`, which for a matrix must be zeroed.
 Matrix describe_matrix(const Kernels&, Precision, int outputs, int inputs, bool gated,
                        const Coding&);
 Cache describe_cache(const Kernels&, Precision, int pages, int heads, int head_dim);
@@ -24,10 +25,12 @@ struct Linear {
 // Enough rows to pay for streaming the weights, and few enough that their inputs stay in L2.
 constexpr int kBlockRows = 96;
 
-// One thread's share of a product: up to kBlockRows rows, by one of `slices` ranges of panels.
+// Floats of scratch for one padded row, and for a product of `rows` rows.
 size_t line_floats(int width);
 size_t linear_scratch(const Matrix&, int rows);
+// Where a product's prepared inputs lie within its scratch.
 Operand operand_in(float* scratch, const Matrix&, int rows);
+// One thread's share of a product: up to kBlockRows rows, by one of `slices` ranges of panels.
 void run_linear(const Kernels&, const Linear&, int rows, int slice, int slices, float* scratch);
 
 void add_rowwise(Program&, int rows, size_t scratch_floats,
@@ -45,13 +48,15 @@ void add_norm(Program&, const Kernels&, int rows, int width, Rows<const float> x
 void add_activation(Program&, const Kernels&, int rows, int width, Rows<const float> x, Activation,
                     Rows<float> out);
 void add_linear(Program&, const Kernels&, int rows, const Linear&);
-// `down` reads what `up` writes, and nobody else may: it is left untouched where that is faster.
+// `up`'s output is `down`'s input. Nothing else may read it: large batches never write it.
 void add_mlp(Program&, const Kernels&, int rows, const Linear& up, const Linear& down);
-void add_cache_write(Program&, const Kernels&, int rows, const CacheWrite&, const Layout&);
-// `layout` has one row for each sequence.
-void add_compaction(Program&, const Kernels&, const Cache& from, const Cache& to, const Layout&);
-void add_attention(Program&, const Kernels&, int rows, const Attention&, Layout&);
+void add_cache_write(Program&, const Kernels&, int rows, const CacheWrite&,
+                     const AttentionMetadata&);
+// `metadata` has one row for each sequence.
+void add_compaction(Program&, const Kernels&, const Cache& from, const Cache& to,
+                    const AttentionMetadata&);
+void add_attention(Program&, const Kernels&, int rows, const Attention&, AttentionMetadata&);
 void add_convolution(Program&, const Kernels&, int rows, int pages, const Convolution&,
-                     const Layout&);
+                     const AttentionMetadata&);
 
 }  // namespace inlaid

@@ -1,11 +1,11 @@
-#include "layout.h"
+#include "attention_metadata.h"
 
 #include <algorithm>
 
 namespace inlaid {
 
-void Layout::assign(const std::vector<int>& counts, const std::vector<int>& lengths,
-                    std::vector<std::vector<int>> pages) {
+void AttentionMetadata::assign(const std::vector<int>& counts, const std::vector<int>& lengths,
+                               std::vector<std::vector<int>> pages) {
   require(counts.size() == lengths.size() && counts.size() == pages.size(),
           "each sequence needs a count, a length and pages");
   pages_ = std::move(pages);
@@ -42,9 +42,9 @@ void Layout::assign(const std::vector<int>& counts, const std::vector<int>& leng
   }
 }
 
-void Layout::check(int rows, int pages, bool rows_are_cached) const {
-  require(rows == rows_, "the layout is for another number of rows");
-  require(last_page_ < pages, "the layout names a page outside the cache");
+void AttentionMetadata::check(int rows, int pages, bool rows_are_cached) const {
+  require(rows == rows_, "the metadata is for another number of rows");
+  require(last_page_ < pages, "the metadata names a page outside the cache");
   require(rows_fit_ || !rows_are_cached, "a sequence has more rows than cached tokens");
 }
 

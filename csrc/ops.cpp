@@ -1,4 +1,4 @@
-#include "stages.h"
+#include "ops.h"
 
 #include <algorithm>
 #include <bit>
@@ -7,8 +7,8 @@
 namespace inlaid {
 namespace {
 
-// A product is cut into blocks of rows. A thread prepares a block for itself, which costs less than
-// a barrier.
+// How a product is cut into blocks of rows. Each thread quantizes the blocks that it works on,
+// since repeating that work costs less than a barrier.
 struct Split {
   int rows, block_rows, blocks;
 
@@ -23,7 +23,8 @@ struct Split {
   int rows_in(int block) const { return std::min(block_rows, rows - first_row(block)); }
 };
 
-// Slices of the panels are small, so that threads end together even if one is held up.
+// How many tasks share a block's panels. Tasks are small, so that threads finish together even if
+// one is held up.
 int slices_of(const Kernels& kernels, const Matrix& matrix, int rows, int threads) {
   constexpr int kSliceWords = 8192;
   const int least = ceil_div(kSliceWords, matrix.depth * kernels.panel_width);
@@ -141,7 +142,7 @@ void add_pack(Program& program, const Kernels& kernels, const Matrix& matrix, in
               int rows, Rows<const uint16_t> weights, const float* bias) {
   const size_t line = line_floats(matrix.inputs);
   add_packing(program, rows, 3 * line, [=, &kernels](int row, float* widened) {
-    const char* bytes = reinterpret_cast<const char*>(weights[row]);  // A file may misalign them.
+    const char* bytes = reinterpret_cast<const char*>(weights[row]);  // Possibly misaligned.
     for (int i = 0, inputs = matrix.inputs; i < inputs; ++i) {
       uint16_t bits;
       std::memcpy(&bits, bytes + i * sizeof bits, sizeof bits);
@@ -218,90 +219,90 @@ void add_mlp(Program& program, const Kernels& kernels, int rows, const Linear& u
 }
 
 void add_cache_write(Program& program, const Kernels& kernels, int rows, const CacheWrite& op,
-                     const Layout& layout) {
+                     const AttentionMetadata& metadata) {
   const int heads = op.cache.heads;
-  program.add({[=, &layout] {
-                 layout.check(rows, op.cache.pages, true);
-                 return int(layout.blocks().size()) * heads;
+  program.add({[=, &metadata] {
+                 metadata.check(rows, op.cache.pages, true);
+                 return int(metadata.blocks().size()) * heads;
                },
                line_floats(op.cache.head_dim),
-               [=, &kernels, &layout](int task, float* line) {
-                 kernels.write_cache(op, layout.blocks()[task / heads], task % heads, line);
+               [=, &kernels, &metadata](int task, float* line) {
+                 kernels.write_cache(op, metadata.blocks()[task / heads], task % heads, line);
                }});
 }
 
 void add_compaction(Program& program, const Kernels& kernels, const Cache& from, const Cache& to,
-                    const Layout& layout) {
-  program.add({[=, &layout] {
-                 const int sequences = int(layout.blocks().size());
-                 layout.check(sequences, from.pages, true);
-                 require(!layout.pieces().empty(), "the layout needs one row for each sequence");
-                 return sequences * from.heads;
-               },
-               line_floats(from.head_dim),
-               [=, &kernels, &layout](int task, float* line) {
-                 kernels.compact(from, to, layout.blocks()[task / from.heads], task % from.heads,
-                                 line);
-               }});
+                    const AttentionMetadata& metadata) {
+  program.add(
+      {[=, &metadata] {
+         const int sequences = int(metadata.blocks().size());
+         metadata.check(sequences, from.pages, true);
+         require(!metadata.pieces().empty(), "the metadata needs one row for each sequence");
+         return sequences * from.heads;
+       },
+       line_floats(from.head_dim),
+       [=, &kernels, &metadata](int task, float* line) {
+         kernels.compact(from, to, metadata.blocks()[task / from.heads], task % from.heads, line);
+       }});
 }
 
 void add_attention(Program& program, const Kernels& kernels, int rows, const Attention& op,
-                   Layout& layout) {
+                   AttentionMetadata& metadata) {
   const int heads = op.cache.heads, threads = program.threads();
   const size_t line = line_floats(op.cache.head_dim), queries = size_t(kBlockTokens) * op.group;
   const size_t scratch_floats = (2 * queries + kMaxTileRows) * line;
   const auto chunks_of = [](const Block& block) { return ceil_div(block.length, kKeyChunk); };
 
-  // When a few sequences decode, there are too few queries to go round: threads share the keys.
-  const auto shares_keys = [=, &layout] {
-    return int(layout.pieces().size()) > rows && rows * heads < 4 * threads;
+  // When few sequences decode, there are too few queries for the threads, so the keys are split.
+  const auto shares_keys = [=, &metadata] {
+    return int(metadata.pieces().size()) > rows && rows * heads < 4 * threads;
   };
-  const auto partials_of = [=, &layout](int head, int piece) {
+  const auto partials_of = [=, &metadata](int head, int piece) {
     const size_t set = size_t(op.group) * (op.cache.value_width + kPartialTail);
-    return layout.partials.data() + (head * layout.pieces().size() + piece) * set;
+    return metadata.partials.data() + (head * metadata.pieces().size() + piece) * set;
   };
 
-  const auto count_tasks = [=, &layout] {
-    layout.check(rows, op.cache.pages, op.causal);
-    if (!shares_keys()) return int(layout.blocks().size()) * heads;
-    const size_t tasks = layout.pieces().size() * heads;
-    layout.partials.resize(std::max(layout.partials.size(), tasks * op.group * line));
+  const auto count_tasks = [=, &metadata] {
+    metadata.check(rows, op.cache.pages, op.causal);
+    if (!shares_keys()) return int(metadata.blocks().size()) * heads;
+    const size_t tasks = metadata.pieces().size() * heads;
+    metadata.partials.resize(std::max(metadata.partials.size(), tasks * op.group * line));
     return int(tasks);
   };
-  program.add({count_tasks, scratch_floats, [=, &kernels, &layout](int task, float* scratch) {
+  program.add({count_tasks, scratch_floats, [=, &kernels, &metadata](int task, float* scratch) {
                  if (shares_keys()) {
-                   const int pieces = int(layout.pieces().size()), head = task / pieces;
-                   const auto [block, chunk] = layout.pieces()[task % pieces];
-                   kernels.attend(op, layout.blocks()[block], head, chunk, chunk + 1,
+                   const int pieces = int(metadata.pieces().size()), head = task / pieces;
+                   const auto [block, chunk] = metadata.pieces()[task % pieces];
+                   kernels.attend(op, metadata.blocks()[block], head, chunk, chunk + 1,
                                   partials_of(head, task % pieces), scratch);
                    return;
                  }
                  // Head by head, to reuse its keys; last blocks first, as they see the most.
-                 const int blocks = int(layout.blocks().size()), head = task / blocks;
-                 const Block& block = layout.blocks()[blocks - 1 - task % blocks];
+                 const int blocks = int(metadata.blocks().size()), head = task / blocks;
+                 const Block& block = metadata.blocks()[blocks - 1 - task % blocks];
                  kernels.attend(op, block, head, 0, chunks_of(block), scratch,
                                 scratch + queries * line);
                  kernels.conclude(op, block, head, scratch, 1);
                }});
   program.add({[=] { return shares_keys() ? rows : 0; }, 0,
-               [=, &kernels, &layout](int row, float*) {
-                 const Block& block = layout.blocks()[row];
+               [=, &kernels, &metadata](int row, float*) {
+                 const Block& block = metadata.blocks()[row];
                  for (int head = 0; head < heads; ++head) {
-                   kernels.conclude(op, block, head, partials_of(head, layout.first_piece(row)),
+                   kernels.conclude(op, block, head, partials_of(head, metadata.first_piece(row)),
                                     chunks_of(block));
                  }
                }});
 }
 
 void add_convolution(Program& program, const Kernels& kernels, int rows, int pages,
-                     const Convolution& op, const Layout& layout) {
-  const auto count_tasks = [=, &layout] {
-    layout.check(rows, pages, true);
-    return int(layout.blocks().size());
+                     const Convolution& op, const AttentionMetadata& metadata) {
+  const auto count_tasks = [=, &metadata] {
+    metadata.check(rows, pages, true);
+    return int(metadata.blocks().size());
   };
   for (const auto kernel : {kernels.convolve, kernels.remember}) {
-    program.add(
-        {count_tasks, 0, [=, &layout](int task, float*) { kernel(op, layout.blocks()[task]); }});
+    program.add({count_tasks, 0,
+                 [=, &metadata](int task, float*) { kernel(op, metadata.blocks()[task]); }});
   }
 }
 
