@@ -1,14 +1,14 @@
 """The followers that a leader starts on its own machine."""
 
-import os
-import subprocess
-import sys
 import tempfile
 import threading
 from collections.abc import Callable
 from pathlib import Path
+from subprocess import PIPE, Popen
 
 import torch.distributed as dist
+
+from inlaid import child_process
 
 FOLLOWER = "inlaid.execution.parallel.worker"
 
@@ -23,14 +23,7 @@ class Children:
         self.cause = ""  # How the first of them ended.
         self._on_end = on_end
         self.processes = [
-            subprocess.Popen(
-                [sys.executable, "-P", "-m", FOLLOWER, path, str(process)],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.PIPE,
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
-                start_new_session=True,  # Ctrl-C is for the leader, which may want to drain.
-            )
+            child_process.start("-m", FOLLOWER, path, str(process), stdin=PIPE, stderr=PIPE)
             for process in processes
         ]
         self._watchers = [
@@ -53,7 +46,7 @@ class Children:
         for child in self.processes:
             child.kill()
 
-    def _watch(self, number: int, child: subprocess.Popen[bytes]) -> None:
+    def _watch(self, number: int, child: Popen[bytes]) -> None:
         assert child.stderr
         last_words = b""
         with child:
