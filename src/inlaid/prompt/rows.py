@@ -1,16 +1,18 @@
 """Embedding rows that a caller supplies."""
 
+import sys
+
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from torch import Tensor
 
 from inlaid.errors import InputError
 
 
 def read_rows(name: str, given: ArrayLike, width: int) -> NDArray[np.float32]:
-    """A finite `[n, width]` copy of an array, or of a tensor on any device."""
+    """A finite `[n, width]` copy of an array, or of a torch tensor of any dtype and device."""
+    torch = sys.modules.get("torch")  # A caller who has a tensor has imported torch.
     try:
-        if isinstance(given, Tensor):
+        if torch and isinstance(given, torch.Tensor):
             given = given.detach().float().cpu().numpy()
         rows = np.array(given, np.float32)
     except (TypeError, ValueError):
