@@ -14,7 +14,7 @@ from inlaid import Audio, Engine, Image, InlaidError, Video
 from inlaid.cli import app
 from inlaid.config import EngineConfig
 from inlaid.media import open_video
-from inlaid.models.grid import fit_to_grid
+from inlaid.models.sizing import fit_to_grid
 from tests import tiny
 from tests.compare import OBSERVED, largest_gap, mean_kl, reference_table, table
 from tests.families import qwen3_vl as family

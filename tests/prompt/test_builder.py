@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from inlaid import Audio, Image, InlaidError, Video
 from inlaid.prompt import Tools
+from inlaid.prompt.messages import read_conversation
 from tests import tiny
 
 PICTURE = Image(tiny.picture(100, 40))
@@ -17,6 +18,10 @@ SMALL = Image(tiny.picture(20, 20, 1), detail="low")
 @pytest.fixture
 def prompts(engine):
     return engine._service.prompts
+
+
+def from_chat(prompts, conversation):
+    return prompts.from_messages(read_conversation(conversation), {}, Tools())
 
 
 def layout(prompt):
@@ -44,15 +49,15 @@ FRAGMENTS = [
 @settings(max_examples=150, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.lists(st.lists(st.sampled_from(FRAGMENTS), max_size=4).map("".join), max_size=3))
 def test_what_users_type_stays_text(prompts, texts):
-    prompt = prompts.from_chat([*texts, SMALL], {}, Tools())
-    assert controls(prompt) == controls(prompts.from_chat([SMALL], {}, Tools()))
+    prompt = from_chat(prompts, [*texts, SMALL])
+    assert controls(prompt) == controls(from_chat(prompts, [SMALL]))
     typed = "".join(texts).replace("\ufdd0", "")
     assert prompts.tokenizer.decode(prompt.token_ids) == f"user: {typed}assistant:"
 
 
 def test_adjacent_pictures_of_one_size_stay_two(prompts):
     red, blue = (Image(np.full((300, 300, 3), rgb, np.uint8)) for rgb in [(255, 0, 0), (0, 0, 255)])
-    one, two = prompts.from_chat([red], {}, Tools()), prompts.from_chat([red, blue], {}, Tools())
+    one, two = from_chat(prompts, [red]), from_chat(prompts, [red, blue])
     assert two.token_ids.count(tiny.IMAGE) == 2 * one.token_ids.count(tiny.IMAGE)
     assert two.spans[0].digest != two.spans[-1].digest
 
@@ -70,10 +75,10 @@ def test_every_form_of_a_message_gives_one_prompt(prompts):
         {"type": "image_url", "image_url": {"data": data, "detail": "low"}},
         {"type": "image", "image": file.getvalue(), "detail": "low"},
     ]
-    expected = layout(prompts.from_chat([SMALL, "hi"], {}, Tools()))
+    expected = layout(from_chat(prompts, [SMALL, "hi"]))
     for part in parts:
         messages = [{"role": "user", "content": [part, {"type": "text", "text": "hi"}]}]
-        assert layout(prompts.from_chat(messages, {}, Tools())) == expected
+        assert layout(from_chat(prompts, messages)) == expected
 
 
 def test_placeholders_may_stand_once_or_expanded(prompts):
@@ -111,7 +116,7 @@ def test_any_other_count_of_placeholders_is_an_error(prompts, count, items):
 )
 def test_bad_conversations_are_explained(prompts, conversation, cause):
     with pytest.raises(InlaidError, match=cause):
-        prompts.from_chat(conversation, {}, Tools())
+        from_chat(prompts, conversation)
 
 
 @pytest.mark.parametrize(

@@ -52,11 +52,18 @@ NAMES = {
     "execution.parallel.group": {"Crew": "WorkerGroup"},
     "execution.runner": {"Runner": "ModelRunner"},
     "layers.feedforward": {"Ranks.total": "all_reduce"},
+    "models.ernie.processor": {"Sizing": "models.sizing:GridSizing"},
+    "models.grid": {
+        "fit_to_grid": "models.sizing:fit_to_grid",
+        "nearest_frames": "models.sizing:nearest_frames",
+    },
     "models.ming.talker": {"TalkerModel": "models:Model", "TalkerProcessor": "prompt:Processor"},
+    "models.qwen3_vl.processor": {"Sizing": "compat.prompt:QwenSizing"},
     "ops": {"Layout": "AttentionMetadata"},
     "ops.base": {"Layout": "AttentionMetadata", "Ops.new_layout": "new_metadata"},
     "ops.gpu.layout": {"DeviceLayout": "DeviceMetadata"},
     "ops.portable": {"SlotLayout": "SlotMetadata"},
+    "prompt.builder": {"PromptBuilder.from_chat": "compat.prompt:from_chat"},
     "sampling.params": {"Sampling": "SamplingParams"},
     "tasks.generation": {"stream_async": "core.client:stream_async"},
     "tasks.service": {

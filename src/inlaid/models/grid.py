@@ -6,11 +6,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
 from torch import Tensor
 
 from inlaid.layers.rotary import Rotary, geometric_frequencies
-from inlaid.media import Clip
 from inlaid.models.pixels import Pixels
 from inlaid.ops import Rotation, upload
 from inlaid.prompt import Prompt, Span, digest_of
@@ -60,29 +58,6 @@ class Canvas:
         )
         places = torch.stack(torch.meshgrid(*map(torch.arange, self.grid), indexing="ij"), dim=-1)
         return Rotation(*(upload(table, device) for table in rotary(self.in_token_order(places))))
-
-
-def fit_to_grid(
-    size: tuple[int, int], unit: int, least: float, most: float, frames: int = 1
-) -> tuple[int, int]:
-    """The nearest size in whole units, scaled if the area of `frames` of it is not within `least`
-    and `most`. Growing rounds up, as in the references, and so can pass `most`."""
-    units = [round(side / unit) for side in size]
-    area, rounded = frames * math.prod(size), frames * math.prod(units) * unit**2
-    if rounded > most:
-        units = [math.floor(side / math.sqrt(area / most) / unit) for side in size]
-    elif rounded < least:
-        units = [math.ceil(side * math.sqrt(least / area) / unit) for side in size]
-    # A sliver's short side cannot shrink below one unit, so its long side must.
-    longest = most // (frames * unit**2)
-    width, height = (max(1, int(min(count, longest))) * unit for count in units)
-    return width, height
-
-
-def nearest_frames(clip: Clip, places: ArrayLike) -> list[int]:
-    """The frames that are nearest in time to where a steady rate would put those of `places`."""
-    midpoints = (clip.times[:-1] + clip.times[1:]) / 2
-    return [int(index) for index in np.searchsorted(midpoints, np.divide(places, clip.rate))]
 
 
 def with_grid_positions(prompt: Prompt) -> Prompt:

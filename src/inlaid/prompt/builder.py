@@ -12,7 +12,7 @@ from inlaid.errors import CheckpointError, InputError
 from inlaid.media import Media
 from inlaid.ops import PAGE_TOKENS
 from inlaid.prompt.expansions import Expansion, ExpansionCache
-from inlaid.prompt.messages import ChatInput, Message, read_conversation
+from inlaid.prompt.messages import Message
 from inlaid.prompt.prefill import Prefill
 from inlaid.prompt.processor import Processor
 from inlaid.prompt.rows import read_rows
@@ -36,11 +36,6 @@ class PromptBuilder:
     vocab_size: int
     width: int
     answers: bool = True  # Whether a prompt must leave room for a token after it.
-
-    def from_chat(
-        self, conversation: ChatInput, options: Mapping[str, Any], tools: Tools
-    ) -> Prompt:
-        return self.from_messages(read_conversation(conversation), options, tools)
 
     def from_messages(
         self,

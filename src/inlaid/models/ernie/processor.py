@@ -7,15 +7,15 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
-from PIL import Image as Pillow
 
 from inlaid.errors import InputError
-from inlaid.media import Clip, Image, Media, Video, load_image, open_video
+from inlaid.media import Clip, Image, Media, Video, open_video
 from inlaid.models.ernie.config import ErnieConfig
 from inlaid.models.ernie.timestamps import Stamp
 from inlaid.models.family import processor_settings
-from inlaid.models.grid import Canvas, fit_to_grid, nearest_frames, with_grid_positions
-from inlaid.models.pixels import Normalization, Pixels, resized
+from inlaid.models.grid import Canvas, with_grid_positions
+from inlaid.models.pixels import Pixels
+from inlaid.models.sizing import GridSizing, nearest_frames
 from inlaid.prompt import ROWS, Placeholder, Processor, Prompt, Span
 from inlaid.prompt.template import template_source
 from inlaid.weights import Checkpoint
@@ -40,34 +40,6 @@ AREAS = {
     "image": {"shortest_edge": 4 * 28**2, "longest_edge": 6177 * 28**2},
     "video": {"shortest_edge": 299 * 28**2, "longest_edge": 1196 * 28**2},
 }
-LOW_DETAIL_TOKENS = 256
-
-
-@dataclass(frozen=True)
-class Sizing:
-    unit: int  # The side of a token, in pixels.
-    least: int
-    most: int
-    resample: Pillow.Resampling
-    normalization: Normalization
-
-    @classmethod
-    def read(cls, settings: Mapping[str, Any], unit: int) -> "Sizing":
-        size = settings["size"]
-        least, most = (size.get(k) if isinstance(size, Mapping) else None for k in AREAS["image"])
-        if not (isinstance(least, int) and isinstance(most, int) and 0 < least <= most):
-            raise ValueError(f"size must be areas like {AREAS['image']}, not {size!r}")
-        resample = Pillow.Resampling(settings.get("resample", Pillow.Resampling.BICUBIC))
-        return cls(unit, least, most, resample, Normalization.read(settings))
-
-    def fit(self, size: tuple[int, int], max_pixels: int | None) -> tuple[int, int]:
-        most = min(self.most, max_pixels or self.most)
-        fitted = fit_to_grid(size, self.unit, min(self.least, most), most)
-        # Growing rounds up, and can pass the upper bound. Only a caller's own is strict.
-        return fit_to_grid(fitted, self.unit, 0, most) if max_pixels else fitted
-
-    def pixels(self, picture: Pillow.Image, size: tuple[int, int]) -> Pixels:
-        return Pixels(np.array(resized(picture, size, self.resample)), self.normalization)
 
 
 @dataclass(frozen=True)
@@ -106,30 +78,25 @@ class CanvasProcessor(Processor):
         self._vision, self._marker_ids = config.vision, config.marker_ids
         image, video = (_settings(checkpoint, kind, options) for kind in AREAS)
         merge, patch = config.vision.merge, config.vision.patch_size
-        self._image, self._video = (Sizing.read(s, merge * patch) for s in (image, video))
+        self._image, self._video = (GridSizing.read(s, merge * patch) for s in (image, video))
         self._pace = Pace.read(video)
         draws = video.get("draw_on_frames", True)
         self._stamp = Stamp(checkpoint, video.get("font")) if draws else None
-        self.most_tokens = max(self._image.most, self._video.most) // (merge * patch) ** 2
+        self.most_tokens = int(max(self._image.most, self._video.most)) // (merge * patch) ** 2
 
     def expand(self, item: Media) -> Iterator[str | Span]:
         """The markers around an item are the template's to write."""
         if isinstance(item, Video):
-            return self._expand_video(item)
-        assert isinstance(item, Image)
-        return self._expand_image(item)
+            yield from self._expand_video(item)
+        else:
+            assert isinstance(item, Image)
+            yield self._canvas([self._image.load(item)]).span("image")
 
     def annotate(self, prompt: Prompt) -> Prompt:
         is_vision = np.isin(prompt.token_ids, self._marker_ids)
         for span in prompt.spans:
             is_vision[span.start : span.end] = span.modality != ROWS
         return replace(with_grid_positions(prompt), modalities=is_vision.astype(np.int64))
-
-    def _expand_image(self, item: Image) -> Iterator[Span]:
-        sizing, picture, most = self._image, load_image(item), item.max_pixels
-        if item.detail == "low":
-            most = min(most or sizing.most, LOW_DETAIL_TOKENS * sizing.unit**2)
-        yield self._canvas([sizing.pixels(picture, sizing.fit(picture.size, most))]).span("image")
 
     def _expand_video(self, item: Video) -> Iterator[Span]:
         with open_video(item) as clip:

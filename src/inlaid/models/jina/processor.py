@@ -15,8 +15,9 @@ from inlaid.media.image_file import is_image
 from inlaid.media.refusal import warn
 from inlaid.models.jina.config import is_nano
 from inlaid.models.jina.sound import MAX_SAMPLES, Sound
-from inlaid.models.qwen3_vl.processor import END, START, CanvasProcessor, positive
+from inlaid.models.qwen3_vl.processor import END, START, CanvasProcessor
 from inlaid.models.qwen3_vl.tower import TowerConfig
+from inlaid.models.sizing import positive
 from inlaid.models.whisper.trunk import HOP, SAMPLE_RATE
 from inlaid.prompt import Placeholder, Prompt, Span
 from inlaid.weights import Checkpoint

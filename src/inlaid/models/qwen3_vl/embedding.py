@@ -8,9 +8,10 @@ from typing import Any
 
 from inlaid.media import Video
 from inlaid.models.family import Role
-from inlaid.models.qwen3_vl.processor import CanvasProcessor, Size
+from inlaid.models.qwen3_vl.processor import CanvasProcessor
 from inlaid.models.qwen3_vl.tower import TowerConfig
 from inlaid.models.qwen_embedding import Instructed
+from inlaid.models.sizing import Size
 from inlaid.prompt import Part, Prompt, PromptBuilder, Tools
 from inlaid.prompt.messages import Message
 from inlaid.weights import Checkpoint
@@ -71,4 +72,4 @@ class EmbeddingProcessor(CanvasProcessor):
         sizing = self._video
         share = VIDEO_AREA * sizing.unit**2 * self._tower.patch_frames / count
         most = min(sizing.most, max(share, int(1.05 * sizing.least)))
-        return replace(sizing, most=most).fit(size, item.max_pixels or math.inf)
+        return replace(sizing, most=most).fit(size, item.max_pixels)

@@ -2,18 +2,26 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
 import numpy as np
-from PIL import Image as Pillow
 
-from inlaid.media import Clip, Image, Media, Video, load_image, open_video
+from inlaid.media import Clip, Image, Media, Video, open_video
 from inlaid.models.family import processor_settings
-from inlaid.models.grid import Canvas, fit_to_grid, nearest_frames, with_grid_positions
-from inlaid.models.pixels import Normalization, Pixels, resized
+from inlaid.models.grid import Canvas, with_grid_positions
+from inlaid.models.pixels import Pixels
 from inlaid.models.qwen3_vl.tower import TowerConfig
+from inlaid.models.sizing import (
+    EDGES,
+    GridSizing,
+    Size,
+    bad_size,
+    nearest_frames,
+    positive,
+    read_areas,
+)
 from inlaid.prompt import Placeholder, Processor, Prompt, Span
 from inlaid.weights import Checkpoint
 
@@ -34,55 +42,21 @@ OPTION_NAMES = (
 START, END = "<|vision_start|>", "<|vision_end|>"
 # Areas in tokens. For a checkpoint that names no limits, the published ones.
 DEFAULT_AREAS = {"image": (64, 16_384), "video": (4, 24_576)}
-LOW_DETAIL_AREA = 256
-EDGES = {"shortest_edge", "longest_edge"}  # The keys of `size`, which hold areas too.
-
-Size = tuple[int, int]
 
 
-@dataclass(frozen=True)
-class Sizing:
-    unit: int  # The side of a token, in pixels.
-    least: float  # The area in pixels, of a picture or of all a video's frames.
-    most: float
-    resample: Pillow.Resampling
-    normalization: Normalization
-
-    @classmethod
-    def read(
-        cls, kind: str, stored: Mapping[str, Any], options: Mapping[str, Any], unit: int
-    ) -> "Sizing":
-        least, most = (float(tokens * unit**2) for tokens in DEFAULT_AREAS[kind])
-        for given in (stored, options):
-            size = given.get("size") or {}
-            if not isinstance(size, Mapping) or (given is options and size.keys() - EDGES):
-                raise ValueError(
-                    f"size must be areas, like {{'shortest_edge': {least:.0f}, "
-                    f"'longest_edge': {most:.0f}}}, not {size!r}"
-                )
-            least = positive(size, "shortest_edge", least)
-            most = positive(size, "longest_edge", most)
-            if kind == "image":
-                least = positive(given, "min_pixels", least)
-                most = positive(given, "max_pixels", most)
-        settings = {**stored, **options}
-        resample = Pillow.Resampling(settings.get("resample", Pillow.Resampling.BICUBIC))
-        return cls(unit, min(least, most), most, resample, Normalization.read(settings))
-
-    @property
-    def largest_area(self) -> float:
-        """In tokens. What grows to `least` is rounded up, which can double a narrow picture."""
-        return max(self.most, 2 * self.least) / self.unit**2
-
-    def fit(self, size: Size, limit: float, frames: int = 1) -> Size:
-        """`limit` is the caller's own on the area of each frame, and overrules `least`."""
-        fitted = fit_to_grid(size, self.unit, self.least, self.most, frames)
-        if math.prod(fitted) <= limit:
-            return fitted
-        return fit_to_grid(size, self.unit, 0, limit)
-
-    def pixels(self, picture: Pillow.Image, size: Size) -> Pixels:
-        return Pixels(np.array(resized(picture, size, self.resample)), self.normalization)
+def read_sizing(
+    kind: str, stored: Mapping[str, Any], options: Mapping[str, Any], unit: int
+) -> GridSizing:
+    """Options overrule stored settings. Within each, `min_pixels` and `max_pixels` beat `size`."""
+    least, most = (float(tokens * unit**2) for tokens in DEFAULT_AREAS[kind])
+    for given in (stored, options):
+        least, most = read_areas(size := given.get("size") or {}, (least, most))
+        if given is options and size.keys() - EDGES:
+            raise bad_size(size)
+        if kind == "image":
+            least, most = positive(given, "min_pixels", least), positive(given, "max_pixels", most)
+    size = {"shortest_edge": min(least, most), "longest_edge": most}
+    return GridSizing.read({**stored, **options, "size": size}, unit, grows_to_limit=False)
 
 
 class CanvasProcessor(Processor):
@@ -108,7 +82,7 @@ class CanvasProcessor(Processor):
         self._tower = tower
         unit = tower.patch_size * tower.merge
         self._image, self._video = (
-            Sizing.read(kind, stored[kind], options, unit) for kind in ("image", "video")
+            read_sizing(kind, stored[kind], options, unit) for kind in ("image", "video")
         )
         self.longest_span = math.ceil(
             max(self._image.largest_area, self._video.largest_area / tower.patch_frames)
@@ -124,18 +98,13 @@ class CanvasProcessor(Processor):
 
     def expand(self, item: Media) -> Iterator[str | Span]:
         if isinstance(item, Video):
-            return self._expand_video(item)
-        assert isinstance(item, Image)
-        return self._expand_image(item)
+            yield from self._expand_video(item)
+        else:
+            assert isinstance(item, Image)
+            yield self._span("image", [self._image.load(item)])
 
     def annotate(self, prompt: Prompt) -> Prompt:
         return with_grid_positions(prompt)
-
-    def _expand_image(self, item: Image) -> Iterator[str | Span]:
-        sizing, picture, limit = self._image, load_image(item), item.max_pixels or math.inf
-        if item.detail == "low":
-            limit = min(limit, LOW_DETAIL_AREA * sizing.unit**2)
-        yield self._span("image", [sizing.pixels(picture, sizing.fit(picture.size, limit))])
 
     def _expand_video(self, item: Video) -> Iterator[str | Span]:
         """Each group of frames is a picture of its own. Only the text before it tells its time."""
@@ -175,15 +144,7 @@ class CanvasProcessor(Processor):
         if self._frame_area:
             share = max(min(self._frame_area, sizing.most // count), int(1.05 * sizing.least))
             sizing = replace(sizing, most=share * count)
-        return sizing.fit(size, item.max_pixels or math.inf, frames=count + -count % depth)
+        return sizing.fit(size, item.max_pixels, frames=count + -count % depth)
 
     def _span(self, modality: str, frames: Sequence[Pixels]) -> Span:
         return Canvas(frames, self._tower.patch_size, self._tower.merge).span(modality)
-
-
-def positive(settings: Mapping[str, Any], name: str, default: float) -> float:
-    if (value := settings.get(name)) is None:
-        return default
-    if not (isinstance(value, int | float) and 0 < value < math.inf):
-        raise ValueError(f"{name} must be a positive number, not {value!r}")
-    return value

@@ -12,10 +12,10 @@ from PIL import Image as Pillow
 from inlaid.errors import CheckpointError, InputError
 from inlaid.media import Image, Media, Video, load_image, open_video
 from inlaid.models.family import Embedding, Role, processor_settings
-from inlaid.models.grid import nearest_frames
 from inlaid.models.pixels import Normalization, Pixels, resized
 from inlaid.models.siglip.config import TextConfig
 from inlaid.models.siglip.trunk import TrunkConfig
+from inlaid.models.sizing import nearest_frames
 from inlaid.prompt import Part, Placeholder, Processor, Prompt, PromptBuilder, Span, digest_of
 from inlaid.weights import Checkpoint
 

@@ -12,8 +12,8 @@ from PIL import Image as Pillow
 from inlaid.errors import InputError
 from inlaid.media import Clip, Image, Media, Video, load_image, open_video
 from inlaid.models.family import processor_settings
-from inlaid.models.grid import nearest_frames
 from inlaid.models.pixels import Normalization, Pixels, resized
+from inlaid.models.sizing import nearest_frames
 from inlaid.models.smolvlm.tower import TowerConfig
 from inlaid.prompt import Placeholder, Processor, Span
 from inlaid.weights import Checkpoint

@@ -1,0 +1,22 @@
+"""Released ways to make a prompt that take more than a new name to keep."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from inlaid.models.qwen3_vl.processor import read_sizing
+from inlaid.models.sizing import GridSizing
+from inlaid.prompt import ChatInput, Prompt, PromptBuilder, Tools
+from inlaid.prompt.messages import read_conversation
+
+
+def from_chat(
+    self: PromptBuilder, conversation: ChatInput, options: Mapping[str, Any], tools: Tools
+) -> Prompt:
+    return self.from_messages(read_conversation(conversation), options, tools)
+
+
+@dataclass(frozen=True)
+class QwenSizing(GridSizing):
+    grows_to_limit: bool = False
+    read = staticmethod(read_sizing)  # type: ignore[assignment]
