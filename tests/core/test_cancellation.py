@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from inlaid import AsyncEngine, Engine, InlaidError, Video
-from inlaid.media.content import Content
+from inlaid.media.source import Content
 from inlaid.server.app import create_app
 from inlaid.server.settings import Settings
 from tests import tiny

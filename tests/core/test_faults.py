@@ -103,7 +103,7 @@ def test_an_engine_can_end_on_an_engines_thread(llama, ending):
                     engine.close()
 
         def ask():
-            progress.listener.set(end)
+            progress.callback.set(end)
             return engine.chat("hi", max_tokens=1)
 
         assert within_patience(ask).token_ids

@@ -17,15 +17,15 @@ MiB = 1 << 20
 class Decoder(threading.Thread):
     """Makes its claims in turn, and holds the last until it is told to leave."""
 
-    def __init__(self, *claims, is_lasting=False):
+    def __init__(self, *claims, is_video=False):
         super().__init__(daemon=True)
-        self.claims, self.is_lasting = claims, is_lasting
+        self.claims, self.is_video = claims, is_video
         self.granted, self.left = threading.Event(), threading.Event()
 
     def run(self):
         with suppress(cancellation.Cancelled), cancellation.stopped_by(self.left), budget.lease():
             for nbytes in self.claims:
-                budget.claim(nbytes, is_lasting=self.is_lasting)
+                budget.claim(nbytes, is_video=self.is_video)
             self.granted.set()
             self.left.wait()
 
@@ -68,7 +68,7 @@ def test_large_pictures_wait_in_order_and_small_ones_pass_them(decode):
 
 
 def test_videos_leave_room_for_pictures(decode):
-    videos = [decode(300 * MiB, is_lasting=True) for _ in range(2)]
+    videos = [decode(300 * MiB, is_video=True) for _ in range(2)]
     assert [video.granted.is_set() for video in videos] == [True, False]
     assert decode(150 * MiB).granted.is_set()
 

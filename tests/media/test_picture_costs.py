@@ -13,7 +13,7 @@ from numpy.testing import assert_array_equal
 from inlaid import cancellation
 from inlaid.errors import InputError
 from inlaid.media import Video, budget, limits, open_video
-from inlaid.media.content import Reader
+from inlaid.media.source import Reader
 from inlaid.models import pixels as model_pixels
 from inlaid.models.inkling.patches import Patching
 from tests.media.makers import make_image, noise, video_bytes
@@ -105,7 +105,7 @@ def test_stretched_pixels_count_against_the_limit(monkeypatch):
 @pytest.fixture
 def claims(monkeypatch):
     made = []
-    monkeypatch.setattr(budget, "claim", lambda n, is_lasting=False: made.append((n, is_lasting)))
+    monkeypatch.setattr(budget, "claim", lambda n, is_video=False: made.append((n, is_video)))
     return made
 
 
@@ -113,9 +113,9 @@ def test_a_picture_claims_its_memory_by_every_route(claims):
     for source in (LARGE[0], PIL.Image.fromarray(LARGE[0]), make_image(LARGE[0], "PNG")):
         claims.clear()
         pixels(source)
-        ((nbytes, is_lasting),) = claims
+        ((nbytes, is_video),) = claims
         assert nbytes > 2 * LARGE[0].nbytes
-        assert not is_lasting
+        assert not is_video
 
 
 def test_a_video_claims_its_memory_for_long(claims):

@@ -23,7 +23,6 @@ from inlaid.media import (
     Audio,
     Image,
     Video,
-    content,
     from_file,
     limits,
     load_audio,
@@ -31,6 +30,7 @@ from inlaid.media import (
     open_video,
     stream_audio,
 )
+from inlaid.media.source import content
 from tests.media.makers import (
     make_audio,
     make_image,

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from inlaid.errors import InputError
 from inlaid.media import Video, limits, open_video
-from inlaid.media.film import Film
+from inlaid.media.video.ffmpeg_clip import FFmpegClip
 from tests.media.makers import make_audio, make_image, make_video, noise, tone, video_bytes
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")  # whole files must not warn
@@ -71,14 +71,14 @@ def test_any_choice_of_frames_equals_decoding_them_all(format, codec, options):
 
 
 def test_frames_are_decoded_lazily_and_gaps_not_at_all(monkeypatch):
-    decoded, decode = [], Film._decode
+    decoded, decode = [], FFmpegClip._decode
 
     def spy(*args):
         for index, frame in decode(*args):
             decoded.append(index)
             yield index, frame
 
-    monkeypatch.setattr(Film, "_decode", spy)
+    monkeypatch.setattr(FFmpegClip, "_decode", spy)
     with open_video(Video(video_bytes(FRAMES * 10, 25, g=10, sc_threshold=0))) as clip:
         frames = clip.frames([1, 392])
         next(frames)

@@ -44,9 +44,9 @@ def test_half_precision_files_load(llama, llama_copy, dtype):
 
 def test_progress_runs_to_the_end(llama):
     reports = []
-    token = progress.listener.set(lambda *report: reports.append(report))
+    token = progress.callback.set(lambda *report: reports.append(report))
     answer(llama.folder)
-    progress.listener.reset(token)
+    progress.callback.reset(token)
     total = llama.reference.num_parameters()
     assert reports[-2:] == [("Loading", total, total), ("Reading", 9, 9)]
 

@@ -81,7 +81,7 @@ class Answerer:
         await self._lifespan.aclose()
 
     async def _outcome(self, text: str) -> Json:
-        progress.listener.set(progress.ignore)  # Progress is counted in lines.
+        progress.callback.set(progress.ignore)  # Progress is counted in lines.
         try:
             request = parse(text)
         except BadLine as fault:

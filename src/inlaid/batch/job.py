@@ -28,7 +28,7 @@ def run(requests: Path, out: Path, settings: Settings, ray_address: str | None) 
     """Without `settings.models`, each line is answered by the model that it names."""
     backlog = Backlog(requests, settings.max_body, settings.models)
     with closing(Results(out, backlog)) as results:
-        earlier, report = backlog.total - backlog.left, progress.listener.get()
+        earlier, report = backlog.total - backlog.left, progress.callback.get()
         router = Router(backlog, settings, has_answers=earlier > results.failed.rows)
         for number, request in backlog.vetted() if backlog.left else ():
             if isinstance(request, BadLine):
@@ -56,7 +56,7 @@ def _answer(
             from inlaid.batch.pipeline import answer_on_ray
 
             answer = answer_on_ray
-        progress.listener.get()("Answering", backlog.total - backlog.left, backlog.total)
+        progress.callback.get()("Answering", backlog.total - backlog.left, backlog.total)
         if settings.models:
             yield from answer(backlog, settings)
         else:

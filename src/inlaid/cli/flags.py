@@ -151,7 +151,7 @@ class MediaFlags:
     def open(self, path: str) -> "Media":
         """The file's kind is told by its content. It takes those flags that apply to it."""
         from inlaid.media import from_file
-        from inlaid.media.refusal import warn
+        from inlaid.media.errors import warn
 
         item = from_file(path, animations=bool(self.fps or self.max_frames))
         if self.track and item.modality == "video" and not hasattr(item, "track"):

@@ -75,12 +75,12 @@ def progress_bar() -> Iterator[None]:
         if bar.live.is_started:  # Past the console's lock, which a stopped thread may hold.
             os.write(console.file.fileno(), b"\x1b[?25h\n")
 
-    token = progress.listener.set(show)
+    token = progress.callback.set(show)
     with cleaning_up(show_cursor):
         try:
             yield
         finally:
-            progress.listener.reset(token)
+            progress.callback.reset(token)
             with lock:
                 over = True
                 bar.stop()

@@ -59,7 +59,7 @@ def transcribe(
     asked, shares, failed = Listening(language, translate, prompt), [0] * len(files), False
 
     def work(index: int) -> Transcript:
-        progress.listener.set(partial(advance, index))
+        progress.callback.set(partial(advance, index))
         return transcription.transcribe(service, Audio(files[index], track=track), asked)
 
     def advance(index: int, task: str, done: int, total: int) -> None:
@@ -81,12 +81,12 @@ def transcribe(
         ThreadPoolExecutor(FILES_AT_ONCE) as threads,
         engine_flags.serving(model, "transcribe") as service,
     ):
-        report: progress.Listener = progress.ignore
+        report: progress.Callback = progress.ignore
         futures = [threads.submit(Context().run, work, index) for index in range(len(files))]
         for file, future in zip(files, futures, strict=True):
             try:
                 with progress_bar():
-                    report = progress.listener.get()
+                    report = progress.callback.get()
                     transcript = future.result()
                 deliver(file, transcript)
             except InlaidError as error:

@@ -41,7 +41,7 @@ class Task(Protocol[Event]):
     """A sequence, and what becomes of the model's outputs for it."""
 
     sequence: Sequence
-    report: progress.Listener
+    report: progress.Callback
     finished: bool
 
     def step(self, output: NDArray[np.float32], /) -> Event | Generator[None, None, Event] | None:

@@ -6,8 +6,8 @@ import numpy as np
 import PIL.Image
 from numpy.typing import NDArray
 
-from inlaid.media import footprint, limits
-from inlaid.media.refusal import reason, refusal
+from inlaid.media import budget, limits, peak_memory
+from inlaid.media.errors import input_error, reason
 
 _ROUNDING = 1e-3  # how far outside 0..1 arithmetic may have left a float pixel
 _HEADROOM = 8.0  # float samples past ±1 are loud; past this they are unscaled integers
@@ -19,18 +19,18 @@ def as_array(source: object, name: str) -> NDArray[Any]:
         array = np.asarray(source)
     except (TypeError, ValueError, RuntimeError) as error:
         remedy = "pass a numpy array, or a tensor after .detach().cpu()"
-        raise refusal(name, f"cannot be read as an array ({reason(error)})", remedy) from error
+        raise input_error(name, f"cannot be read as an array ({reason(error)})", remedy) from error
     if array.dtype.kind not in "buif":
-        raise refusal(name, f"holds values of type {array.dtype}", "pass real numbers")
+        raise input_error(name, f"holds values of type {array.dtype}", "pass real numbers")
     if not array.size:
-        raise refusal(name, "is empty", "pass an array with values in it")
+        raise input_error(name, "is empty", "pass an array with values in it")
     return array
 
 
 def image_from_array(source: object, name: str) -> PIL.Image.Image:
     pixels = _channels_last(as_array(source, name), name)
     limits.check_pixels(name, pixels.shape[1], pixels.shape[0], limits.IMAGE_PIXELS)
-    footprint.claim_array(pixels.shape[1], pixels.shape[0])
+    budget.claim(peak_memory.of_array(pixels.shape[1], pixels.shape[0]))
     return PIL.Image.fromarray(_to_8_bits(pixels, name))
 
 
@@ -39,14 +39,14 @@ def samples_from_array(source: object, name: str) -> NDArray[Any]:
     samples = np.atleast_2d(as_array(source, name))
     if samples.ndim > 2 or min(samples.shape) > _MOST_CHANNELS:
         remedy = "pass [time], [time, channels] or [channels, time]"
-        raise refusal(name, "is not shaped like sound", remedy)
+        raise input_error(name, "is not shaped like sound", remedy)
     if samples.dtype.kind == "f":
         low, high = _finite_range(samples, name)
         if max(-low, high) > _HEADROOM:
-            raise refusal(name, f"floats run from {low:g} to {high:g}", "scale them to ±1")
+            raise input_error(name, f"floats run from {low:g} to {high:g}", "scale them to ±1")
     elif samples.dtype.kind == "b" or samples.dtype.itemsize > 4:
         remedy = "cast it to the type it was recorded in, such as int16"
-        raise refusal(name, f"{samples.dtype} does not say how loud a sample is", remedy)
+        raise input_error(name, f"{samples.dtype} does not say how loud a sample is", remedy)
     return samples.T if samples.shape[0] > samples.shape[1] else samples
 
 
@@ -58,7 +58,7 @@ def _channels_last(array: NDArray[Any], name: str) -> NDArray[Any]:
         return array[..., 0] if array.shape[2] == 1 else array
     if array.ndim == 2:
         return array
-    raise refusal(name, "is not shaped like an image", "pass [H, W], [H, W, C] or [C, H, W]")
+    raise input_error(name, "is not shaped like an image", "pass [H, W], [H, W, C] or [C, H, W]")
 
 
 def _to_8_bits(array: NDArray[Any], name: str) -> NDArray[np.uint8]:
@@ -71,7 +71,7 @@ def _to_8_bits(array: NDArray[Any], name: str) -> NDArray[np.uint8]:
     low, high = _finite_range(array, name)
     if low < -_ROUNDING or high > white + _ROUNDING:
         cause = f"{array.dtype} pixels run from {low:g} to {high:g}"
-        raise refusal(name, cause, f"scale them to 0..{white}, or pass uint8 or uint16")
+        raise input_error(name, cause, f"scale them to 0..{white}, or pass uint8 or uint16")
     levels: NDArray[np.float32] = np.multiply(array, 255 / white, dtype=np.float32)
     return levels.round(out=levels).astype(np.uint8)
 
@@ -79,5 +79,5 @@ def _to_8_bits(array: NDArray[Any], name: str) -> NDArray[np.uint8]:
 def _finite_range(array: NDArray[Any], name: str) -> tuple[float, float]:
     low, high = float(array.min()), float(array.max())
     if not np.isfinite([low, high]).all():
-        raise refusal(name, "holds NaN or infinity", "replace those values")
+        raise input_error(name, "holds NaN or infinity", "replace those values")
     return low, high

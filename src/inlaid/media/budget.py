@@ -75,16 +75,16 @@ def lease() -> Iterator[None]:
         own.release()
 
 
-def claim(nbytes: int, *, is_lasting: bool = False) -> None:
+def claim(nbytes: int, *, is_video: bool = False) -> None:
     """Wait until `nbytes` fit. A lease holds the largest of its claims, not their sum.
 
-    `is_lasting` marks a video, which may hold its claim for minutes. A claim that exceeds its lane
+    `is_video` marks a video, which may hold its claim for minutes. A claim that exceeds its lane
     has the lane to itself. Outside a lease, as when a benchmark decodes a file, nothing is counted.
     """
     if (own := _current.get()) is None:
         return
     nbytes = max(nbytes, own.nbytes)
-    if is_lasting or own.lane is _VIDEOS:
+    if is_video or own.lane is _VIDEOS:
         lane = _VIDEOS
     else:
         lane = _SMALL_PICTURES if nbytes <= _SMALL_PICTURES.least else _LARGE_PICTURES

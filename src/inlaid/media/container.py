@@ -9,13 +9,12 @@ from av.container import InputContainer
 from av.stream import Discard, Disposition, Stream
 
 from inlaid.media import limits
-from inlaid.media.content import Content, Reader, damaged
-from inlaid.media.part import Part, PartReader
-from inlaid.media.refusal import reason, warn
-from inlaid.media.signatures import is_foreign, is_recording, unreadable
-from inlaid.media.sound_chunk import sound_part
-from inlaid.media.stated_size import stated_size
-from inlaid.media.tracks import sound_tracks
+from inlaid.media.errors import damaged, reason, warn
+from inlaid.media.formats.byte_range import ByteRange, RangeReader
+from inlaid.media.formats.pcm import pcm_range
+from inlaid.media.formats.signatures import is_foreign, is_recording, unreadable
+from inlaid.media.formats.stated_size import stated_size
+from inlaid.media.source import Content, Reader
 
 # Names no protocol, and nested demuxers inherit it: playlists and references can open nothing.
 NO_PROTOCOLS = {"protocol_whitelist": "none"}
@@ -31,19 +30,19 @@ def decoder_options() -> dict[str, str]:
 
 @contextmanager
 def open_container(
-    reader: Reader, wanted: str, part: Part | None = None
+    reader: Reader, wanted: str, part: ByteRange | None = None
 ) -> Iterator[InputContainer]:
     """The file, or one `part` of it. Failures inside the block count as the file's."""
     content = reader.content
     if is_foreign(content):  # FFmpeg would play the JPEGs in a scanned PDF as a video
         raise unreadable(content, wanted)
     with reader.decoding():
-        sound = sound_part(content)
+        sound = pcm_range(content)
         if sound is None or sound.missing:  # if all the sound is there, no other size matters
             check_whole(content.name, content.size, stated_size(content) or 0, "bytes")
         try:
             container = av.open(
-                PartReader(reader, part or sound or Part(0, content.size)),
+                RangeReader(reader, part or sound or ByteRange(0, content.size)),
                 "r",
                 options=decoder_options(),
                 container_options=NO_PROTOCOLS,
@@ -66,10 +65,10 @@ def check_whole(name: str, present: int, stated: int, unit: str) -> None:
         raise damaged(name, f"{present:,} of {stated:,} {unit}")
 
 
-def warn_of_truncation(content: Content, part: Part | None = None) -> None:
+def warn_of_truncation(content: Content, part: ByteRange | None = None) -> None:
     """For a file that lacks too little to be refused."""
     missing = part.missing if part else 0
-    if sound_part(content) is None:
+    if pcm_range(content) is None:
         missing = max(missing, (stated_size(content) or 0) - content.size)
     if missing > 1:  # one is a chunk's padding
         loss = f"is truncated, and lacks at least {missing:,} bytes at its end"
@@ -80,11 +79,6 @@ def picture_track(container: InputContainer) -> av.VideoStream | None:
     """The track that a player would show, not counting cover art."""
     tracks = [s for s in container.streams.video if Disposition.attached_pic not in s.disposition]
     return max(tracks, key=_preference, default=None)
-
-
-def sound_track(container: InputContainer) -> av.AudioStream | None:
-    tracks = sound_tracks(container)
-    return container.streams.audio[tracks[0].number - 1] if tracks else None
 
 
 def _preference(track: Stream) -> tuple[bool, bool]:

@@ -2,11 +2,10 @@
 
 import os
 
-from inlaid.media.animation import is_animated
-from inlaid.media.content import Content, Reader
-from inlaid.media.image_file import is_image
+from inlaid.media.image.opener import is_image
 from inlaid.media.items import Audio, Image, Media, Video
-from inlaid.media.source import fetch
+from inlaid.media.source import Content, Reader, fetch
+from inlaid.media.video.animation import is_animated
 
 
 def from_file(path: str | os.PathLike[str], animations: bool = False) -> Media:

@@ -9,7 +9,7 @@ import PIL.Image
 
 from inlaid.errors import InputError
 from inlaid.media import limits
-from inlaid.media.refusal import refusal, shorten
+from inlaid.media.errors import input_error, shorten
 from inlaid.media.source import Source, is_encoded, name_of
 
 
@@ -23,7 +23,7 @@ class _Item:
         is_decoded = isinstance(source, PIL.Image.Image | Sequence) or hasattr(source, "__array__")
         if not (is_encoded(source) or is_decoded or hasattr(source, "__array_interface__")):
             remedy = "pass a path, a URL, bytes, a binary file or an array"
-            raise refusal(self._name, "is not a source of media", remedy)
+            raise input_error(self._name, "is not a source of media", remedy)
 
     def __repr__(self) -> str:
         options = {field.name: getattr(self, field.name) for field in fields(self)[1:]}
@@ -43,7 +43,7 @@ class _Item:
 
     def _bad_option(self, option: str, remedy: str) -> InputError:
         value = shorten(repr(getattr(self, option)), 40)
-        return refusal(self._name, f"{option} cannot be {value}", remedy)
+        return input_error(self._name, f"{option} cannot be {value}", remedy)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -84,7 +84,7 @@ class Audio(_Item):
         if self.sample_rate is not None:
             limits.check_sample_rate(self._name, self.sample_rate)
         elif not is_encoded(self.source):
-            raise refusal(self._name, "samples do not state their rate", "pass sample_rate")
+            raise input_error(self._name, "samples do not state their rate", "pass sample_rate")
 
 
 @dataclass(frozen=True, eq=False, repr=False)

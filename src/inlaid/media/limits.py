@@ -1,6 +1,6 @@
 """What an input may cost. Each limit lies above what people bring, and `docs/media.md` lists it."""
 
-from inlaid.media.refusal import refusal
+from inlaid.media.errors import input_error
 
 IMAGE_PIXELS = 300_000_000
 FRAME_PIXELS = 100_000_000
@@ -18,30 +18,30 @@ REDIRECTS = 10
 def check_pixels(name: str, width: int, height: int, limit: int) -> None:
     if width * height > limit:
         cause = f"{width:,} x {height:,} pixels is over the limit of {limit:,}"
-        raise refusal(name, cause, "scale it down")
+        raise input_error(name, cause, "scale it down")
     if max(width, height) > SIDE_PIXELS:
         cause = f"{width:,} x {height:,} pixels is over the limit of {SIDE_PIXELS:,} a side"
-        raise refusal(name, cause, "scale it down or cut it up")
+        raise input_error(name, cause, "scale it down or cut it up")
 
 
 def check_duration(name: str, seconds: float) -> None:
     if seconds > DURATION_SECONDS:
         cause = f"runs longer than the limit of {DURATION_SECONDS / 3600:g} hours"
-        raise refusal(name, cause, "split it")
+        raise input_error(name, cause, "split it")
 
 
 def check_frames(name: str, count: int) -> None:
     if count > VIDEO_FRAMES:
-        raise refusal(name, f"has more frames than the limit of {VIDEO_FRAMES:,}", "split it")
+        raise input_error(name, f"has more frames than the limit of {VIDEO_FRAMES:,}", "split it")
 
 
 def check_sample_rate(name: str, rate: int) -> None:
     if not 1 <= rate <= SAMPLE_RATE:
         cause = f"a sample rate of {rate:,} Hz is outside the limits of 1 and {SAMPLE_RATE:,}"
-        raise refusal(name, cause, "resample it")
+        raise input_error(name, cause, "resample it")
 
 
 def check_stream_size(name: str, size: int) -> None:
     if size > STREAM_BYTES:
         cause = f"is larger than the limit of {STREAM_BYTES:,} bytes"
-        raise refusal(name, cause, "save it as a file and pass the path")
+        raise input_error(name, cause, "save it as a file and pass the path")

@@ -190,7 +190,7 @@ class Package:
         layers = []
         for path in paths:
             layers.append(Layer(self._keep(AxeraSession(path))))
-            progress.listener.get()("Loading", len(layers), len(paths))
+            progress.callback.get()("Loading", len(layers), len(paths))
         return Decoder(layers, self._keep(AxeraSession(post)), self.mask_mode == "causal", exact)
 
     def _find_adapters(self) -> dict[str, str]:

@@ -7,8 +7,8 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from inlaid import cancellation, notices
-from inlaid.media import Media, budget, identified
-from inlaid.media.refusal import printable
+from inlaid.media import Media, budget, open_hashed
+from inlaid.media.errors import printable
 from inlaid.media.source import name_of
 from inlaid.prompt.processor import Processor
 from inlaid.prompt.spans import Span
@@ -43,7 +43,7 @@ class ExpansionCache:
 
         Decoding stops as soon as the spans hold more than `room` tokens.
         """
-        with identified(item) as (identity, opened):
+        with open_hashed(item) as (identity, opened):
             prefix = f"{printable(name_of(opened.source, opened.modality))}: "
             if (entry := self._recall(identity)) is None:
                 with budget.lease(), notices.collected() as lines:

@@ -37,7 +37,7 @@ def vectors_of(
     sources: Sequence[Source], embedder: Embedder, skip: Skip
 ) -> Iterator[tuple[int, NDArray[np.float32]]]:
     """The index and vector of each source that has one."""
-    report = progress.listener.get()
+    report = progress.callback.get()
     with closing(embedder.each(sources, read=lambda source: source[1]())) as outcomes:
         for index, outcome in enumerate(outcomes):
             report("Embedding", index + 1, len(sources))

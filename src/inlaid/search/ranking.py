@@ -36,7 +36,7 @@ def rank(
     store: VectorStore,
     skip: Skip,
 ) -> Ranking:
-    report = progress.listener.get()
+    report = progress.callback.get()
     files: list[_File] = []
     for done, path in enumerate(paths):
         report("Looking", done, len(paths))

@@ -8,8 +8,8 @@ from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
 from inlaid.errors import InputError
-from inlaid.media.download import Rules, download
 from inlaid.media.source import name_of
+from inlaid.media.source.download import Rules, download
 from inlaid.server.settings import Settings
 
 MAX_REDIRECTS = 5

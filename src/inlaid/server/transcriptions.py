@@ -8,8 +8,8 @@ from starlette.responses import PlainTextResponse, Response
 
 from inlaid.core import client
 from inlaid.media import Audio
-from inlaid.media.content import Content
-from inlaid.media.refusal import shorten
+from inlaid.media.errors import shorten
+from inlaid.media.source import Content
 from inlaid.models.family import Listening
 from inlaid.models.whisper.languages import NAMES
 from inlaid.results import Segment, Transcript, compression_ratio

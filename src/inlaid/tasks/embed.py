@@ -63,7 +63,7 @@ class Embedder:
             raise InputError("inputs must be a list of strings, media, or lists of both")
         listed = [inputs] if isinstance(inputs, Part) else list(inputs)
         values, tokens = np.empty((len(listed), self.dimensions), np.float32), 0
-        report = progress.listener.get()
+        report = progress.callback.get()
         tasks = (self._attempt(i, listed.__getitem__, f"input {i}: ") for i in range(len(listed)))
         with closing(client.outcomes(self._service.core, tasks)) as outcomes:
             for index, outcome in enumerate(outcomes):
@@ -108,7 +108,7 @@ class Embedder:
 class _Pooled:
     def __init__(self, pooled: sequence.Sequence, dimensions: int, tokens: int) -> None:
         self.sequence = pooled
-        self.report: progress.Listener = progress.ignore  # Progress is counted in inputs.
+        self.report: progress.Callback = progress.ignore  # Progress is counted in inputs.
         self.finished = False
         self._dimensions = dimensions
         self._tokens = tokens

@@ -48,7 +48,7 @@ class Request:
         """Each `choice` of one job draws its own random numbers."""
         prompt, sampling, dialect = job.prompt, job.sampling, job.dialect
         self.sequence = sequence.Sequence(prompt)
-        self.report = progress.listener.get()
+        self.report = progress.callback.get()
         self.finished = False
         self._job = job
         self._max_tokens = min(

@@ -45,7 +45,7 @@ class Narration:
 
     def pieces(self) -> Generator[Speech]:
         """Closing the generator cancels the rest."""
-        service, report = self._service, progress.listener.get()
+        service, report = self._service, progress.callback.get()
         tasks: Iterator[Task[Speech]] = (
             _Uttering(begin(), self._seed, number, service.prompts.context)
             for number, begin in enumerate(self._utterances)
@@ -81,7 +81,7 @@ def check_text(text: object) -> None:
 class _Uttering:
     def __init__(self, utterance: Utterance, seed: int | None, number: int, context: int) -> None:
         self.sequence = Sequence(utterance.prompt)
-        self.report: progress.Listener = progress.ignore  # Progress is counted in pieces.
+        self.report: progress.Callback = progress.ignore  # Progress is counted in pieces.
         self.finished = False
         self._utterance = utterance
         sampling = read_sampling(utterance.sampling, {}, len(utterance.allowed))

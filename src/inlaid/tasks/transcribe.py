@@ -38,7 +38,7 @@ def transcribe(service: Service, source: Any, asked: Listening) -> Transcript:
 class _Steered:
     def __init__(self, steering: Steering) -> None:
         self.sequence = Sequence(steering.prompt)
-        self.report: progress.Listener = progress.ignore  # Progress is counted in the recording.
+        self.report: progress.Callback = progress.ignore  # Progress is counted in the recording.
         self.finished = False
         self._steering = steering
 

@@ -61,7 +61,7 @@ def load(
     for lora, wanted in manifest.adapted.items():
         faults = lora.match(wanted, rename, base, merges=lora not in manifest.served)
         _refuse(f"adapter {lora.name!r} do not fit the model", faults)
-    report = progress.listener.get()
+    report = progress.callback.get()
     done, total = 0, manifest.values
 
     def reported(blocks: Iterator[Block]) -> Iterator[Block]:

@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from inlaid.errors import InputError
 from inlaid.media import Audio, Clip, Image, Media, Video, load_image, open_video, stream_audio
-from inlaid.media.content import Content, Reader
-from inlaid.media.image_file import is_image
-from inlaid.media.refusal import warn
+from inlaid.media.errors import warn
+from inlaid.media.image.opener import is_image
+from inlaid.media.source import Content, Reader
 from inlaid.models.jina.config import is_nano
 from inlaid.models.jina.sound import MAX_SAMPLES, Sound
 from inlaid.models.qwen3_vl.processor import END, START, CanvasProcessor
@@ -158,7 +158,8 @@ def _beginning(item: Audio, count: int) -> NDArray[np.float32]:
 
 
 def _has_sound(content: Content) -> bool:
-    from inlaid.media.container import open_container, sound_track
+    from inlaid.media.audio.tracks import sound_track
+    from inlaid.media.container import open_container
 
     if is_image(content):
         return False

@@ -9,7 +9,7 @@ from inlaid import progress
 from inlaid.errors import InputError
 from inlaid.layers.decoder import DecoderConfig
 from inlaid.media import Audio, stream_audio
-from inlaid.media.refusal import warn
+from inlaid.media.errors import warn
 from inlaid.media.source import name_of
 from inlaid.models.family import Listening, Steering
 from inlaid.models.whisper.detection import (
@@ -39,7 +39,7 @@ class Listener:
         marks = Marks.read(tokenizer, self._settings, self._config.vocab_size)
         languages = LanguageTracker(_pinned_language(asked.language, marks))
         session = Session(Decoding(self._config, marks, asked, tokenizer, run), languages)
-        with closing(stream_audio(audio, SAMPLE_RATE, progress.listener.get())) as pieces:
+        with closing(stream_audio(audio, SAMPLE_RATE, progress.callback.get())) as pieces:
             tape = _Tape(pieces, self._config.cross_tokens * ROW_SAMPLES)
             while len(window := tape.window()):
                 tape.advance(session.hear(window, tape.position, tape.has_more))

@@ -1,0 +1,1 @@
+"""Parsers for what file formats state and their decoders do not pass on. None decodes media."""

@@ -1,0 +1,61 @@
+"""What a file's first bytes say about it. Used to explain a refusal, never to choose a decoder."""
+
+import codecs
+import re
+
+from inlaid.errors import InputError
+from inlaid.media.errors import damaged, input_error
+from inlaid.media.source import Content
+
+_CONVERT_PICTURE = "convert it to PNG or JPEG"
+_RECORDING = rb"RIFF....(WAVE|AVI )|....ftyp|\x1a\x45\xdf\xa3|\x30\x26\xb2\x75|ID3|fLaC|OggS|FLV"
+
+# (pattern at the start of the file, what it is, remedy)
+_FOREIGN = (
+    (rb"%PDF", "a PDF", "export its pages as images"),
+    (rb"%!PS|\xc5\xd0\xd3\xc6", "PostScript", _CONVERT_PICTURE),
+    (rb"8BPS", "a Photoshop document", _CONVERT_PICTURE),
+    (rb"\xff\x0a|....JXL ", "a JPEG XL image", _CONVERT_PICTURE),
+    (rb"\x76\x2f\x31\x01", "an OpenEXR image", _CONVERT_PICTURE),
+    (rb"PK\x03\x04", "a ZIP archive or an office document", "extract the media from it"),
+    (rb"\x1f\x8b", "gzip-compressed", "decompress it"),
+    (rb"#EXTM3U|ffconcat|<\?xml.*<MPD", "a playlist", "pass the media file itself"),
+    (rb"(?i)\s*<(!doctype html|html)", "a web page", "link to the media file itself"),
+    (rb"\s*(<[?!].*)?<svg", "an SVG drawing", _CONVERT_PICTURE),
+    (rb"version https://git-lfs", "a Git LFS pointer", "fetch the file with `git lfs pull`"),
+)
+
+
+def is_recording(content: Content) -> bool:
+    """Whether it begins as the common audio and video containers do."""
+    return re.match(_RECORDING, content.read_at(0, 16), re.DOTALL) is not None
+
+
+def is_foreign(content: Content) -> bool:
+    """Whether it is a known kind of file that is not media, though it may have some inside."""
+    head = content.read_at(0, 1024)
+    return any(re.match(pattern, head, re.DOTALL) for pattern, _, _ in _FOREIGN)
+
+
+def unreadable(content: Content, wanted: str, evidence: str | None = None) -> InputError:
+    """Why no decoder took this file. `evidence` is the complaint of one that should have."""
+    head = content.read_at(0, 1024)
+    for pattern, kind, remedy in _FOREIGN:
+        if re.match(pattern, head, re.DOTALL):
+            return input_error(content.name, f"is {kind}, not {wanted}", remedy)
+    if _is_text(head):
+        remedy = "pass text as part of the prompt"
+        return input_error(content.name, f"is a text file, not {wanted}", remedy)
+    if evidence:
+        return damaged(content.name, evidence)
+    remedy = "convert it to a common one, such as PNG, WAV or MP4"
+    return input_error(content.name, f"is not {wanted} in a supported format", remedy)
+
+
+def _is_text(head: bytes) -> bool:
+    encoding = "utf-16" if head[:2] in (codecs.BOM_LE, codecs.BOM_BE) else "utf-8-sig"
+    try:
+        text = codecs.getincrementaldecoder(encoding)().decode(head)  # may end inside a character
+    except UnicodeError:
+        return False
+    return bool(text) and all(c.isprintable() or c.isspace() for c in text)

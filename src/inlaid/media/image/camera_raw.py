@@ -1,0 +1,67 @@
+"""A camera's raw file, developed by LibRaw. Read as a TIFF, it would give only its thumbnail."""
+
+import io
+import re
+from typing import Any
+
+import PIL.Image
+import PIL.ImageFile
+
+from inlaid.media.errors import input_error, reason
+from inlaid.media.formats import tiff
+from inlaid.media.source import Reader
+
+# Olympus, Panasonic, Fujifilm, Canon (CR3, CR2, CRW), Sigma, Minolta and Phase One. DNG, NEF, ARW,
+# PEF and the rest begin as any TIFF does.
+_SIGNATURES = re.compile(
+    rb"IIR[OS]|MMOR|IIU\0|FUJIFILMCCD-RAW|....ftypcrx |II\*\0....CR\x02|II....HEAPCCDR|FOVb|\0MRM"
+    rb"|II\*\0....IIII",
+    re.DOTALL,
+)
+_EXPORT = "export it as JPEG or TIFF"
+
+
+def has_raw_signature(head: bytes) -> bool:
+    return _SIGNATURES.match(head) is not None
+
+
+def is_raw(head: bytes, directories: list[tiff.Directory]) -> bool:
+    return has_raw_signature(head) or any(directory.is_raw for directory in directories)
+
+
+class RawImageFile(PIL.ImageFile.ImageFile):
+    """Like Pillow's own, it reads its header when opened and its pixels when loaded."""
+
+    format = "RAW"
+
+    def __init__(self, reader: Reader) -> None:
+        self._name = reader.content.name
+        reader.seek(0)
+        super().__init__(io.BytesIO(reader.read()))
+
+    def _open(self) -> None:
+        try:
+            import rawpy  # type: ignore[import-not-found, import-untyped, unused-ignore]
+        except ImportError:
+            remedy = f"{_EXPORT}, or install inlaid[raw] to have it developed"
+            raise input_error(self._name, "is a camera raw file", remedy) from None
+        self._raw: Any = rawpy.RawPy()  # type: ignore[attr-defined, unused-ignore]
+        self._failure: type[Exception] = rawpy.LibRawError  # type: ignore[attr-defined, unused-ignore]
+        self._call(self._raw.open_buffer, self.fp)
+        self._mode, self._size = "RGB", (self._raw.sizes.width, self._raw.sizes.height)
+
+    def load(self) -> Any:
+        if self._raw is not None:
+            with self._raw:  # it comes upright, with sRGB's curve
+                pixels = self._call(self._raw.postprocess, use_camera_wb=True, gamma=(2.4, 12.92))
+            developed = PIL.Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+            self.im, self._mode, self._size = developed.im, developed.mode, developed.size
+            self._raw = None
+        return PIL.Image.Image.load(self)
+
+    def _call(self, function: Any, *args: Any, **options: Any) -> Any:
+        try:
+            return function(*args, **options)
+        except self._failure as error:
+            cause = f"is a camera raw file that cannot be developed ({reason(error)})"
+            raise input_error(self._name, cause, _EXPORT) from error

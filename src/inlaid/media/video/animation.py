@@ -1,0 +1,101 @@
+"""A clip made of an animated GIF, WebP, PNG or AVIF."""
+
+from collections.abc import Generator, Iterator
+from itertools import accumulate, count
+
+import PIL.Image
+
+from inlaid.errors import InlaidError, InputError
+from inlaid.media import budget, limits, peak_memory
+from inlaid.media.errors import warn
+from inlaid.media.image.display import upright
+from inlaid.media.image.metadata import ANIMATED_FORMATS, metadata_of
+from inlaid.media.image.opener import open_image
+from inlaid.media.source import Content, Reader
+from inlaid.media.video.clip import Clip, Frame
+
+_TOO_BRIEF_MS, DEFAULT_MS = 10, 100  # browsers lengthen a frame this brief to that
+_GIF_TRAILER = b";"
+
+
+class Animation(Clip):
+    """Each frame is drawn over the one before, so timing them means decoding them all once."""
+
+    def __init__(self, content: Content) -> None:
+        reader = Reader(content)
+        with open_image(reader) as image:
+            *starts, end = accumulate(_durations_ms(image, reader), initial=0.0)
+        limits.check_duration(content.name, end / 1000)
+        super().__init__([start / 1000 for start in starts], end / 1000)
+        self._content = content
+
+    def _frames(self, indices: list[int]) -> Generator[Frame]:
+        reader = Reader(self._content)
+        with open_image(reader) as image:
+            metadata_of(image)  # while the image still has its file
+            first = _first_frame(image)
+            for index in indices:
+                while image.tell() < first + index:  # one long seek could not be cancelled
+                    reader.check_time()
+                    image.seek(image.tell() + 1)
+                    image.load()
+                frame = Frame(float(self.times[index]), upright(image, self._content.name))
+                reader.check_time()
+                with reader.paused():
+                    yield frame
+
+
+def is_animated(content: Content) -> bool:
+    """False for a file whose header does not open: loading it mends it, or says what is wrong."""
+    try:
+        with open_image(Reader(content)) as image:
+            return image.format in ANIMATED_FORMATS and metadata_of(image).is_animated
+    except InputError:
+        return False
+
+
+def _first_frame(image: PIL.Image.Image) -> int:
+    """An APNG may begin with a still for viewers that cannot animate."""
+    return 1 if image.info.get("default_image") else 0
+
+
+def _durations_ms(image: PIL.Image.Image, reader: Reader) -> Iterator[float]:
+    name, first = reader.content.name, _first_frame(image)
+    for frames in count():
+        reader.check_time()
+        try:
+            if not _step(image, first + frames, reader):
+                return
+            limits.check_frames(name, frames + 1)
+            limits.check_pixels(name, *image.size, limits.FRAME_PIXELS)  # a GIF's frames can grow
+            with reader.paused():
+                budget.claim(peak_memory.of_image(image, is_animation=True), is_video=True)
+            image.load()
+        except (InlaidError, MemoryError, PIL.Image.DecompressionBombError):
+            raise
+        except Exception:  # damage, past which nothing can be drawn
+            reader.check_time()
+            if not frames:
+                raise
+            warn(
+                name,
+                f"is damaged after frame {frames:,}, and ends there",
+                "copy or export it again",
+            )
+            return
+        duration = image.info.get("duration") or 0
+        yield duration if duration > _TOO_BRIEF_MS else DEFAULT_MS
+
+
+def _step(image: PIL.Image.Image, number: int, reader: Reader) -> bool:
+    """Go to that frame, unless the animation is over. A GIF does not state how many it has."""
+    is_gif = image.format == "GIF"
+    if not is_gif and number >= getattr(image, "n_frames", 1):
+        return False
+    try:
+        image.seek(number)
+    except EOFError:
+        if is_gif and reader.content.read_at(reader.tell() - 1, 1) == _GIF_TRAILER:
+            return False
+        raise
+    return True
