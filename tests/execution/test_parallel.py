@@ -24,8 +24,8 @@ def divided(folder, ranks=1, stages=1):
     return Engine(folder, precision="fp32", device="cpu", **degrees)
 
 
-def followers(engine):
-    return [psutil.Process(child.pid) for child in engine._service.workers._children.processes]
+def workers(engine):
+    return [psutil.Process(child.pid) for child in engine._service.workers._local.processes]
 
 
 def has_ended(process):
@@ -79,7 +79,7 @@ def test_each_process_plans_for_its_share(tmp_path):
 
 def test_a_killed_rank_fails_requests_and_leaves_nobody(llama):
     with divided(llama.folder, 2, 2) as engine:
-        others = followers(engine)
+        others = workers(engine)
         for process in others:
             assert {c.laddr.ip for c in process.net_connections()} == {"127.0.0.1"}
         stream = engine.stream("hi", max_tokens=900, ignore_eos=True)
@@ -92,14 +92,14 @@ def test_a_killed_rank_fails_requests_and_leaves_nobody(llama):
         until(lambda: all(map(has_ended, others)), seconds=10)
 
 
-@pytest.mark.parametrize("victim", ["leader", "follower"])
+@pytest.mark.parametrize("victim", ["driver", "worker"])
 def test_a_server_that_loses_a_process(llama, tmp_path, victim):
     with serving(tmp_path, llama.folder, "--device=cpu", "--pipeline-parallel=2") as server:
         assert server.call(CHAT, asking("hi")).status == 200
-        (follower,) = psutil.Process(server.process.pid).children()
-        (server.process if victim == "leader" else follower).kill()
-        until(lambda: has_ended(follower), seconds=10)
-        if victim == "follower":
+        (worker,) = psutil.Process(server.process.pid).children()
+        (server.process if victim == "driver" else worker).kill()
+        until(lambda: has_ended(worker), seconds=10)
+        if victim == "worker":
             until(lambda: server.call("/health").status == 503, seconds=10)
             assert "process 1 ended" in server.call(CHAT, asking("hi")).json["error"]["message"]
 

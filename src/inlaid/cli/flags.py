@@ -51,9 +51,9 @@ class EngineFlags:
     def options(self) -> dict[str, Any]:
         """For `Engine`. In a torchrun job, only the first process returns from here."""
         if self.tensor_parallel * self.pipeline_parallel > 1:
-            from inlaid.execution.parallel.worker import follow_in_torchrun
+            from inlaid.execution.parallel.worker import run_torchrun_worker
 
-            follow_in_torchrun()
+            run_torchrun_worker()
         return asdict(self) | {"lora": _read_adapters(self.lora or [])}
 
     def open(self, model: str) -> "Engine":

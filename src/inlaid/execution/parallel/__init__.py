@@ -1,2 +1,2 @@
-"""One decoder in several processes. The first leads: it schedules, encodes and samples, and sends
-each step to the others, which follow."""
+"""One decoder in several processes. The first is the driver: it schedules, encodes and samples,
+and sends each step to the others, its workers."""

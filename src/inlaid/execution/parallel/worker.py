@@ -1,4 +1,4 @@
-"""A process that holds its share of a decoder, and runs the steps that it is sent."""
+"""A worker process: it holds a share of a decoder, and runs the steps that the driver sends."""
 
 import os
 import pickle
@@ -17,50 +17,50 @@ from inlaid.execution.executor import ModelExecutor
 from inlaid.execution.parallel.communicator import Communicator, torchrun_store
 from inlaid.ops import upload
 
-LEADER = 0
+DRIVER = 0
 
 
-def follow(store: dist.Store, process: int, local: bool) -> None:
-    """Until the leader closes."""
+def run_worker(store: dist.Store, process: int, local: bool) -> None:
+    """Load this process's share, and run steps until the driver closes the group."""
     try:
-        engine_config: EngineConfig = pickle.loads(store.get("engine_config"))(process)
+        config: EngineConfig = pickle.loads(store.get("config"))(process)
     except Exception as error:
         store.set(f"ready {process}", one_line(error))
         raise
     store.set(f"ready {process}", "")
-    torch.set_num_threads(engine_config.threads)
-    communicator = Communicator(store, engine_config.share, engine_config.ops.device, local)
+    torch.set_num_threads(config.threads)
+    communicator = Communicator(store, config.share, config.ops.device, local)
     try:
-        stage = ModelExecutor(
-            engine_config.load(replace(engine_config.share, communicator=communicator)),
-            *communicator.hear(LEADER),
+        executor = ModelExecutor(
+            config.load(replace(config.share, communicator=communicator)),
+            *communicator.receive_object(DRIVER),
         )
     except Exception as error:
-        communicator.tell(one_line(error), LEADER)
+        communicator.send_object(one_line(error), DRIVER)
         raise
-    communicator.tell("", LEADER)
-    while step := communicator.hear(LEADER):
-        stage.run(step.moved(partial(upload, device=engine_config.ops.device)))
+    communicator.send_object("", DRIVER)
+    while step := communicator.receive_object(DRIVER):
+        executor.run(step.moved(partial(upload, device=config.ops.device)))
 
 
-def follow_in_torchrun() -> None:
-    """Every process of such a job runs the same program. All but the first end here."""
-    if in_torchrun() and int(os.environ["RANK"]) != LEADER:
-        follow(*torchrun_store(), local=False)
+def run_torchrun_worker() -> None:
+    """In a torchrun job, turn every process but the first into a worker, which never returns."""
+    if in_torchrun() and int(os.environ["RANK"]) != DRIVER:
+        run_worker(*torchrun_store(), local=False)
         raise SystemExit(0)
 
 
 def main() -> None:
-    """As the leader starts it on its own machine, with a pipe that closes when the leader ends."""
+    """A worker that `LocalWorkers` started. Its stdin closes when the driver ends."""
 
-    def end_with_leader() -> None:
+    def end_with_driver() -> None:
         os.read(sys.stdin.fileno(), 1)
         os._exit(0)
 
-    threading.Thread(target=end_with_leader, daemon=True).start()
+    threading.Thread(target=end_with_driver, daemon=True).start()
     store = dist.FileStore(sys.argv[1], -1)
     try:
-        follow(store, int(sys.argv[2]), local=True)
+        run_worker(store, int(sys.argv[2]), local=True)
     except (InlaidError, RuntimeError) as error:
         sys.exit(one_line(error))
 

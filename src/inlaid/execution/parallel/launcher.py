@@ -1,4 +1,4 @@
-"""The followers that a leader starts on its own machine."""
+"""Starts and watches the worker processes on the driver's own machine."""
 
 import tempfile
 import threading
@@ -10,20 +10,21 @@ import torch.distributed as dist
 
 from inlaid import child_process
 
-FOLLOWER = "inlaid.execution.parallel.worker"
+WORKER = "inlaid.execution.parallel.worker"
 
 
-class Children:
-    """When one ends, all are ended, so that none waits for it."""
+class LocalWorkers:
+    """When one worker ends, the others are killed, so that none waits for it."""
 
     def __init__(self, processes: range, on_end: Callable[[], None]) -> None:
-        self._folder = tempfile.TemporaryDirectory(prefix="inlaid-")  # Only this user may enter.
+        # Only this user may enter it. Windows cannot remove it while the store is open.
+        self._folder = tempfile.TemporaryDirectory(prefix="inlaid-", ignore_cleanup_errors=True)
         path = str(Path(self._folder.name, "store"))
         self.store = dist.FileStore(path, -1)
-        self.cause = ""  # How the first of them ended.
+        self.cause = ""  # How the first worker to end did so.
         self._on_end = on_end
         self.processes = [
-            child_process.start("-m", FOLLOWER, path, str(process), stdin=PIPE, stderr=PIPE)
+            child_process.start("-m", WORKER, path, str(process), stdin=PIPE, stderr=PIPE)
             for process in processes
         ]
         self._watchers = [
@@ -48,12 +49,13 @@ class Children:
 
     def _watch(self, number: int, child: Popen[bytes]) -> None:
         assert child.stderr
-        last_words = b""
+        last_line = b""
         with child:
             for line in child.stderr:
-                last_words = line.strip() or last_words
+                last_line = line.strip() or last_line
             status = child.wait()
-        how = f"on signal {-status}" if status < 0 else f"({last_words.decode(errors='replace')})"
+        message = last_line.decode(errors="replace") or f"status {status}"
+        how = f"on signal {-status}" if status < 0 else f"({message})"
         self.cause = self.cause or f"process {number} ended {how}"
         self._kill()
         self._on_end()
