@@ -17,8 +17,8 @@ from pathlib import Path
 
 import torch
 
-from inlaid.ops import BYTES, Experts, Heads, Matrix, pages_for, select_ops
-from inlaid.ops.buffers import untouched_words
+from inlaid.ops import BYTES, Experts, Heads, Matrix, pages_for, select_backend
+from inlaid.ops.memory import untouched_words
 
 ROOT = Path(__file__).parents[1]
 STREAM_BYTES = 256 << 20  # Well past any cache.
@@ -133,7 +133,7 @@ def table(threads, only=""):
     for name, (limit, prepare) in CASES.items():
         if only not in name:
             continue
-        (call, work), speed, peak = prepare(select_ops("cpu", threads)), 0, 0
+        (call, work), speed, peak = prepare(select_backend("cpu", threads).with_tensors()), 0, 0
         for _ in range(RUNS):
             peak = max(peak, peaks.measure(limit))
             for _ in range(3):

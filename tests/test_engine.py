@@ -129,7 +129,7 @@ def test_an_unknown_instruction_set_is_refused(llama, monkeypatch):
 def test_without_the_kernels_torch_runs_with_a_warning(llama, monkeypatch):
     with Engine(llama.folder, precision="fp32", device="cpu") as engine:
         expected = engine.chat("hi", max_tokens=8).token_ids
-    monkeypatch.setitem(sys.modules, "inlaid.ops.native", None)
+    monkeypatch.setitem(sys.modules, "inlaid.ops.cpu", None)
     with (
         pytest.warns(RuntimeWarning, match="slower torch"),
         Engine(llama.folder, device="cpu") as engine,

@@ -44,7 +44,7 @@ def nan(run, arguments):
 
 def test_kernels_that_agree_are_used(auto):
     with warnings.catch_warnings(action="error", category=RuntimeWarning):
-        assert ops.select_ops("auto", 1).name == "triton (cuda:0)"
+        assert ops.select_backend("auto", 1).name == "triton (cuda:0)"
 
 
 @pytest.mark.parametrize(
@@ -67,7 +67,7 @@ def test_a_faulty_kernel_gives_way_to_the_torch_ops(
     monkeypatch.setattr(agreement, "CHECKS", own)  # The interpreter is slow.
     spoil(monkeypatch, module, kernel, fault)
     with pytest.warns(RuntimeWarning, match=f"slower torch ops will: the {cause}"):
-        assert ops.select_ops("auto", 1).name == "torch (cuda:0)"
+        assert ops.select_backend("auto", 1).name == "torch (cuda:0)"
 
 
 def test_the_answer_is_right_though_a_kernel_is_wrong(auto, monkeypatch, llama):
@@ -93,6 +93,6 @@ def test_a_kernel_that_takes_the_device_down_leaves_the_cpu(auto, monkeypatch):
 
     spoil(monkeypatch, "caching", "_write", illegal_access)
     with pytest.warns(RuntimeWarning, match="the CPU will run.*illegal memory.*INLAID_ISA=torch"):
-        assert ops.select_ops("auto", 1).device.type == "cpu"
+        assert ops.select_backend("auto", 1).device == "cpu"
     with pytest.raises(InlaidError, match=r"cuda:0 is unusable.*INLAID_ISA=torch"):
-        ops.select_ops("cuda", 1)
+        ops.select_backend("cuda", 1)

@@ -29,6 +29,6 @@ def test_without_triton_the_torch_ops_take_over(monkeypatch):
     for name in [name for name in sys.modules if name.startswith("inlaid.ops.gpu")]:
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "triton", None)
-    monkeypatch.setattr(ops, "_open_device", torch.device)
+    monkeypatch.setattr("inlaid.ops.devices._open_device", torch.device)
     with pytest.warns(RuntimeWarning, match="Triton cannot run on cuda.*triton"):
-        assert ops.select_ops("cuda", 1).name == "torch (cuda)"
+        assert ops.select_backend("cuda", 1).name == "torch (cuda)"

@@ -13,7 +13,7 @@ import torch
 from inlaid.errors import CheckpointError, InputError
 from inlaid.models.ming.vocoder import MAX_CODES, VocoderFiles
 from inlaid.models.ming.voices import read_voice
-from inlaid.ops import select_ops
+from inlaid.ops import select_backend
 from inlaid.weights import Checkpoint
 from tests.families.ming import files
 from tests.families.ming.files import normal
@@ -38,7 +38,7 @@ def write(folder, sizes=files.TINY):
 
 
 def load(folder, precision="fp32"):
-    return VocoderFiles(Checkpoint(folder)).load(select_ops("cpu", 1), precision)
+    return VocoderFiles(Checkpoint(folder)).load(select_backend("cpu", 1).with_tensors(), precision)
 
 
 def mel_of(vocoder, voice):
@@ -141,7 +141,9 @@ def test_bad_input_is_refused_before_any_work(vocoder, voice):
 
 
 def test_a_survey_gives_sizes(folder, vocoder):
-    outline, nbytes = VocoderFiles(Checkpoint(folder)).survey(select_ops("cpu", 1), "fp32")
+    outline, nbytes = VocoderFiles(Checkpoint(folder)).survey(
+        select_backend("cpu", 1).with_tensors(), "fp32"
+    )
     tensors = files.flow_tensors() | files.hift_tensors()
     assert nbytes == sum(x.nbytes for x in tensors.values())
     assert outline.working_bytes() == vocoder.working_bytes() > vocoder.working_bytes(100, 100)

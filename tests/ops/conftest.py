@@ -13,9 +13,9 @@ def _seed():
 
 @pytest.fixture(params=instruction_sets())
 def native(request):
-    from inlaid.ops.native import NativeOps
+    from inlaid.ops.tensors import TensorOps
 
-    return NativeOps(request.param, threads=3)
+    return TensorOps(request.param, threads=3)
 
 
 @pytest.fixture

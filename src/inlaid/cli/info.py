@@ -22,7 +22,7 @@ def info(
     """Show what Inlaid would use here, and a model's memory plan without fetching its weights."""
     from inlaid.config.engine import EngineConfig, choose_threads
     from inlaid.models import model_types
-    from inlaid.ops import instruction_sets, select_ops
+    from inlaid.ops import instruction_sets, select_backend
     from inlaid.scheduling.machine import available_memory
     from inlaid.scheduling.memory import format_size
 
@@ -30,7 +30,7 @@ def info(
     facts: dict[str, Any] = {
         "version": version("inlaid"),
         "torch": version("torch"),
-        "instruction_set": select_ops(engine_flags.device, threads).name,
+        "instruction_set": select_backend(engine_flags.device, threads).name,
         "instruction_sets": instruction_sets(),
         "threads": threads,
         "available_memory": available_memory(),

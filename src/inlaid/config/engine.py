@@ -12,7 +12,7 @@ from inlaid.errors import CheckpointError, InputError, one_line
 from inlaid.models import Family, Model, family_of
 from inlaid.models.jina.compiled import CompiledJina
 from inlaid.npu import PackageFiles, is_package
-from inlaid.ops import BYTES, Ops, Precision, select_ops
+from inlaid.ops import BYTES, Ops, Precision, select_backend
 from inlaid.scheduling.machine import default_threads
 from inlaid.scheduling.memory import format_size, plan_memory, plan_within
 from inlaid.weights import Checkpoint, Manifest, Share, Weights, load, survey
@@ -45,7 +45,7 @@ class EngineConfig:
         self.share = share = placement.read_share(*degrees, process)
         self.is_divided = share.processes > 1
         self.threads = placement.threads_for(share, choose_threads(threads))
-        self.ops = select_ops(placement.device_for(share, device), self.threads)
+        self.ops = select_backend(placement.device_for(share, device), self.threads).with_tensors()
         self.checkpoint, family = _identify(model)
         self.adapters = Adapters(lora)
         if family is CompiledJina and (self.adapters or self.is_divided):

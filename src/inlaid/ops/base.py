@@ -1,174 +1,133 @@
 """The ops that every model is written in. A back end owns the layout of weights and caches.
 
-Activations are float32 `[rows, width]` tensors. A row's result never depends on the other rows.
+Activations are float32 `[rows, width]` buffers. A row's result never depends on the other rows.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Generic
 
-import torch
-from torch import Tensor
+from numpy.typing import DTypeLike, NDArray
 
-Precision = Literal["int4", "int8", "bf16", "fp32"]
-Activation = Literal["none", "silu", "gelu", "gelu_tanh", "quick_gelu"]
+from inlaid.ops.types import (
+    Activation,
+    AttentionMetadata,
+    B,
+    Cache,
+    Codes,
+    Experts,
+    Heads,
+    Matrix,
+    Norm,
+    Precision,
+    Rotation,
+)
 
-BYTES: dict[Precision, float] = {"int4": 4.5 / 8, "int8": 1, "bf16": 2, "fp32": 4}
-PAGE_TOKENS = 32
-
-
-def unquantized(precision: Precision) -> Precision:
-    """The precision of what stays in floating point within a part: attention, embeddings."""
-    return "fp32" if precision == "fp32" else "bf16"
-
-
-def float_type(precision: Precision) -> torch.dtype:
-    return torch.float32 if precision == "fp32" else torch.bfloat16
-
-
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_TOKENS)
+if TYPE_CHECKING:
+    import torch
 
 
-@dataclass(frozen=True, eq=False)
-class Norm:
-    """RMSNorm, or LayerNorm if `centered`."""
-
-    weight: Tensor
-    bias: Tensor | None
-    eps: float
-    centered: bool
-
-
-@dataclass(frozen=True, eq=False)
-class Matrix:
-    """A linear layer. If `gated`, it holds `outputs` gate rows and then as many up rows."""
-
-    outputs: int
-    inputs: int
-    precision: Precision
-    gated: bool = False
-    # By adapter, two matrices whose product is added to this one. See `Ops.adapting`.
-    updates: Mapping[str, tuple["Matrix", "Matrix"]] = field(default_factory=dict)
-    packed: Any = None  # The back end's own.
-
-
-@dataclass(frozen=True, eq=False)
-class Codes:
-    """Rows of weights in 4 bits, as a checkpoint publishes them."""
-
-    codes: Tensor  # uint8 [rows, inputs], from 0 to 15.
-    levels: Tensor  # float32 [16]
-    group_of: Tensor  # int32 [inputs]
-    scales: Tensor  # float32 [rows, groups]
-    zeros: Tensor | None = None  # [rows, groups], whole numbers.
-
-    def __len__(self) -> int:
-        return len(self.codes)
-
-    def decoded(self) -> Tensor:
-        levels = self.levels[self.codes.int()]
-        if self.zeros is not None:
-            levels -= self.zeros[:, self.group_of]
-        return levels * self.scales[:, self.group_of]
-
-
-@dataclass(frozen=True, eq=False)
-class Experts:
-    """Gated MLPs of one shape, and the rule that chooses among them.
-
-    Scores are the softmax, or the sigmoids, of a row's logits. The `chosen` best by score plus
-    `bias` are taken, and the last `shared` always. Their scores are made to sum to `scale`.
-    """
-
-    up: Sequence[Matrix]
-    down: Sequence[Matrix]
-    chosen: int
-    activation: Activation = "silu"
-    scores: Literal["softmax", "sigmoid"] = "softmax"
-    bias: Tensor | None = None
-    shared: int = 0
-    scale: float = 1.0
-
-    def __post_init__(self) -> None:
-        if not 0 < self.chosen <= len(self.up) - self.shared:
-            raise ValueError(
-                f"{self.chosen} of {len(self.up) - self.shared} experts cannot be chosen"
-            )
-
-
-class Heads(NamedTuple):
-    """The key and value heads of one attention layer."""
-
-    number: int
-    size: int
-    precision: Precision
-
-    @property
-    def page_bytes(self) -> int:
-        return int(2 * PAGE_TOKENS * self.number * self.size * BYTES[self.precision])
-
-
-@dataclass(frozen=True, eq=False)
-class Cache:
-    """One layer's keys and values, in pages of `PAGE_TOKENS`."""
-
-    heads: Heads
-    packed: Any  # The back end's own.
-
-
-class Rotation(NamedTuple):
-    """`[rows, head size / 2]` each. Channel i of a head turns with channel i + size / 2."""
-
-    cos: Tensor
-    sin: Tensor
-
-
-class AttentionMetadata(Protocol):
-    """Which rows of a batch belong to which sequence, and where each lies in the cache."""
-
-    def assign(
-        self, counts: Sequence[int], lengths: Sequence[int], pages: Sequence[Sequence[int]], /
-    ) -> None:
-        """Sequence i has `counts[i]` rows, the last of its `lengths[i]` tokens in `pages[i]`."""
-
-
-class Ops(ABC):
+class Ops(ABC, Generic[B]):
     name: str
-    device: torch.device
+    device: Any  # A torch device, on the back ends whose buffers are tensors.
     fast_precisions: tuple[Precision, ...]  # Those that `auto` may pick; the first is the fallback.
-    _adapters: Mapping[str, Tensor | None] = {}
+    _adapters: Mapping[str, B | None] = {}
 
     @abstractmethod
-    def pack(self, shape: Matrix, blocks: Iterable[Tensor], bias: Tensor | None = None) -> Matrix:
+    def with_tensors(self) -> "Ops[torch.Tensor]":
+        """This back end with torch tensors as its buffers, for code that computes with torch."""
+
+    def enter_thread(self) -> None:
+        """Prepares the calling thread to run ops."""
+
+    def free_memory(self) -> int | None:
+        """In bytes, for a device that has memory of its own."""
+        return None
+
+    # Values on their way in and out.
+
+    @abstractmethod
+    def upload(self, values: NDArray[Any] | B) -> B:
+        """A buffer of float32, bf16 or int64 values. It may share the array's memory."""
+
+    @abstractmethod
+    def download(self, x: B) -> NDArray[Any]:
+        """The values of a buffer, whose memory they may share. A recorded step cannot do this."""
+
+    @abstractmethod
+    def placeholder(self, shape: Sequence[int], dtype: DTypeLike) -> B:
+        """A buffer without memory, for a model that is built only to be measured."""
+
+    @abstractmethod
+    def pack(
+        self, shape: Matrix, blocks: Iterable[NDArray[Any]], bias: NDArray[Any] | None = None
+    ) -> Matrix:
         """Fill `shape` with weights, which arrive as consecutive blocks of rows."""
 
     @abstractmethod
     def pack_codes(
-        self, shape: Matrix, blocks: Iterable[Codes], bias: Tensor | None = None
+        self, shape: Matrix, blocks: Iterable[Codes], bias: NDArray[Any] | None = None
     ) -> Matrix:
-        """Likewise, but they stay in 4 bits until they are multiplied, in bf16 or fp32.
+        """Fill `shape` with weights that stay in 4 bits until they are multiplied in bf16 or fp32.
 
         All blocks have the same levels and groups.
         """
 
+    # Layout and elementwise ops, for what lies between the products.
+
     @abstractmethod
-    def norm(self, x: Tensor, norm: Norm) -> Tensor: ...
+    def empty(self, *shape: int) -> B:
+        """A float32 buffer whose values are yet to be written."""
+
+    @abstractmethod
+    def zeros(self, *shape: int) -> B: ...
+
+    @abstractmethod
+    def clone(self, x: B) -> B:
+        """A copy that may be kept for long, since it holds none of the back end's working space."""
+
+    @abstractmethod
+    def copy(self, target: B, source: B) -> None: ...
+
+    @abstractmethod
+    def gather(self, x: B, rows: B) -> B:
+        """The rows of `x` whose numbers `rows` lists, in float32."""
+
+    @abstractmethod
+    def scatter(self, target: B, rows: B, source: B) -> None:
+        """Writes `source` to the rows of `target` whose numbers `rows` lists."""
+
+    @abstractmethod
+    def concatenate(self, parts: Sequence[B], dim: int = 0) -> B: ...
+
+    @abstractmethod
+    def add(self, x: B, y: B) -> B:
+        """`y` has the shape of `x`, or is a single row."""
+
+    @abstractmethod
+    def scale(self, x: B, factor: float) -> B: ...
+
+    @abstractmethod
+    def activate(self, x: B, activation: Activation) -> B: ...
+
+    # Layers.
+
+    @abstractmethod
+    def norm(self, x: B, norm: Norm[B]) -> B: ...
 
     @abstractmethod
     def linear(
         self,
-        x: Tensor,
+        x: B,
         matrix: Matrix,
         *,
-        norm: Norm | None = None,
+        norm: Norm[B] | None = None,
         activation: Activation = "none",
-        residual: Tensor | None = None,
-        addend: Tensor | None = None,
-        factor: Tensor | None = None,
-    ) -> Tensor:
+        residual: B | None = None,
+        addend: B | None = None,
+        factor: B | None = None,
+    ) -> B:
         """`residual + factor * activation(matrix @ norm(x) + addend)`.
 
         A gated matrix gives `activation(gate) * up`; its addend holds gates, then ups. `factor`
@@ -177,43 +136,43 @@ class Ops(ABC):
 
     def mlp(
         self,
-        x: Tensor,
+        x: B,
         up: Matrix,
         down: Matrix,
         *,
         activation: Activation,
-        norm: Norm | None = None,
-        residual: Tensor | None = None,
-    ) -> Tensor:
+        norm: Norm[B] | None = None,
+        residual: B | None = None,
+    ) -> B:
         hidden = self.linear(x, up, norm=norm, activation=activation)
         return self.linear(hidden, down, residual=residual)
 
     @abstractmethod
     def experts(
         self,
-        x: Tensor,
-        logits: Tensor,
-        experts: Experts,
+        x: B,
+        logits: B,
+        experts: Experts[B],
         *,
-        norm: Norm | None = None,
-        residual: Tensor | None = None,
-    ) -> Tensor:
+        norm: Norm[B] | None = None,
+        residual: B | None = None,
+    ) -> B:
         """`residual` plus the weighted outputs for `norm(x)` of the experts that `logits` pick."""
 
-    def new_state(self, pages: int, taps: int, width: int) -> Tensor:
-        """For `convolve`. Each page keeps the last `taps - 1` inputs that were written in it, so a
+    def new_state(self, pages: int, taps: int, width: int) -> B:
+        """The state of a `convolve`. Each page keeps the last `taps - 1` inputs written in it, so a
         sequence can go on from its own end, or from the end of any full page."""
-        return torch.empty(pages * (taps - 1), width, dtype=torch.float32, device=self.device)
+        return self.empty(pages * (taps - 1), width)
 
     @abstractmethod
     def convolve(
         self,
-        x: Tensor,
-        weights: Tensor,
-        state: Tensor,
-        layout: AttentionMetadata,
-        residual: Tensor | None = None,
-    ) -> Tensor:
+        x: B,
+        weights: B,
+        state: B,
+        metadata: AttentionMetadata,
+        residual: B | None = None,
+    ) -> B:
         """`residual + x` plus, for each channel, `weights` (`[taps, width]`, oldest first) times
         the sequence's last inputs."""
 
@@ -226,38 +185,38 @@ class Ops(ABC):
     @abstractmethod
     def write_cache(
         self,
-        q: Tensor | None,
-        k: Tensor,
-        v: Tensor,
+        q: B | None,
+        k: B,
+        v: B,
         cache: Cache,
-        layout: AttentionMetadata,
+        metadata: AttentionMetadata,
         *,
-        rotation: Rotation | None = None,
-        q_norm: Norm | None = None,
-        k_norm: Norm | None = None,
+        rotation: Rotation[B] | None = None,
+        q_norm: Norm[B] | None = None,
+        k_norm: Norm[B] | None = None,
     ) -> None:
         """Normalise and rotate each head of `q` (in place) and of `k`, and store `k` and `v`."""
 
-    def compact(self, cache: Cache, layout: AttentionMetadata) -> Cache:
-        """A bf16 cache that is complete, perhaps rounded to int8 for attention that is not causal.
+    def compact(self, cache: Cache, metadata: AttentionMetadata) -> Cache:
+        """May round a complete bf16 cache to int8, for attention that is not causal.
 
-        `layout` has one row for each sequence.
+        `metadata` has one row for each sequence.
         """
         return cache
 
     @abstractmethod
     def attend(
         self,
-        q: Tensor,
+        q: B,
         cache: Cache,
-        layout: AttentionMetadata,
+        metadata: AttentionMetadata,
         *,
         scale: float,
         causal: bool = True,
         window: int | None = None,
-        bias: Tensor | None = None,
-        gain: Tensor | None = None,
-    ) -> Tensor:
+        bias: B | None = None,
+        gain: B | None = None,
+    ) -> B:
         """Attention of each row to its sequence's cached tokens.
 
         Without `causal`, rows see all of them and need not be among them: cross-attention.
@@ -266,10 +225,12 @@ class Ops(ABC):
         `gain`, `[rows, 1]` and positive, multiplies scores and bias.
         """
 
-    def record(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    # Recording, and adapters.
+
+    def record(self, step: Callable[[], B]) -> Callable[[], B]:
         """A faster way to call `step` again and again, after changing its inputs in place.
 
-        `step` may only call ops and take views. Its result is valid until the next call.
+        Only the ops that `step` calls are repeated. Its result is valid until the next call.
         """
         return step
 
@@ -278,15 +239,15 @@ class Ops(ABC):
         call()
 
     @contextmanager
-    def adapting(self, adapters: Mapping[str, Tensor | None]) -> Iterator[None]:
-        """Meanwhile, `linear` and `mlp` add these adapters' updates, each times its factor."""
+    def adapting(self, adapters: Mapping[str, B | None]) -> Iterator[None]:
+        """In the block, `linear` and `mlp` add these adapters' updates, each times its factor."""
         outer, self._adapters = self._adapters, adapters
         try:
             yield
         finally:
             self._adapters = outer
 
-    def adapting_rows(self, pick: Callable[[Tensor], Tensor]) -> AbstractContextManager[None]:
+    def adapting_rows(self, pick: Callable[[B], B]) -> AbstractContextManager[None]:
         """Within `adapting`, for products over only the rows that `pick` takes from a batch."""
         factors = self._adapters.items()
         return self.adapting({name: x if x is None else pick(x) for name, x in factors})
@@ -295,9 +256,7 @@ class Ops(ABC):
     def is_adapting(self) -> bool:
         return bool(self._adapters)
 
-    def _updated(
-        self, x: Tensor, matrix: Matrix, norm: Norm | None, addend: Tensor | None
-    ) -> Tensor | None:
+    def _updated(self, x: B, matrix: Matrix, norm: Norm[B] | None, addend: B | None) -> B | None:
         for name, factor in self._adapters.items():
             if name in matrix.updates:
                 a, b = matrix.updates[name]

@@ -3,13 +3,18 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import DTypeLike, NDArray
 from torch import Tensor
 
-from inlaid.ops.base import (
+from inlaid.ops.base import Ops
+from inlaid.ops.rounding import Nibbles, Ranges, quantize, quantize_int4
+from inlaid.ops.transfer import as_array, as_tensor, upload
+from inlaid.ops.types import (
     PAGE_TOKENS,
     Activation,
     AttentionMetadata,
@@ -19,11 +24,9 @@ from inlaid.ops.base import (
     Heads,
     Matrix,
     Norm,
-    Ops,
+    Precision,
     Rotation,
-    float_type,
 )
-from inlaid.ops.rounding import Nibbles, Ranges, quantize, quantize_int4
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "none": lambda x: x,
@@ -32,6 +35,10 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
     "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
 }
+
+
+def float_type(precision: Precision) -> torch.dtype:
+    return torch.float32 if precision == "fp32" else torch.bfloat16
 
 
 class Packed(NamedTuple):
@@ -65,37 +72,95 @@ class SlotMetadata:
             start += count
 
 
-class TorchOps(Ops):
+class TorchOps(Ops[Tensor]):
     ranges = Ranges()
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, threads: int | None = None) -> None:
         self.name = f"torch ({device})"
         self.device = device
         self.fast_precisions = ("fp32",) if device.type == "cpu" else ("bf16", "fp32")
+        self._threads = threads
 
-    def pack(self, shape: Matrix, blocks: Iterable[Tensor], bias: Tensor | None = None) -> Matrix:
-        bias = None if bias is None else bias.to(self.device, torch.float32)
+    def with_tensors(self) -> "TorchOps":
+        return self
+
+    def enter_thread(self) -> None:
+        if self._threads:
+            torch.set_num_threads(self._threads)
+
+    def free_memory(self) -> int | None:
+        return torch.cuda.mem_get_info(self.device)[0] if self.device.type == "cuda" else None
+
+    def upload(self, values: NDArray[Any] | Tensor) -> Tensor:
+        return upload(values, self.device)
+
+    def download(self, x: Tensor) -> NDArray[Any]:
+        return as_array(x.cpu())
+
+    def placeholder(self, shape: Sequence[int], dtype: DTypeLike) -> Tensor:
+        return torch.empty(shape, dtype=as_tensor(np.empty(0, dtype)).dtype, device="meta")
+
+    def pack(
+        self, shape: Matrix, blocks: Iterable[NDArray[Any]], bias: NDArray[Any] | None = None
+    ) -> Matrix:
+        dtype = torch.bfloat16 if shape.precision == "bf16" else torch.float32
+        rows = (as_tensor(block).to(self.device, dtype) for block in blocks)
         if shape.precision == "int4":
-            fits = [quantize_int4(block.to(self.device, torch.float32)) for block in blocks]
-            codes, units = zip(*fits, strict=True)
-            nibbles = Nibbles.joined(codes, self.device)
-            return replace(shape, packed=Packed(nibbles, torch.cat(units).T, bias))
+            fits, units = zip(*map(quantize_int4, rows), strict=True)
+            return self._packed(shape, Nibbles.joined(fits), torch.cat(units).T, bias)
         if shape.precision == "int8":
-            limits = self.ranges.weights
-            parts = [quantize(block.to(self.device, torch.float32), limits) for block in blocks]
+            parts = [quantize(block, self.ranges.weights) for block in rows]
             weight, scales = (torch.cat(column) for column in zip(*parts, strict=True))
-            return replace(shape, packed=Packed(weight, scales.T, bias))
-        dtype = float_type(shape.precision)
-        weight = torch.cat([block.to(self.device, dtype) for block in blocks])
-        return replace(shape, packed=Packed(weight, None, bias))
+            return self._packed(shape, weight, scales.T, bias)
+        return self._packed(shape, torch.cat(list(rows)), None, bias)
 
     def pack_codes(
-        self, shape: Matrix, blocks: Iterable[Codes], bias: Tensor | None = None
+        self, shape: Matrix, blocks: Iterable[Codes], bias: NDArray[Any] | None = None
     ) -> Matrix:
-        bias = None if bias is None else bias.to(self.device, torch.float32)
-        return replace(shape, packed=Packed(Nibbles.joined(blocks, self.device), None, bias))
+        parts = [Nibbles.of(block, self.device) for block in blocks]
+        return self._packed(shape, Nibbles.joined(parts), None, bias)
 
-    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+    def _packed(
+        self,
+        shape: Matrix,
+        weight: Tensor | Nibbles,
+        scales: Tensor | None,
+        bias: NDArray[Any] | None,
+    ) -> Matrix:
+        biases = None if bias is None else as_tensor(bias).to(self.device, torch.float32)
+        return replace(shape, packed=Packed(weight, scales, biases))
+
+    def empty(self, *shape: int) -> Tensor:
+        return torch.empty(shape, dtype=torch.float32, device=self.device)
+
+    def zeros(self, *shape: int) -> Tensor:
+        return self.empty(*shape).zero_()
+
+    def clone(self, x: Tensor) -> Tensor:
+        return x.clone()
+
+    def copy(self, target: Tensor, source: Tensor) -> None:
+        target.copy_(source)
+
+    def gather(self, x: Tensor, rows: Tensor) -> Tensor:
+        return x.index_select(0, rows).float()
+
+    def scatter(self, target: Tensor, rows: Tensor, source: Tensor) -> None:
+        target[rows] = source
+
+    def concatenate(self, parts: Sequence[Tensor], dim: int = 0) -> Tensor:
+        return torch.cat(list(parts), dim)
+
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        return x + y
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        return x * factor
+
+    def activate(self, x: Tensor, activation: Activation) -> Tensor:
+        return ACTIVATIONS[activation](x)
+
+    def norm(self, x: Tensor, norm: Norm[Tensor]) -> Tensor:
         if norm.centered:
             x = x - x.mean(-1, keepdim=True)
         x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps) * norm.weight
@@ -106,7 +171,7 @@ class TorchOps(Ops):
         x: Tensor,
         matrix: Matrix,
         *,
-        norm: Norm | None = None,
+        norm: Norm[Tensor] | None = None,
         activation: Activation = "none",
         residual: Tensor | None = None,
         addend: Tensor | None = None,
@@ -144,9 +209,9 @@ class TorchOps(Ops):
         self,
         x: Tensor,
         logits: Tensor,
-        experts: Experts,
+        experts: Experts[Tensor],
         *,
-        norm: Norm | None = None,
+        norm: Norm[Tensor] | None = None,
         residual: Tensor | None = None,
     ) -> Tensor:
         scores = logits.sigmoid() if experts.scores == "sigmoid" else logits.softmax(1)
@@ -172,11 +237,11 @@ class TorchOps(Ops):
         x: Tensor,
         weights: Tensor,
         state: Tensor,
-        layout: AttentionMetadata,
+        metadata: AttentionMetadata,
         residual: Tensor | None = None,
     ) -> Tensor:
         kept, outputs = len(weights) - 1, []
-        for rows, slots in cast(SlotMetadata, layout).sequences():
+        for rows, slots in cast(SlotMetadata, metadata).sequences():
             index = torch.arange(len(slots), device=self.device)
             places = slots // PAGE_TOKENS * kept + index % kept
             start = len(slots) - (rows.stop - rows.start)
@@ -203,13 +268,15 @@ class TorchOps(Ops):
         k: Tensor,
         v: Tensor,
         cache: Cache,
-        layout: AttentionMetadata,
+        metadata: AttentionMetadata,
         *,
-        rotation: Rotation | None = None,
-        q_norm: Norm | None = None,
-        k_norm: Norm | None = None,
+        rotation: Rotation[Tensor] | None = None,
+        q_norm: Norm[Tensor] | None = None,
+        k_norm: Norm[Tensor] | None = None,
     ) -> None:
-        def heads_of(x: Tensor, norm: Norm | None, rotation: Rotation | None) -> Tensor:
+        def heads_of(
+            x: Tensor, norm: Norm[Tensor] | None, rotation: Rotation[Tensor] | None
+        ) -> Tensor:
             x = x.unflatten(1, (-1, cache.heads.size))
             if norm:
                 x = self.norm(x, norm)
@@ -222,13 +289,13 @@ class TorchOps(Ops):
         if q is not None:
             q.copy_(heads_of(q, q_norm, rotation).flatten(1))
         fresh = torch.stack([heads_of(k, k_norm, rotation), heads_of(v, None, None)])
-        cache.packed[:, cast(SlotMetadata, layout).new_slots] = fresh.to(cache.packed.dtype)
+        cache.packed[:, cast(SlotMetadata, metadata).new_slots] = fresh.to(cache.packed.dtype)
 
     def attend(
         self,
         q: Tensor,
         cache: Cache,
-        layout: AttentionMetadata,
+        metadata: AttentionMetadata,
         *,
         scale: float,
         causal: bool = True,
@@ -241,7 +308,7 @@ class TorchOps(Ops):
             q, bias = q * gain, None if bias is None else bias * gain
         queries = q.unflatten(1, (-1, cache.heads.size)).transpose(0, 1).to(dtype)
         outputs = []
-        for rows, slots in cast(SlotMetadata, layout).sequences():
+        for rows, slots in cast(SlotMetadata, metadata).sequences():
             if window:  # Pages before the window may have been given away.
                 slots = slots[rows.start - rows.stop - window + 1 :]
             keys, values = cache.packed[:, slots].transpose(1, 2)  # [heads, tokens, size]

@@ -1,6 +1,6 @@
 """How rows become int8 and int4, in plain torch."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple
@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from inlaid.ops.base import Codes
+from inlaid.ops.transfer import as_tensor
+from inlaid.ops.types import Codes
 
 ROTATION_BLOCK = 64
 INT4_GROUP = 16
@@ -62,8 +63,8 @@ def quantize(x: Tensor, limits: Range = WHOLE_RANGE) -> tuple[Tensor, Tensor]:
     return (rotated / scales).round().to(torch.int8), scales
 
 
-def quantize_int4(x: Tensor) -> tuple[Codes, Tensor]:
-    """Likewise, to codes whose values are then rounded to int8. Each group's scale is searched."""
+def quantize_int4(x: Tensor) -> tuple["Nibbles", Tensor]:
+    """Rotate each row, then search each group's scale for 4-bit codes. Also gives row scales."""
     groups = rotate(x).unflatten(1, (-1, INT4_GROUP))
     levels = torch.tensor(LEVELS, dtype=torch.float32, device=x.device)
     bounds = (levels[1:] + levels[:-1]) / 2
@@ -79,28 +80,44 @@ def quantize_int4(x: Tensor) -> tuple[Codes, Tensor]:
     scales = (scales / step).round()
     codes = torch.bucketize(groups / (scales * step), bounds).flatten(1).byte()
     group_of = torch.arange(codes.shape[1], dtype=torch.int32, device=x.device) // INT4_GROUP
-    return Codes(codes, levels / 128, group_of, scales[..., 0]), 128 * step[:, 0]
+    return Nibbles(_paired(codes), levels / 128, group_of, scales[..., 0]), 128 * step[:, 0]
 
 
 @dataclass(frozen=True, eq=False)
 class Nibbles:
-    """Codes, two to a byte."""
+    """`Codes` as tensors, with two codes in a byte."""
 
-    paired: Codes
+    pairs: Tensor
+    levels: Tensor
+    group_of: Tensor
+    scales: Tensor
+    zeros: Tensor | None = None
 
     @classmethod
-    def joined(cls, blocks: Iterable[Codes], device: torch.device) -> "Nibbles":
-        pairs, scales, zeros = [], [], []
-        for block in blocks:
-            codes = F.pad(block.codes, (0, block.codes.shape[1] % 2))
-            pairs.append(codes[:, ::2] | codes[:, 1::2] << 4)
-            scales.append(block.scales)
-            zeros += [] if block.zeros is None else [block.zeros.to(torch.int8)]
-        tensors = torch.cat(pairs), block.levels, block.group_of, torch.cat(scales)
-        moved = [tensor.to(device) for tensor in tensors]
-        return cls(Codes(*moved, *([torch.cat(zeros).to(device)] if zeros else [])))
+    def of(cls, block: Codes, device: torch.device) -> "Nibbles":
+        arrays = block.codes, block.levels, block.group_of, block.scales
+        codes, *tables = (as_tensor(array).to(device, copy=True) for array in arrays)
+        zeros = [] if block.zeros is None else [as_tensor(block.zeros).to(device, torch.int8)]
+        return cls(_paired(codes), *tables, *zeros)
+
+    @staticmethod
+    def joined(parts: Sequence["Nibbles"]) -> "Nibbles":
+        zeros = [part.zeros for part in parts if part.zeros is not None]
+        return replace(
+            parts[0],
+            pairs=torch.cat([part.pairs for part in parts]),
+            scales=torch.cat([part.scales for part in parts]),
+            zeros=torch.cat(zeros) if zeros else None,
+        )
 
     def decoded(self) -> Tensor:
-        pairs, inputs = self.paired.codes, len(self.paired.group_of)
-        codes = torch.stack([pairs & 15, pairs >> 4], dim=2).flatten(1)[:, :inputs]
-        return replace(self.paired, codes=codes).decoded()
+        codes = torch.stack([self.pairs & 15, self.pairs >> 4], dim=2).flatten(1)
+        levels = self.levels[codes[:, : len(self.group_of)].int()]
+        if self.zeros is not None:
+            levels -= self.zeros[:, self.group_of]
+        return levels * self.scales[:, self.group_of]
+
+
+def _paired(codes: Tensor) -> Tensor:
+    even = F.pad(codes, (0, codes.shape[1] % 2))
+    return even[:, ::2] | even[:, 1::2] << 4

@@ -9,21 +9,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from inlaid.ops.base import AttentionMetadata, Cache, Experts, Norm, Rotation
 from inlaid.ops.gpu import attention, caching, convolution, mixture
 from inlaid.ops.gpu.graph import Graph
 from inlaid.ops.gpu.layout import DeviceMetadata
 from inlaid.ops.portable import ACTIVATIONS, TorchOps
+from inlaid.ops.types import AttentionMetadata, Cache, Experts, Norm, Rotation
 
 
 class GpuOps(TorchOps):
-    def __init__(self, device: torch.device) -> None:
-        super().__init__(device)
+    def __init__(self, device: torch.device, threads: int | None = None) -> None:
+        super().__init__(device, threads)
         self.name = f"triton ({device})"
-        self._banks: WeakKeyDictionary[Experts, list[mixture.Bank]] = WeakKeyDictionary()
+        self._banks: WeakKeyDictionary[Experts[Tensor], list[mixture.Bank]] = WeakKeyDictionary()
         self._waits = False  # Whether a step has waited on the host, which no graph can hold.
 
-    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+    def norm(self, x: Tensor, norm: Norm[Tensor]) -> Tensor:
         if norm.centered:
             return F.layer_norm(x, x.shape[-1:], norm.weight, norm.bias, norm.eps)
         x = F.rms_norm(x, x.shape[-1:], norm.weight, norm.eps)
@@ -33,9 +33,9 @@ class GpuOps(TorchOps):
         self,
         x: Tensor,
         logits: Tensor,
-        experts: Experts,
+        experts: Experts[Tensor],
         *,
-        norm: Norm | None = None,
+        norm: Norm[Tensor] | None = None,
         residual: Tensor | None = None,
     ) -> Tensor:
         if experts not in self._banks:
@@ -57,10 +57,10 @@ class GpuOps(TorchOps):
         x: Tensor,
         weights: Tensor,
         state: Tensor,
-        layout: AttentionMetadata,
+        metadata: AttentionMetadata,
         residual: Tensor | None = None,
     ) -> Tensor:
-        y = convolution.convolve(x, weights, state, cast(DeviceMetadata, layout))
+        y = convolution.convolve(x, weights, state, cast(DeviceMetadata, metadata))
         return y if residual is None else y + residual
 
     def new_metadata(self) -> AttentionMetadata:
@@ -72,25 +72,27 @@ class GpuOps(TorchOps):
         k: Tensor,
         v: Tensor,
         cache: Cache,
-        layout: AttentionMetadata,
+        metadata: AttentionMetadata,
         *,
-        rotation: Rotation | None = None,
-        q_norm: Norm | None = None,
-        k_norm: Norm | None = None,
+        rotation: Rotation[Tensor] | None = None,
+        q_norm: Norm[Tensor] | None = None,
+        k_norm: Norm[Tensor] | None = None,
     ) -> None:
-        def by_head(x: Tensor, norm: Norm) -> Tensor:
+        def by_head(x: Tensor, norm: Norm[Tensor]) -> Tensor:
             return self.norm(x.unflatten(1, (-1, cache.heads.size)), norm).flatten(1)
 
         if q is not None and q_norm:
             q.copy_(by_head(q, q_norm))
         k = by_head(k, k_norm) if k_norm else k
-        caching.write(q if rotation else None, k, v, cache, cast(DeviceMetadata, layout), rotation)
+        caching.write(
+            q if rotation else None, k, v, cache, cast(DeviceMetadata, metadata), rotation
+        )
 
     def attend(
         self,
         q: Tensor,
         cache: Cache,
-        layout: AttentionMetadata,
+        metadata: AttentionMetadata,
         *,
         scale: float,
         causal: bool = True,
@@ -98,7 +100,7 @@ class GpuOps(TorchOps):
         bias: Tensor | None = None,
         gain: Tensor | None = None,
     ) -> Tensor:
-        own = cast(DeviceMetadata, layout)
+        own = cast(DeviceMetadata, metadata)
         return attention.attend(q, cache, own, scale, causal, window or 0, bias, gain)
 
     def on_host(self, call: Callable[[], None]) -> None:

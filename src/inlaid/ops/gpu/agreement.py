@@ -3,21 +3,22 @@
 from collections.abc import Callable
 from functools import partial
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from inlaid.errors import one_line
-from inlaid.ops.base import (
+from inlaid.ops.portable import TorchOps
+from inlaid.ops.types import (
     AttentionMetadata,
     Cache,
     Experts,
     Heads,
     Matrix,
-    Ops,
     Precision,
     Rotation,
 )
-from inlaid.ops.portable import TorchOps
 
 # The largest difference, as a share of the largest value. In bf16 each back end rounds to 8 bits
 # at several points, and in int8 a value on a rounding boundary may fall either way.
@@ -30,7 +31,7 @@ HEAD_SIZE, GROUP, WIDTH, HIDDEN = 24, 2, 40, 24
 class Problem:
     """Small inputs for one back end. Every back end gets the same values."""
 
-    def __init__(self, ops: Ops, precision: Precision) -> None:
+    def __init__(self, ops: TorchOps, precision: Precision) -> None:
         self._ops, self._precision = ops, precision
         self._generator = torch.Generator().manual_seed(0)
 
@@ -66,7 +67,7 @@ class Problem:
     def experts(self) -> Tensor:
         def matrices(outputs: int, inputs: int, gated: bool) -> list[Matrix]:
             shape, rows = Matrix(outputs, inputs, self._precision, gated), outputs * (1 + gated)
-            return [self._ops.pack(shape, [self._normal(rows, inputs) / 8]) for _ in range(3)]
+            return [self._ops.pack(shape, [self._weights(rows, inputs)]) for _ in range(3)]
 
         experts = Experts(matrices(HIDDEN, WIDTH, True), matrices(WIDTH, HIDDEN, False), chosen=2)
         return self._ops.experts(self._normal(5, WIDTH), self._normal(5, 3), experts)
@@ -86,6 +87,9 @@ class Problem:
         layout.assign(counts, lengths, PAGES)
         return layout
 
+    def _weights(self, *shape: int) -> NDArray[np.float32]:
+        return torch.randn(shape, generator=self._generator).numpy() / 8
+
     def _normal(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self._generator).to(self._ops.device)
 
@@ -98,7 +102,7 @@ CHECKS: dict[str, tuple[Callable[[Problem], Tensor], tuple[Precision, ...]]] = {
 }
 
 
-def require_agreement(ops: Ops) -> None:
+def require_agreement(ops: TorchOps) -> None:
     """Raises a `RuntimeError` that names the first kernel that fails or gives other values."""
     reference = TorchOps(torch.device("cpu"))
     for name, (solve, precisions) in CHECKS.items():

@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from inlaid.ops.base import Cache
 from inlaid.ops.gpu.launch import block, launch
 from inlaid.ops.gpu.layout import DeviceMetadata, own_sequence, slot_of
+from inlaid.ops.types import Cache
 
 TILE_BYTES = 16 << 10  # Of queries, keys or values. Several must fit in shared memory.
 # With few queries, as in decode, the keys are split among programs until there are this many.

@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from inlaid.ops.base import Cache, Rotation
 from inlaid.ops.gpu.launch import block, launch
 from inlaid.ops.gpu.layout import DeviceMetadata, own_sequence, slot_of
+from inlaid.ops.types import Cache, Rotation
 
 
 def write(
@@ -16,7 +16,7 @@ def write(
     v: Tensor,
     cache: Cache,
     layout: DeviceMetadata,
-    rotation: Rotation | None,
+    rotation: Rotation[Tensor] | None,
 ) -> None:
     kv_heads, size, _ = cache.heads
     cos, sin = (table.contiguous() for table in rotation) if rotation else (None, None)

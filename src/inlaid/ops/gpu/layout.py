@@ -9,8 +9,8 @@ import torch
 import triton
 import triton.language as tl
 
-from inlaid.ops.base import PAGE_TOKENS
 from inlaid.ops.transfer import upload
+from inlaid.ops.types import PAGE_TOKENS
 
 PAGE = tl.constexpr(PAGE_TOKENS)
 FIELDS = tl.constexpr(4)

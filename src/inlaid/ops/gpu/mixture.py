@@ -10,11 +10,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from inlaid.ops.base import Experts, Matrix
 from inlaid.ops.gpu.launch import block, launch
 from inlaid.ops.portable import Packed
 from inlaid.ops.rounding import quantize
 from inlaid.ops.transfer import upload
+from inlaid.ops.types import Experts, Matrix
 
 ROUTED_ROWS = tl.constexpr(16)
 OUTPUTS = tl.constexpr(64)
@@ -29,7 +29,7 @@ class Routes(NamedTuple):
     bounds: Tensor  # [experts + 1]: where each expert's begin in `order`.
 
 
-def route(logits: Tensor, experts: Experts) -> Routes:
+def route(logits: Tensor, experts: Experts[Tensor]) -> Routes:
     (rows, count), taken = logits.shape, experts.chosen + experts.shared
     choices, shares = (
         logits.new_empty(rows, taken, dtype=torch.int32),

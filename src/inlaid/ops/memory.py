@@ -1,17 +1,21 @@
 """Memory for the native kernels."""
 
 import mmap
+import sys
 import weakref
 from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import suppress
+from math import prod
+from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 HUGE_PAGE = 2 << 20
 CACHE_LINE_WORDS = 16
+# Elsewhere than on Windows a mapping is shared by default, and then gets no huge pages.
+PRIVATE = mmap.ACCESS_DEFAULT if sys.platform == "win32" else mmap.ACCESS_COPY
 
 
 def untouched_words(count: int, spare: int = 0) -> NDArray[np.uint32]:
@@ -20,12 +24,12 @@ def untouched_words(count: int, spare: int = 0) -> NDArray[np.uint32]:
     They lie on huge pages as far as `count` fills those, since one is paid for whole.
     """
     size, huge = 4 * (count + spare), 4 * count // HUGE_PAGE * HUGE_PAGE
-    region = mmap.mmap(-1, size + (HUGE_PAGE if huge else 0), flags=mmap.MAP_PRIVATE)
+    region = mmap.mmap(-1, size + (HUGE_PAGE if huge else 0), access=PRIVATE)
     words = np.frombuffer(region, np.uint32)
     if not huge:
         return words
     start = -words.ctypes.data % HUGE_PAGE
-    if hasattr(mmap, "MADV_HUGEPAGE"):
+    if sys.platform == "linux":
         with suppress(OSError):
             region.madvise(mmap.MADV_HUGEPAGE, start, huge)
             region.madvise(mmap.MADV_NOHUGEPAGE, start + huge)
@@ -59,25 +63,26 @@ class Pool:
         self._idle: defaultdict[int, list[NDArray[np.uint32]]] = defaultdict(list)
 
     def words(self, count: int) -> NDArray[np.uint32]:
-        """Whatever they last held is still in them."""
+        """The words are not cleared."""
         size = 1 << (count - 1).bit_length()
         if idle := self._idle[size]:
             buffer = idle.pop()
         else:
             buffer = untouched_words(count, spare=size - count)
             self._buffers[buffer.ctypes.data] = buffer
-        lease = buffer[:count]
+        # Through a memoryview, so that views of the lease refer to it and not to the buffer.
+        lease = np.frombuffer(buffer.data, np.uint32, count)
         weakref.finalize(lease, idle.append, buffer).atexit = False
         return lease
 
-    def tensor(self, rows: int, width: int) -> Tensor:
-        words = torch.from_numpy(self.words(rows * width))  # Its storage holds the lease.
-        return words.view(torch.float32).view(rows, width)
+    def floats(self, shape: Sequence[int]) -> NDArray[np.float32]:
+        return self.words(prod(shape)).view(np.float32).reshape(shape)
 
-    def unleased(self, x: Tensor) -> Tensor:
-        """The same memory, for a recording: once the model has dropped `x`, no later op reads it,
-        so the next layer can write there again although the recording lives on."""
-        if (buffer := self._buffers.get(x.untyped_storage().data_ptr())) is None:
-            return x
-        whole = torch.from_numpy(buffer).view(x.dtype)
-        return whole.as_strided(x.shape, x.stride(), x.storage_offset())
+    def unleased(self, x: NDArray[Any]) -> NDArray[Any]:
+        """A view of `x` that does not hold its lease, for a recording. Once the model has dropped
+        `x` no later op reads it, so the next layer can write there although the recording lives."""
+        address = x.ctypes.data
+        for start, buffer in self._buffers.items():
+            if 0 <= address - start < buffer.nbytes:
+                return np.ndarray(x.shape, x.dtype, buffer, address - start, x.strides)
+        return x
