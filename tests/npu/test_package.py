@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from inlaid import InlaidError
-from inlaid.npu import Package, is_package
+from inlaid.models import has_files, identify
+from inlaid.npu import Package
 from tests import tiny
 from tests.npu.packages import (
     IMAGE,
@@ -152,7 +153,8 @@ def test_an_onnx_encoder_runs_on_the_cpu(nano, tmp_path):
 def test_a_package_describes_itself(small, tmp_path):
     folder = compile_package(tmp_path / "package", small.model)
     shutil.copytree(small.folder, folder / "tokenizer")
-    assert (is_package(folder), is_package(small.folder)) == (True, False)
+    assert identify(folder)[1].is_compiled
+    assert not has_files(small.folder, "*.axmodel")
     for i in range(LAYERS):
         (folder / f"llama_p{SLICE}_l{i}_together.axmodel").rename(folder / f"{i}.axmodel")
     (folder / "llama_post.axmodel").rename(folder / "last.axmodel")

@@ -3,6 +3,7 @@
 import pytest
 
 from inlaid import Image, notices
+from inlaid.models.call_formats import KNOWN
 from inlaid.prompt import ChatTemplate, Placeholder, Tokenizer, read_tools
 from inlaid.prompt.messages import read_conversation
 from inlaid.weights import Checkpoint
@@ -69,7 +70,7 @@ def render(llama_copy):
         (llama_copy / "chat_template.jinja").write_text(source)
         checkpoint = Checkpoint(llama_copy)
         placeholders = {"image": Placeholder("<image>", 1)}
-        template = ChatTemplate(checkpoint, Tokenizer(checkpoint), placeholders)
+        template = ChatTemplate(checkpoint, Tokenizer(checkpoint), placeholders, KNOWN)
         with notices.collected() as warnings:
             text = template.render(read_conversation(conversation), {}, read_tools(None, None))
         return text, warnings

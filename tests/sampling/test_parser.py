@@ -7,7 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from inlaid import Engine, InlaidError
-from inlaid.prompt import Dialect, read_tools
+from inlaid.models.call_formats import KNOWN
+from inlaid.prompt import read_tools
+from inlaid.prompt.call_format import choose_format
 from inlaid.sampling.parser import AnswerParser
 from inlaid.tasks.chat import prepare_chat
 from tests import tiny
@@ -44,7 +46,7 @@ TYPED = {"type": "function", "name": "oven", "parameters": {"unit": "</tool_call
 )
 @given(size=st.integers(1, 40))
 def test_an_answer_is_sorted_however_it_is_cut(template, written, reasoning, text, calls, size):
-    parser = AnswerParser(Dialect.of_template(template), read_tools(TOOLS, None), thinking=False)
+    parser = AnswerParser(choose_format(template, KNOWN), read_tools(TOOLS, None), thinking=False)
     said = [parser.add(written[i : i + size]) for i in range(0, len(written), size)]
     said.append(parser.add("", last=True))
     assert "".join(s.reasoning for s in said) == reasoning
@@ -65,7 +67,7 @@ def open_with(llama_copy):
 
 
 @pytest.mark.parametrize("template", [HERMES, GRANITE, LLAMA, tiny.STRING_TEMPLATE])
-def test_a_required_call_is_made_in_the_models_own_dialect(open_with, template):
+def test_a_required_call_is_made_in_the_models_own_format(open_with, template):
     with open_with(template) as engine:
         unthinking = {engine._service.tokenizer.id_of("<think>"): -100}
         sampling = {"temperature": 1, "seed": 1, "logit_bias": unthinking}

@@ -242,7 +242,7 @@ def test_a_tools_parameters_are_bounded_too(engine):
     tools = strict(chain(700, lambda onward: {"properties": {"a": onward}}))
     with pytest.raises(InlaidError, match="1,000 levels deep"):
         engine._service.vocabulary.grammar(
-            None, read_tools(tools, None), engine._service.template.dialect
+            None, read_tools(tools, None), engine._service.template.call_format
         )
 
 

@@ -2,6 +2,7 @@
 
 # Modules that have moved. "" marks a package that has only such modules left.
 MODULES = {
+    "prompt.dialect": "prompt.call_format",
     "media.animation": "media.video.animation",
     "media.clip": "media.video.clip",
     "media.content": "media.source.content",
@@ -101,6 +102,8 @@ NAMES = {
     },
     "models.ming.talker": {"TalkerModel": "models:Model", "TalkerProcessor": "prompt:Processor"},
     "models.qwen3_vl.processor": {"Sizing": "compat.prompt:QwenSizing"},
+    "npu": {"is_package": "compat.prompt:is_package"},
+    "npu.layout": {"is_package": "compat.prompt:is_package"},
     "ops": {
         "Layout": "AttentionMetadata",
         "float_type": "ops.portable:float_type",
@@ -121,9 +124,15 @@ NAMES = {
     "ops.memory": {"Pool.tensor": "compat.tensors:pool_tensor"},
     "ops.portable": {"SlotLayout": "SlotMetadata"},
     "progress": {"Listener": "Callback", "listener": "callback"},
+    "prompt": {"Dialect": "ToolCallFormat"},
     "prompt.builder": {"PromptBuilder.from_chat": "compat.prompt:from_chat"},
+    "prompt.call_format": {
+        "Dialect": "ToolCallFormat",
+        "ToolCallFormat.of_template": "compat.prompt:of_template",
+    },
+    "prompt.template": {"ChatTemplate.dialect": "call_format"},
     "sampling.params": {"Sampling": "SamplingParams"},
-    "tasks.generation": {"stream_async": "core.client:stream_async"},
+    "tasks.generation": {"Job.dialect": "call_format", "stream_async": "core.client:stream_async"},
     "tasks.service": {
         "Service.blueprint": "config",
         "Service.chat": "tasks.chat:prepare_chat",

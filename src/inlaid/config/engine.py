@@ -9,13 +9,11 @@ from typing import Any
 from inlaid.config import placement
 from inlaid.config.adapters import Adapters, LoraOption
 from inlaid.errors import CheckpointError, InputError, one_line
-from inlaid.models import Family, Model, family_of
-from inlaid.models.jina.compiled import CompiledJina
-from inlaid.npu import PackageFiles, is_package
+from inlaid.models import Model, identify
 from inlaid.ops import BYTES, Ops, Precision, select_backend
 from inlaid.scheduling.machine import default_threads
 from inlaid.scheduling.memory import format_size, plan_memory, plan_within
-from inlaid.weights import Checkpoint, Manifest, Share, Weights, load, survey
+from inlaid.weights import Manifest, Share, Weights, load, survey
 from inlaid.weights.quantized import scheme_of
 
 MAX_THREADS = 1024
@@ -46,9 +44,9 @@ class EngineConfig:
         self.is_divided = share.processes > 1
         self.threads = placement.threads_for(share, choose_threads(threads))
         self.ops = select_backend(placement.device_for(share, device), self.threads).with_tensors()
-        self.checkpoint, family = _identify(model)
+        self.checkpoint, family = identify(model)
         self.adapters = Adapters(lora)
-        if family is CompiledJina and (self.adapters or self.is_divided):
+        if family.is_compiled and (self.adapters or self.is_divided):
             raise InputError("an NPU package runs as it was compiled: in one process, without lora")
         self._scheme = scheme_of(self.checkpoint)
         self.precisions = {
@@ -104,7 +102,7 @@ class EngineConfig:
 
     def load(self, share: Share | None = None) -> Model:
         family = self.family
-        if isinstance(family, CompiledJina):
+        if family.is_compiled:
             return family.load(self.ops)
         build = partial(self._build, share or self.share)
         return load(build, self.ops, self.precisions, self.checkpoint, family.rename)
@@ -114,13 +112,6 @@ class EngineConfig:
 
     def _build(self, share: Share, weights: Weights) -> Model:
         return self.family.build(self.adapters.applied(replace(weights, share=share)))
-
-
-def _identify(model: str | os.PathLike[str]) -> tuple[Checkpoint, type[Family]]:
-    if is_package(model):
-        return PackageFiles(model), CompiledJina
-    checkpoint = Checkpoint(model)
-    return checkpoint, family_of(checkpoint)
 
 
 def choose_threads(threads: int | None) -> int:

@@ -1,15 +1,30 @@
-"""Model families, found by the `model_type` of a config.
+"""The registry of model families, and how each is recognised. A family is imported when needed.
 
-A package adds a family with an entry point in the group `inlaid.families`, named after the type.
+A package adds a family with an entry point in the group `inlaid.families`, named after the
+`model_type` of its configs.
 """
 
-from importlib.metadata import EntryPoint, entry_points
+import os
+from importlib.metadata import entry_points
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import NamedTuple
 
 from inlaid.errors import CheckpointError
 from inlaid.models.family import Embedding, Encoder, Family, Model, Pooling, Role
 from inlaid.weights import Checkpoint
 
-__all__ = ["Embedding", "Encoder", "Family", "Model", "Pooling", "Role", "family_of", "model_types"]
+__all__ = [
+    "Embedding",
+    "Encoder",
+    "Family",
+    "Model",
+    "Pooling",
+    "Role",
+    "family_of",
+    "identify",
+    "model_types",
+]
 
 GROUP = "inlaid.families"
 BUILT_IN = {
@@ -31,7 +46,51 @@ BUILT_IN = {
     "smolvlm": "inlaid.models.smolvlm:SmolVlm",
     "whisper": "inlaid.models.whisper:Whisper",
 }
-TALKERS = ("MingTalkerForCausalLM", "BailingTalkerForConditionalGeneration", "BailingTalker2")
+# Families whose folders are no ordinary checkpoints, by a pattern of the files that they hold.
+BY_FILES = {"*.axmodel": "inlaid.models.jina.compiled:CompiledJina"}
+# Of a model with a checkpoint in one of these folders, that part is what runs.
+SUBFOLDERS = ("talker",)  # Ming.
+
+
+class Signature(NamedTuple):
+    """Marks a checkpoint that names another family's `model_type`, or none. All must hold."""
+
+    model_type: str | None = None
+    architecture: str | None = None
+    config_key: str | None = None
+    file: str | None = None
+
+    def matches(self, checkpoint: Checkpoint) -> bool:
+        config = checkpoint.config
+        stated = config.get("architectures")
+        return (
+            self.model_type in (None, config.get("model_type"))
+            and self.architecture in (None, *(stated if isinstance(stated, list) else ()))
+            and self.config_key in (None, *config)
+            and (self.file is None or checkpoint.has(self.file))
+        )
+
+
+# By the family's key in `BUILT_IN`. Any one signature overrules the config's `model_type`.
+SIGNATURES = {
+    "ming_talker": (
+        Signature(architecture="MingTalkerForCausalLM"),
+        Signature(architecture="BailingTalkerForConditionalGeneration"),
+        Signature(architecture="BailingTalker2"),
+        Signature("qwen2", config_key="text_pad_id"),
+        Signature("qwen2", file="s3_bpe/char_mapping.txt"),
+    ),
+}
+
+
+def identify(model: str | os.PathLike[str]) -> tuple[Checkpoint, type[Family]]:
+    """The checkpoint and the family of a folder or a Hub id."""
+    for pattern, name in BY_FILES.items():
+        if has_files(model, pattern):
+            family: type[Family] = resolve_name(name)
+            return family.checkpoint_class(model), family
+    checkpoint = Checkpoint(model, SUBFOLDERS)
+    return checkpoint, family_of(checkpoint)
 
 
 def model_types() -> list[str]:
@@ -39,9 +98,10 @@ def model_types() -> list[str]:
 
 
 def family_of(checkpoint: Checkpoint) -> type[Family]:
-    model_type = _type_of(checkpoint)
+    marked = (key for key, signs in SIGNATURES.items() if any(s.matches(checkpoint) for s in signs))
+    model_type = next(marked, str(checkpoint.config.get("model_type")))
     if model_type in BUILT_IN:
-        return EntryPoint(model_type, BUILT_IN[model_type], GROUP).load()
+        return resolve_name(BUILT_IN[model_type])
     if outside := entry_points(group=GROUP, name=model_type):
         return outside[model_type].load()
     if checkpoint.config.get("model_type") is None:
@@ -52,12 +112,10 @@ def family_of(checkpoint: Checkpoint) -> type[Family]:
     )
 
 
-def _type_of(checkpoint: Checkpoint) -> str:
-    """Ming's talkers have no type of their own: their configs pass for Qwen2's, or name none."""
-    config = checkpoint.config
-    stated, names = str(config.get("model_type")), config.get("architectures")
-    is_named = isinstance(names, list) and any(name in TALKERS for name in names)
-    is_disguised = stated == "qwen2" and (
-        "text_pad_id" in config or checkpoint.has("s3_bpe/char_mapping.txt")
-    )
-    return "ming_talker" if is_named or is_disguised else stated
+def has_files(model: object, pattern: str) -> bool:
+    """Whether `model` is a local folder with a file that matches `pattern`."""
+    if not isinstance(model, str | os.PathLike):
+        return False
+    # Unlike pathlib's, these two never raise.
+    folder = os.path.expanduser(model)  # noqa: PTH111
+    return os.path.isdir(folder) and any(Path(folder).glob(pattern))  # noqa: PTH112

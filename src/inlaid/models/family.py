@@ -16,8 +16,9 @@ from inlaid.layers.decoder import BareDecoder
 from inlaid.layers.encoder import Encoding
 from inlaid.media import Audio
 from inlaid.media.speech import Speech
-from inlaid.ops import Precision
-from inlaid.prompt import Part, Processor, Prompt, PromptBuilder, Tokenizer
+from inlaid.models.call_formats import KNOWN
+from inlaid.ops import Ops, Precision
+from inlaid.prompt import Part, Processor, Prompt, PromptBuilder, Tokenizer, ToolCallFormat
 from inlaid.results import Transcript
 from inlaid.weights import Checkpoint, Weights
 from inlaid.weights.settings import misfit, section, with_defaults, without_nulls
@@ -149,7 +150,12 @@ class Family(ABC):
     renamed: ClassVar[Mapping[str, str]] = {}  # Patterns in stored names, and what `build` uses.
     option_names: ClassVar[tuple[str, ...]] = ()
     stop_strings: ClassVar[tuple[str, ...]] = ()  # For turns that end in text, not in a token.
-    # By the names of `Engine`'s calls. These need a head; `embed` comes with an `embedding`.
+    # The formats that this architecture is published with. Its chat template picks among them.
+    call_formats: ClassVar[tuple[ToolCallFormat, ...]] = ()
+    checkpoint_class: ClassVar[type[Checkpoint]] = Checkpoint  # Opens a folder in `BY_FILES`.
+    # A compiled model comes from `load`, and runs as it is: in one process, without adapters.
+    is_compiled: ClassVar[bool] = False
+    # The `Engine` calls that it serves if it has a head. `embed` is added if it has an `embedding`.
     abilities: ClassVar[tuple[str, ...]] = ("chat", "generate")
     embedding: Embedding | None = None
     transcriber: Transcriber | None = None
@@ -166,6 +172,13 @@ class Family(ABC):
 
     @abstractmethod
     def build(self, weights: Weights) -> Model: ...
+
+    def load(self, ops: Ops) -> Model:
+        """Opens a compiled model. `build` then gives only its outline, for the memory plan."""
+        raise NotImplementedError
+
+    def possible_call_formats(self) -> tuple[ToolCallFormat, ...]:
+        return (*self.call_formats, *KNOWN)
 
     def rename(self, name: str) -> str | None:
         """The name that `build` uses for a stored tensor, or None to skip it."""

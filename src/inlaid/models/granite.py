@@ -7,6 +7,7 @@ from typing import Any
 
 from inlaid.layers.decoder import Block, Decoder, DecoderConfig, Mlp
 from inlaid.layers.mixture import Bank, Mixture
+from inlaid.models.call_formats import GRANITE, HERMES
 from inlaid.models.family import Family, Model
 from inlaid.models.llama import decoder_config
 from inlaid.weights import Checkpoint, Weights
@@ -29,6 +30,7 @@ DEFAULTS = {
 
 
 class GraniteMoe(Family):
+    call_formats = (HERMES, GRANITE)
     renamed = RENAMED
 
     def __init__(self, checkpoint: Checkpoint, processor_options: Mapping[str, Any]) -> None:

@@ -18,13 +18,6 @@ _LAYER = re.compile(r"(?P<prefix>.+)_p(?P<length>\d+)_l(?P<index>\d+)_together\.
 _LAYERS = "*_p*_l*_together.axmodel"
 
 
-def is_package(model: object) -> bool:
-    if not isinstance(model, str | os.PathLike):
-        return False
-    folder = os.path.expanduser(model)  # noqa: PTH111 (never raises)
-    return os.path.isdir(folder) and any(Path(folder).glob("*.axmodel"))  # noqa: PTH112 (likewise)
-
-
 class PackageFiles(Checkpoint):
     """The tokenizer and config that a package brings, at its top or in a folder of it."""
 

@@ -1,8 +1,7 @@
 """Messages and media in, token ids and spans out."""
 
-from typing import TYPE_CHECKING
-
-from inlaid.prompt.dialect import Dialect
+from inlaid.prompt.builder import PromptBuilder
+from inlaid.prompt.call_format import ToolCallFormat
 from inlaid.prompt.expansions import ExpansionCache
 from inlaid.prompt.messages import ChatInput, Part
 from inlaid.prompt.processor import Placeholder, Processor
@@ -15,7 +14,6 @@ __all__ = [
     "ROWS",
     "ChatInput",
     "ChatTemplate",
-    "Dialect",
     "ExpansionCache",
     "Part",
     "Placeholder",
@@ -25,20 +23,9 @@ __all__ = [
     "Span",
     "Tokenizer",
     "Tool",
+    "ToolCallFormat",
     "ToolChoice",
     "Tools",
     "digest_of",
     "read_tools",
 ]
-
-if TYPE_CHECKING:
-    from inlaid.prompt.builder import PromptBuilder
-else:
-
-    def __getattr__(name: str) -> object:
-        """The builder is imported at first use: it alone needs torch."""
-        if name != "PromptBuilder":
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from inlaid.prompt.builder import PromptBuilder
-
-        return PromptBuilder

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from inlaid.errors import InputError
-from inlaid.prompt.dialect import Dialect
+from inlaid.prompt.call_format import ToolCallFormat
 from inlaid.prompt.messages import Message
 
 
@@ -14,7 +14,7 @@ class Prefill:
     is_thinking: bool = False
 
 
-def read_prefill(messages: Sequence[Message], dialect: Dialect) -> Prefill:
+def read_prefill(messages: Sequence[Message], call_format: ToolCallFormat) -> Prefill:
     last = messages[-1]
     if last.role != "assistant" or last.calls or not isinstance(last.parts[-1], str):
         raise InputError(
@@ -22,8 +22,8 @@ def read_prefill(messages: Sequence[Message], dialect: Dialect) -> Prefill:
             "without tool calls"
         )
     text = "".join(part for part in last.parts if isinstance(part, str))
-    if dialect.thinking and all(isinstance(part, str) for part in last.parts):
-        opening, closing = dialect.thinking
+    if call_format.thinking and all(isinstance(part, str) for part in last.parts):
+        opening, closing = call_format.thinking
         if not text and isinstance(reasoning := last.fields.get("reasoning_content"), str):
             return Prefill(reasoning, is_thinking=True)
         if text.lstrip().startswith(opening):

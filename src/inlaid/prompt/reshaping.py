@@ -8,14 +8,14 @@ from dataclasses import replace
 from functools import partial
 from itertools import groupby
 
-from inlaid.prompt.dialect import Dialect
+from inlaid.prompt.call_format import ToolCallFormat
 from inlaid.prompt.messages import Message, Part
 from inlaid.prompt.tools import with_calls_spelled
 
 Reshaping = Callable[[list[Message]], list[Message]]
 
 
-def reshapings(dialect: Dialect) -> list[Reshaping]:
+def reshapings(call_format: ToolCallFormat) -> list[Reshaping]:
     """All of them, in the order in which they apply. The first change the least."""
     return [
         arguments_as_objects,
@@ -24,7 +24,7 @@ def reshapings(dialect: Dialect) -> list[Reshaping]:
         opening_systems_joined,
         later_systems_as_user,
         results_as_user,
-        partial(calls_as_text, dialect=dialect),
+        partial(calls_as_text, call_format=call_format),
         texts_joined,
         systems_as_user,
         roles_alternating,
@@ -88,7 +88,7 @@ def later_systems_as_user(messages: list[Message]) -> list[Message]:
 
 
 def results_as_user(messages: list[Message]) -> list[Message]:
-    """Tools' results become a user's turn, marked as the Hermes convention marks them."""
+    """Tools' results become a user's turn, each in `<tool_response>` tags."""
     shaped: list[Message] = []
     for role, run in groupby(messages, lambda message: message.role):
         if role != "tool":
@@ -102,8 +102,8 @@ def results_as_user(messages: list[Message]) -> list[Message]:
     return shaped
 
 
-def calls_as_text(messages: list[Message], dialect: Dialect) -> list[Message]:
-    return [with_calls_spelled(message, dialect) for message in messages]
+def calls_as_text(messages: list[Message], call_format: ToolCallFormat) -> list[Message]:
+    return [with_calls_spelled(message, call_format) for message in messages]
 
 
 def texts_joined(messages: list[Message]) -> list[Message]:

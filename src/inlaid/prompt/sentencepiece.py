@@ -75,7 +75,7 @@ def _added_tokens(
 def _assemble(proto: Any, config: Mapping[str, Any], added: Mapping[int, AddedToken]) -> Tokenizer:
     model, splits = _model(proto, added)
     tokenizer, spec = Tokenizer(model), proto.normalizer_spec
-    # A space goes before each stretch of text; in Llama's later convention, before the first only.
+    # A space goes before each stretch of text; if not `legacy`, before the first only.
     legacy = config.get("legacy") is not False
     spaced = spec.add_dummy_prefix and (legacy or config.get("add_prefix_space") is not False)
 
@@ -162,8 +162,8 @@ def _framing(tokenizer: Tokenizer, config: Mapping[str, Any]) -> processors.Post
             [(name, token_id)] if config.get(f"add_{name}", wanted) and token_id is not None else []
         )
 
-    is_llama = str(config.get("tokenizer_class")).startswith("Llama")
-    before, after = ends("bos_token", "<s>", is_llama), ends("eos_token", "</s>", False)
+    adds_bos = str(config.get("tokenizer_class")).startswith("Llama")  # That class's default.
+    before, after = ends("bos_token", "<s>", adds_bos), ends("eos_token", "</s>", False)
     order = [*dict(before), "$A", *dict(after)]
     return processors.TemplateProcessing(single=order, special_tokens=before + after)
 

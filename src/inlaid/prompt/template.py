@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
+from pkgutil import resolve_name
 from typing import Any, Literal, NoReturn, TypeGuard
 
 import jinja2
@@ -16,7 +17,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from inlaid import cancellation, notices
 from inlaid.errors import CheckpointError, InputError, one_line
-from inlaid.prompt.dialect import Dialect
+from inlaid.prompt.call_format import ToolCallFormat, choose_format
 from inlaid.prompt.messages import Message, Part, Verbatim
 from inlaid.prompt.prefill import Prefill
 from inlaid.prompt.processor import Placeholder
@@ -69,13 +70,20 @@ class _Probe:
 
 class ChatTemplate:
     def __init__(
-        self, checkpoint: Checkpoint, tokenizer: Tokenizer, placeholders: Mapping[str, Placeholder]
+        self,
+        checkpoint: Checkpoint,
+        tokenizer: Tokenizer,
+        placeholders: Mapping[str, Placeholder],
+        call_formats: Sequence[ToolCallFormat] | None = None,
     ) -> None:
+        """`call_formats` are those that the template may use, in the order in which to try them."""
+        if call_formats is None:  # Released callers give none, and expect all that are known.
+            call_formats = resolve_name("inlaid.compat.prompt:KNOWN")
         self._model = checkpoint.name
         self._tokenizer = tokenizer
         self._placeholders = placeholders
         self.source = template_source(checkpoint)
-        self.dialect = Dialect.of_template(self.source)
+        self.call_format = choose_format(self.source, call_formats)
 
     def render(
         self,
@@ -94,7 +102,7 @@ class ChatTemplate:
             raise InputError("continue_final_message and add_generation_prompt cannot both be true")
         if prefill and prefill.is_thinking:
             return self._render_thinking(messages[:-1], options, tools, prefill.text)
-        knows_tools = self.dialect.template_knows_tools
+        knows_tools = self.call_format.template_knows_tools
         variables = {
             "add_generation_prompt": not prefill,
             **self._tokenizer.named_tokens,
@@ -102,13 +110,13 @@ class ChatTemplate:
             "tools": self._escape(tools.offered) if tools.offered and knows_tools else None,
         }
         if tools.offered and not knows_tools:
-            messages = with_tools_described(messages, tools, self.dialect)
+            messages = with_tools_described(messages, tools, self.call_format)
         safe = [
             replace(_with_texts(m, self._tokenizer.escape), fields=self._escape(m.fields))
             for m in messages
         ]
         if not knows_tools or "tool_calls" not in self.source:
-            safe = calls_as_text(safe, self.dialect)
+            safe = calls_as_text(safe, self.call_format)
         if not prefill:
             return self._render_whole(safe, variables)
         # The template closes the last turn, and may trim it. A mark shows where its text ends.
@@ -123,8 +131,8 @@ class ChatTemplate:
         self, messages: list[Message], options: Mapping[str, Any], tools: Tools, thought: str
     ) -> str:
         """Templates close all thinking in a message, so open thinking goes after a new turn."""
-        assert self.dialect.thinking
-        opening = self.dialect.thinking[0]
+        assert self.call_format.thinking
+        opening = self.call_format.thinking[0]
         if not messages:
             raise InputError("continue_final_message needs a message before open thinking")
         text = self.render(messages, {**options, "add_generation_prompt": True}, tools)
@@ -156,7 +164,7 @@ class ChatTemplate:
             return None
 
         steps: list[Reshaping] = []
-        remaining = iter(reshapings(self.dialect))
+        remaining = iter(reshapings(self.call_format))
         while (text := attempt(steps)) is None:
             shape = _reshaped(probe.messages, steps)
             if not (step := next((step for step in remaining if step(shape) != shape), None)):

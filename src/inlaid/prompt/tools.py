@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from inlaid.errors import InputError
-from inlaid.prompt.dialect import Dialect
+from inlaid.prompt.call_format import ToolCallFormat
 from inlaid.prompt.messages import Message, Part, Verbatim
 from inlaid.prompt.values import nests_beyond
 
@@ -56,20 +56,22 @@ def read_tools(tools: Sequence[Tool] | None, choice: ToolChoice, single: bool = 
     raise InputError("tool_choice must be 'auto', 'none', or with tools 'required' or one of them")
 
 
-def with_tools_described(messages: list[Message], tools: Tools, dialect: Dialect) -> list[Message]:
-    instructions, first = dialect.describe(tools.offered), messages[0]
+def with_tools_described(
+    messages: list[Message], tools: Tools, call_format: ToolCallFormat
+) -> list[Message]:
+    instructions, first = call_format.describe(tools.offered), messages[0]
     if first.role != "system":
         return [Message("system", [instructions], plain=True), *messages]
     return [replace(first, parts=[*first.parts, f"\n{instructions}"]), *messages[1:]]
 
 
-def with_calls_spelled(message: Message, dialect: Dialect) -> Message:
+def with_calls_spelled(message: Message, call_format: ToolCallFormat) -> Message:
     """For a template that would leave a message's tool calls out."""
     if not message.calls:
         return message
-    opening, closing = ("", "") if dialect.call_is_bare else dialect.call
+    opening, closing = ("", "") if call_format.call_is_bare else call_format.call
     parts: list[Part] = []
     for function in (call["function"] for call in message.calls):
-        body = dialect.spell(function["name"], function["arguments"])
+        body = call_format.spell(function["name"], function["arguments"])
         parts += [Verbatim(opening), body, Verbatim(closing)]
     return replace(message, parts=[*message.parts, *parts], fields=message.fields_without_calls())

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from inlaid.errors import CheckpointError, InputError, one_line
-from inlaid.prompt import Dialect, Tokenizer, Tools
+from inlaid.prompt import Tokenizer, ToolCallFormat, Tools
 from inlaid.results import ToolCall
 
 if TYPE_CHECKING:
@@ -31,8 +31,6 @@ STYLE = {
     "coerce_one_of": True,
 }
 LINE_BREAK = r'"\n"?'  # Some models set a call's markers on lines of their own.
-# Llama 3.1 may indent a call, and put its type first.
-BARE_CALL_HEAD = r'/\{\s{0,8}("type": ?"function",\s{1,8})?/'
 _JSON_PIECE = re.compile(r'("(?:\\.?|[^"\\])*+"?)|([,:])|\s', re.DOTALL)
 # Masks are made on the engine's thread. Over the answers of one job, they may take this much
 # processor time on average, and that much more at a stretch.
@@ -77,7 +75,9 @@ class Grammar:
             guard.add(text.encode())
         return twin
 
-    def continuing(self, written: str, dialect: Dialect, tokenizer: Tokenizer) -> "Grammar":
+    def continuing(
+        self, written: str, call_format: ToolCallFormat, tokenizer: Tokenizer
+    ) -> "Grammar":
         """The start for an answer whose beginning the caller wrote.
 
         If that is not the beginning of the JSON, as in "Here it is:", all of the JSON follows.
@@ -85,10 +85,10 @@ class Grammar:
         text = _JSON_PIECE.sub(_respace, written)
         if written.endswith((",", ":")):  # The model writes the space that follows.
             text = text.removesuffix(" ")
-        is_call = text.startswith(dialect.call[0])
-        marker = tokenizer.id_of(dialect.call[0] if is_call else dialect.text_opening)
+        is_call = text.startswith(call_format.call[0])
+        marker = tokenizer.id_of(call_format.call[0] if is_call else call_format.text_opening)
         first = [] if marker is None else [marker]
-        if grammar := self.after(text.removeprefix(dialect.call[0]) if first else text, first):
+        if grammar := self.after(text.removeprefix(call_format.call[0]) if first else text, first):
             return grammar
         if is_call or text.startswith(("{", "[")):
             raise InputError("the last message cannot be continued: it already breaks the schema")
@@ -170,7 +170,7 @@ class Vocabulary:
         return self.load().decode_bytes([token_id])
 
     def grammar(
-        self, schema: Mapping[str, Any] | None, tools: Tools, dialect: Dialect
+        self, schema: Mapping[str, Any] | None, tools: Tools, call_format: ToolCallFormat
     ) -> Grammar | None:
         """For the whole answer; or, if only strict tools bind it, for a call once it is opened."""
         free = schema is None and not tools.required
@@ -180,14 +180,14 @@ class Vocabulary:
 
         # Each schema is a rule of its own, so that its references resolve within it.
         bound = [] if schema is None or tools.required else [Bound.of(schema)]
-        choices = [f"{self._literal(dialect.text_opening)} json_0"] * len(bound)
+        choices = [f"{self._literal(call_format.text_opening)} json_0"] * len(bound)
         functions = [tool["function"] for tool in tools.allowed]
         _check_size(len(json.dumps([function.get("parameters") for function in functions])))
         for function in functions:
             name = function["name"]
-            choices.append(self._call_rule(name, f"json_{len(bound)}", dialect, opened=free))
+            choices.append(self._call_rule(name, f"json_{len(bound)}", call_format, opened=free))
             parameters = function.get("parameters") or {"additionalProperties": False}
-            opening = dialect.around_arguments(name)[0].lstrip("[{")
+            opening = call_format.around_arguments(name)[0].lstrip("[{")
             bound.append(Bound.of({"type": "object", **parameters}, name, opening))
         return self._compile(" | ".join(choices), bound)
 
@@ -212,16 +212,14 @@ class Vocabulary:
         tokens = self.load()
         return Grammar(LLMatcher(tokens, text, log_level=0), Rules(tokens, self._size, bound))
 
-    def _call_rule(self, name: str, arguments_rule: str, dialect: Dialect, opened: bool) -> str:
-        before, after = dialect.around_arguments(name)
-        head = json.dumps(before)
-        if dialect.call_is_bare and opened:
-            head = f"{BARE_CALL_HEAD} {json.dumps(before.removeprefix('{'))}"
-        body = f"{head} {arguments_rule} {json.dumps(after)}"
-        if dialect.call_is_bare:
+    def _call_rule(
+        self, name: str, arguments_rule: str, call_format: ToolCallFormat, opened: bool
+    ) -> str:
+        body = call_format.body_rule(name, arguments_rule, opened)
+        if call_format.call_is_bare:
             return body
-        opening, closing = map(self._literal, dialect.call)
-        if dialect.call_is_named:
+        opening, closing = map(self._literal, call_format.call)
+        if call_format.call_is_named:
             opening = f"{json.dumps(name)} {opening}"
         ending = f"{LINE_BREAK} {closing}" if closing else ""
         return " ".join(["" if opened else opening, LINE_BREAK, body, ending])

@@ -5,7 +5,7 @@ import secrets
 from dataclasses import dataclass, field
 from typing import Literal
 
-from inlaid.prompt import Dialect, Tools
+from inlaid.prompt import ToolCallFormat, Tools
 from inlaid.results import ToolCall
 from inlaid.sampling.detokenizer import MarkerScanner
 
@@ -22,9 +22,10 @@ class Sorted:
 class AnswerParser:
     """Thinking counts only before the text begins. What looks like a call but is none is text."""
 
-    def __init__(self, dialect: Dialect, tools: Tools, thinking: bool) -> None:
-        self._dialect = dialect
-        self._names = [tool["function"]["name"] for tool in tools.allowed]
+    def __init__(self, call_format: ToolCallFormat, tools: Tools, thinking: bool) -> None:
+        self._format = call_format
+        functions = [tool["function"] for tool in tools.allowed]
+        self._parameters = {function["name"]: function.get("parameters") for function in functions}
         self._opening = self._call = ""
         self._trim = thinking  # White space after a marker belongs to the markup.
         self._written = 0  # Characters of the open call that the caller wrote.
@@ -73,8 +74,9 @@ class AnswerParser:
         return out
 
     def _enter(self, section: Section) -> None:
-        thinking, call = self._dialect.thinking or ("", ""), self._dialect.call
-        self._openings = openings = self._dialect.call_openings(self._names) if self._names else []
+        thinking, call = self._format.thinking or ("", ""), self._format.call
+        names = list(self._parameters)
+        self._openings = openings = self._format.call_openings(names) if names else []
         ends = {
             "opening": [thinking[0], *openings],
             "thinking": [thinking[1]],
@@ -99,7 +101,7 @@ class AnswerParser:
             self._section = "text"
 
     def _cross(self, marker: str, out: Sorted) -> None:
-        dialect = self._dialect
+        call_format = self._format
         if self._section == "thinking":
             self._trim = True
             self._enter("opening")
@@ -111,8 +113,10 @@ class AnswerParser:
                 self._call += marker
                 self._enter("call")
         elif marker in self._openings:
-            self._opening = "" if dialect.call_is_bare else marker
-            self._call = marker if dialect.call_is_bare and marker != dialect.stray_opening else ""
+            self._opening = "" if call_format.call_is_bare else marker
+            self._call = (
+                marker if call_format.call_is_bare and marker != call_format.stray_opening else ""
+            )
             self._enter("call")
         elif self._section == "opening":
             self._trim = True
@@ -122,15 +126,7 @@ class AnswerParser:
             self._enter("text")
 
     def _close_call(self, out: Sorted) -> bool:
-        try:
-            parsed = json.loads(self._call)
-            calls = [
-                (call["name"], call.get(self._dialect.arguments_key, {}))
-                for call in (parsed if isinstance(parsed, list) else [parsed])
-            ]
-        except (ValueError, LookupError, TypeError, RecursionError):
-            return False
-        if not calls or not all(name in self._names and isinstance(a, dict) for name, a in calls):
+        if not (calls := self._format.parse(self._call, self._parameters)):
             return False
         for name, arguments in calls:
             function = {"name": name, "arguments": json.dumps(arguments, ensure_ascii=False)}

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from inlaid.errors import InputError
 from inlaid.media import Media
-from inlaid.prompt import ChatInput, Dialect, Prompt, Tools
+from inlaid.prompt import ChatInput, Prompt, ToolCallFormat, Tools
 from inlaid.prompt.messages import read_conversation
 from inlaid.prompt.prefill import Prefill, read_prefill
 from inlaid.prompt.values import well_formed
@@ -34,11 +34,11 @@ def prepare_chat(
     if not isinstance(template_options, Mapping | None):
         raise InputError("template_options must be a dictionary")
     with service.call() as warnings:
-        messages, dialect = read_conversation(conversation), service.template.dialect
-        prefill = read_prefill(messages, dialect) if continue_final_message else None
+        messages, call_format = read_conversation(conversation), service.template.call_format
+        prefill = read_prefill(messages, call_format) if continue_final_message else None
         prompt = service.prompts.from_messages(messages, template_options or {}, tools, prefill)
         prompt = service.config.adapters.marked(prompt, adapter)
-        job = _job(service, prompt, sampling, started, dialect, tools)
+        job = _job(service, prompt, sampling, started, call_format, tools)
         if prefill and (prefill.text or prefill.is_thinking):
             job = _resumed(job, prefill)
     return replace(job, warnings=tuple(warnings))
@@ -66,7 +66,7 @@ def prepare_completion(
         else:
             built = service.prompts.from_rows(embeds)
         built = service.config.adapters.marked(built, adapter)
-        job = _job(service, built, sampling, started, Dialect(), Tools())
+        job = _job(service, built, sampling, started, ToolCallFormat(), Tools())
     return replace(job, warnings=tuple(warnings))
 
 
@@ -81,19 +81,19 @@ def _job(
     prompt: Prompt,
     sampling: SamplingParams,
     started: float,
-    dialect: Dialect,
+    call_format: ToolCallFormat,
     tools: Tools,
 ) -> Job:
-    grammar = service.vocabulary.grammar(sampling.schema, tools, dialect)
+    grammar = service.vocabulary.grammar(sampling.schema, tools, call_format)
     tokenizer, eos_ids, context = service.tokenizer, service.eos_ids, service.prompts.context
-    return Job(prompt, sampling, tokenizer, eos_ids, context, started, dialect, tools, grammar)
+    return Job(prompt, sampling, tokenizer, eos_ids, context, started, call_format, tools, grammar)
 
 
 def _resumed(job: Job, prefill: Prefill) -> Job:
     """Moves the job's parser and grammar to the end of what the caller wrote of the answer."""
     text = well_formed(prefill.text)
-    parser, grammar = AnswerParser(job.dialect, job.tools, prefill.is_thinking), job.grammar
+    parser, grammar = AnswerParser(job.call_format, job.tools, prefill.is_thinking), job.grammar
     parser.resume(text)
     if grammar and job.binds_whole and not prefill.is_thinking:
-        grammar = grammar.continuing(text, job.dialect, job.tokenizer)
+        grammar = grammar.continuing(text, job.call_format, job.tokenizer)
     return replace(job, resumed=parser, grammar=grammar)

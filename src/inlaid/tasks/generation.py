@@ -11,7 +11,7 @@ import numpy as np
 from inlaid import progress
 from inlaid.core import client
 from inlaid.core.engine_core import EngineCore
-from inlaid.prompt import ROWS, Dialect, Prompt, Tokenizer, Tools
+from inlaid.prompt import ROWS, Prompt, Tokenizer, ToolCallFormat, Tools
 from inlaid.results import Delta, FinishReason, Reply
 from inlaid.sampling.detokenizer import Detokenizer, MarkerScanner
 from inlaid.sampling.grammar import Grammar
@@ -31,7 +31,7 @@ class Job:
     eos_ids: Collection[int]
     context: int
     started: float
-    dialect: Dialect = field(default_factory=Dialect)
+    call_format: ToolCallFormat = field(default_factory=ToolCallFormat)
     tools: Tools = field(default_factory=Tools)
     grammar: Grammar | None = None
     warnings: tuple[str, ...] = ()  # From preparing the prompt.
@@ -46,7 +46,7 @@ class Job:
 class Request:
     def __init__(self, job: Job, choice: int = 0) -> None:
         """Each `choice` of one job draws its own random numbers."""
-        prompt, sampling, dialect = job.prompt, job.sampling, job.dialect
+        prompt, sampling, call_format = job.prompt, job.sampling, job.call_format
         self.sequence = sequence.Sequence(prompt)
         self.report = progress.callback.get()
         self.finished = False
@@ -64,21 +64,21 @@ class Request:
         self._stops = MarkerScanner(sampling.stop)
 
         # Markers that are control tokens have no text of their own, but the parser must see them.
-        call_markers = (*dialect.call, dialect.stray_opening)
-        markers = [*(dialect.thinking or ()), *(call_markers if job.tools.allowed else ())]
+        call_markers = (*call_format.call, call_format.stray_opening)
+        markers = [*(call_format.thinking or ()), *(call_markers if job.tools.allowed else ())]
         ids = {job.tokenizer.id_of(marker): marker for marker in markers}
         self._markers = {
             i: m for i, m in ids.items() if i is not None and not job.tokenizer.decode([i])
         }
         tail = job.tokenizer.decode(prompt.token_ids[-8:], keep_controls=True).rstrip()
-        opening, closing = dialect.thinking or ("", "")
+        opening, closing = call_format.thinking or ("", "")
         is_thinking = bool(opening) and tail.endswith(opening)
-        self._parser = deepcopy(job.resumed) or AnswerParser(dialect, job.tools, is_thinking)
+        self._parser = deepcopy(job.resumed) or AnswerParser(call_format, job.tools, is_thinking)
         # The grammar lets the token that opens thinking pass, and then the one that follows it.
         opening_id = None if tail.endswith(closing) else job.tokenizer.id_of(opening)
         self._exempt = [] if opening_id is None or job.resumed else [opening_id]
         self._after_thinking = (
-            job.tokenizer.encode(dialect.after_thinking)[:1] if job.grammar else []
+            job.tokenizer.encode(call_format.after_thinking)[:1] if job.grammar else []
         )
         if job.grammar and not self._binds_whole and self._parser.open_call is not None:
             self._grammar = job.grammar.after(self._parser.open_call)

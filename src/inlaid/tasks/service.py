@@ -29,7 +29,8 @@ class Service:
         )
         processor = engine_config.family.processor
         self.tokenizer = Tokenizer(checkpoint, [p.text for p in processor.placeholders.values()])
-        self.template = ChatTemplate(checkpoint, self.tokenizer, processor.placeholders)
+        formats = engine_config.family.possible_call_formats()
+        self.template = ChatTemplate(checkpoint, self.tokenizer, processor.placeholders, formats)
         self.expansions = ExpansionCache(processor, plan.media_cache)
         self.prompts = PromptBuilder(
             self.tokenizer,
@@ -71,7 +72,7 @@ class Service:
         found: object = next((ids for ids in [*given, named] if ids not in (None, {}, "")), [])
         ids = [self._token_id(entry) for entry in (found if isinstance(found, list) else [found])]
         # A turn's end that is a control token leaves no text to stop at.
-        endings = [*self.config.family.stop_strings, self.template.dialect.end_after_call]
+        endings = [*self.config.family.stop_strings, self.template.call_format.end_after_call]
         ids += map(self.tokenizer.id_of, endings)
         return frozenset(i for i in ids if i is not None and 0 <= i < self.config.choices)
 

@@ -13,16 +13,12 @@ from inlaid.weights.settings import misfit
 
 SINGLE_FILE = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
-# Of a model that keeps its speech in this folder, that is the part which runs here.
-TALKER_FOLDER = "talker"
 MODEL_SUFFIXES = (".axmodel", ".bin", ".jinja", ".json", ".model", ".onnx", ".safetensors")
 PLACEHOLDER_IDS = {"image_token_id", "image_token_index", "video_token_id", "audio_token_id"}
 
 
 class Checkpoint:
-    def __init__(
-        self, model: str | os.PathLike[str], subfolders: Iterable[str] = (TALKER_FOLDER,)
-    ) -> None:
+    def __init__(self, model: str | os.PathLike[str], subfolders: Iterable[str] = ()) -> None:
         """File names are relative to the first of `subfolders` that has a config.json, if any."""
         if not isinstance(model, str | os.PathLike):
             raise CheckpointError(f"the model must be a folder or a Hub id, not {model!r:.40}")

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, ClassVar
 
 from inlaid.layers.decoder import Decoder
+from inlaid.models.call_formats import INKLING
 from inlaid.models.family import Encoder, Family, Model
 from inlaid.models.inkling.config import InklingConfig
 from inlaid.models.inkling.layer import InklingLayer
@@ -43,6 +44,7 @@ RENAMED = {
 
 
 class Inkling(Family):
+    call_formats = (INKLING,)
     precisions: ClassVar[Mapping[str, Precision]] = {"decoder": "int8", "encoder": "bf16"}
     renamed = RENAMED
     option_names = OPTION_NAMES

@@ -46,6 +46,8 @@ class CompiledJina(Family):
 
     precisions: ClassVar[Mapping[str, Precision]] = {}  # They were settled when it was compiled.
     option_names = ("picture_size", "audio_seconds", "max_frames")
+    checkpoint_class = PackageFiles
+    is_compiled = True
     processor: "FittingProcessor"
 
     def __init__(self, checkpoint: PackageFiles, processor_options: Mapping[str, Any]) -> None:
@@ -202,7 +204,7 @@ def prepare(package: Package, item: Media, role: Role | None) -> Prepared:
     processor.package = package
     prompts = PromptBuilder(
         tokenizer,
-        ChatTemplate(checkpoint, tokenizer, processor.placeholders),
+        ChatTemplate(checkpoint, tokenizer, processor.placeholders, ()),
         processor,
         ExpansionCache(processor, 0),
         package.max_tokens,

@@ -8,6 +8,7 @@ import torch
 
 from inlaid.layers.decoder import Decoder, DecoderConfig
 from inlaid.layers.rotary import rope_parameters, rotary_from_config
+from inlaid.models.call_formats import HERMES
 from inlaid.models.family import Family, Model
 from inlaid.models.llama import decoder_config
 from inlaid.models.qwen3_vl.embedding import MAX_TOKENS, EmbeddingProcessor, TurnEmbedding
@@ -23,6 +24,7 @@ TEXT_DEFAULTS = {"max_position_embeddings": 128_000, "rope_theta": 500_000.0}
 
 
 class Qwen3Vl(Family):
+    call_formats = (HERMES,)
     precisions: ClassVar[Mapping[str, Precision]] = {"decoder": "int8", "encoder": "bf16"}
     option_names = OPTION_NAMES
     processor: CanvasProcessor
