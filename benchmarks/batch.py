@@ -16,7 +16,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from inlaid.cli.flags import CHAT_MODEL
+from inlaid.models.defaults import CHAT_MODEL
 
 
 def request(number, max_tokens):

@@ -13,8 +13,8 @@ import time
 
 from benchmarks.kernels import Peaks
 from inlaid import Engine
-from inlaid.cli.flags import CHAT_MODEL
 from inlaid.config import EngineConfig
+from inlaid.models.defaults import CHAT_MODEL
 from inlaid.ops import PAGE_TOKENS
 
 SHORT, LONG, NEW_TOKENS = 32, 8000, 128

@@ -46,8 +46,8 @@ import psutil
 from PIL import Image, ImageOps
 
 from benchmarks.taking_turns import tinted
-from inlaid.cli.flags import CHAT_MODEL
 from inlaid.config import EngineConfig
+from inlaid.models.defaults import CHAT_MODEL
 from inlaid.ops import PAGE_TOKENS
 from inlaid.scheduling.memory import format_size
 from tests.media.makers import video_bytes

@@ -10,8 +10,8 @@ import pytest
 import transformers
 
 from inlaid import Audio, Engine, Video
-from inlaid.cli.flags import TRANSCRIBE_MODEL
 from inlaid.media import load_audio
+from inlaid.models.defaults import TRANSCRIBE_MODEL
 from tests import tiny
 from tests.media.makers import make_audio, video_bytes
 

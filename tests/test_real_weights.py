@@ -11,7 +11,7 @@ import transformers
 from PIL import Image as Pillow
 
 from inlaid import Engine, Image
-from inlaid.cli.flags import CHAT_MODEL
+from inlaid.models.defaults import CHAT_MODEL
 from tests.compare import largest_gap, mean_kl, reference_table, table
 
 pytestmark = pytest.mark.real_weights

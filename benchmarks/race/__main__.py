@@ -17,7 +17,7 @@ from pathlib import Path
 from benchmarks import kernels, transcription
 from benchmarks.race import libraries, loads, report, served
 from benchmarks.taking_turns import alternate, tinted
-from inlaid.cli.flags import CHAT_MODEL, TRANSCRIBE_MODEL
+from inlaid.models.defaults import CHAT_MODEL, TRANSCRIBE_MODEL
 
 
 def contestants(args):

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from inlaid.cli import flags, main
+from inlaid.cli import main
 from inlaid.cli.serve import DEFAULTS
+from inlaid.models.defaults import CHAT_MODEL
 from tests.batch.files import COMMAND, COMPLETIONS, EMBEDDINGS, line, question, rows, write
 
 
@@ -20,7 +21,7 @@ def job(tmp_path, monkeypatch, capsys, llama, smolvlm, siglip):
     for name, model in ("llama", llama), ("default", smolvlm), ("siglip", siglip):
         Path(name).symlink_to(model.folder)
     for ability, name in DEFAULTS.items():
-        monkeypatch.setitem(DEFAULTS, ability, "default" if name == flags.CHAT_MODEL else "siglip")
+        monkeypatch.setitem(DEFAULTS, ability, "default" if name == CHAT_MODEL else "siglip")
 
     def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["inlaid", *COMMAND, *arguments])

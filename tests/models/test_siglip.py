@@ -9,7 +9,7 @@ from PIL import Image as Pillow
 from PIL import ImageDraw
 
 from inlaid import AsyncEngine, Audio, Engine, Image, InlaidError, Video
-from inlaid.cli.flags import EMBED_MODEL
+from inlaid.models.defaults import EMBED_MODEL
 from tests import driving, tiny
 from tests.families import siglip as family
 

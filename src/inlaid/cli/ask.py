@@ -9,6 +9,7 @@ from typer import Argument
 from inlaid.cli import flags
 from inlaid.cli.terminal import print_answer, progress_bar
 from inlaid.errors import InputError
+from inlaid.models import defaults
 
 DEFAULT_MAX_TOKENS = 512
 
@@ -20,7 +21,7 @@ def ask(
         list[str] | None, Argument(help="Pictures, sound and video: paths or URLs.")
     ] = None,
     *,
-    model: flags.Model = flags.CHAT_MODEL,
+    model: flags.Model = defaults.CHAT_MODEL,
     system: flags.System = None,
     as_json: flags.AsJson = False,
     engine_flags: flags.EngineFlags,

@@ -17,6 +17,7 @@ from inlaid.cli import flags
 from inlaid.cli.interrupts import cleaning_up, surviving_ctrl_c
 from inlaid.cli.terminal import note, print_answer, progress_bar
 from inlaid.errors import InlaidError, InputError
+from inlaid.models import defaults
 
 HELP = "/file PATH... attaches to your next message, /clear starts again, /exit or Ctrl-D leaves."
 COMMANDS = ("/file", "/clear", "/exit", "/quit", "/help")
@@ -26,7 +27,7 @@ COMMANDS = ("/file", "/clear", "/exit", "/quit", "/help")
 def chat(
     files: Annotated[list[str] | None, Argument(help="Files for the first message.")] = None,
     *,
-    model: flags.Model = flags.CHAT_MODEL,
+    model: flags.Model = defaults.CHAT_MODEL,
     system: flags.System = None,
     as_json: flags.AsJson = False,
     engine_flags: flags.EngineFlags,

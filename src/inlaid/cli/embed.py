@@ -14,6 +14,7 @@ from typer import Argument, Option
 from inlaid.cli import flags, output
 from inlaid.cli.terminal import note, note_skipped, print_json, print_row, progress_bar
 from inlaid.errors import InlaidError, InputError
+from inlaid.models import defaults
 
 ROWS_VERSION = 1
 
@@ -28,7 +29,7 @@ def embed(
     out: Annotated[
         Path | None, Option(help="Where to save the array. Without --json, vectors.npy.")
     ] = None,
-    model: flags.Model = flags.EMBED_MODEL,
+    model: flags.Model = defaults.EMBED_MODEL,
     role: Annotated[str | None, Option(help="query or document.")] = None,
     save_token_npy: Annotated[
         Path | None, Option(help="Save the encoder's tokens for one file, [1, n, width].")

@@ -21,11 +21,6 @@ if TYPE_CHECKING:
     from inlaid.media import Media
     from inlaid.tasks.service import Service
 
-CHAT_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
-EMBED_MODEL = "google/siglip-base-patch16-224"
-TRANSCRIBE_MODEL = "openai/whisper-base"
-SPEAK_MODEL = "inclusionAI/Ming-Lite-Omni-1.5"
-
 Model = Annotated[str, Option("--model", "-m", help="A folder, or an id on the Hugging Face Hub.")]
 System = Annotated[str | None, Option(help="A system message.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]

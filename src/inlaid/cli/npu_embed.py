@@ -117,9 +117,9 @@ def npu_embed(
     ):
         output.require_distinct(outputs, [package.table_path, reference_npy, reference_token_npy])
         if item:
-            from inlaid.models.jina.compiled import prepare
+            from inlaid.models import prepare_for_npu
 
-            token_ids, arrays, places = prepare(package, item, role.value if role else None)
+            token_ids, arrays, places = prepare_for_npu(package, item, role.value if role else None)
             encoded = package.encode(mode.name, arrays, task)
             rows = encoded.rows[: len(places)]
             inlays = {places.start: rows}

@@ -13,6 +13,7 @@ from typer import Argument, Option
 from inlaid.cli import flags
 from inlaid.cli.terminal import note, note_skipped, print_json, print_row, progress_bar
 from inlaid.errors import InputError
+from inlaid.models import defaults
 
 TERMINAL_LINES = 20
 
@@ -22,7 +23,7 @@ def search(
     query: Annotated[str, Argument(help="Text, or a file to find the likes of.")],
     folder: Annotated[str, Argument(help="Searched at any depth.")],
     *,
-    model: flags.Model = flags.EMBED_MODEL,
+    model: flags.Model = defaults.EMBED_MODEL,
     top: Annotated[
         int | None, Option(min=1, help="Show this many. By default 20 on a terminal, else all.")
     ] = None,

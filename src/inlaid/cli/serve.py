@@ -7,6 +7,7 @@ from typer import Argument, Option
 
 from inlaid.cli import flags
 from inlaid.cli.terminal import progress_bar
+from inlaid.models import defaults
 from inlaid.server.settings import Settings
 
 if TYPE_CHECKING:
@@ -15,10 +16,10 @@ if TYPE_CHECKING:
 Names = list[str] | None
 
 DEFAULTS = {
-    "chat": flags.CHAT_MODEL,
-    "generate": flags.CHAT_MODEL,
-    "embed": flags.EMBED_MODEL,
-    "transcribe": flags.TRANSCRIBE_MODEL,
+    "chat": defaults.CHAT_MODEL,
+    "generate": defaults.CHAT_MODEL,
+    "embed": defaults.EMBED_MODEL,
+    "transcribe": defaults.TRANSCRIBE_MODEL,
 }
 
 

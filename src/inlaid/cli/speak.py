@@ -11,6 +11,7 @@ from typer import Argument, Option
 from inlaid.cli import flags, output
 from inlaid.cli.terminal import note, print_json, progress_bar
 from inlaid.errors import InputError
+from inlaid.models import defaults
 
 if TYPE_CHECKING:
     from inlaid.media.speech import Speech
@@ -26,14 +27,13 @@ def speak(
     voice: Annotated[str | None, Option(help="A voice file, or a name in INLAID_VOICES.")] = None,
     seed: Annotated[int | None, Option(help="Makes the speech repeatable.")] = None,
     skip_existing: flags.SkipExisting = False,
-    model: flags.Model = flags.SPEAK_MODEL,
+    model: flags.Model = defaults.SPEAK_MODEL,
     as_json: flags.AsJson = False,
     engine_flags: flags.EngineFlags,
 ) -> None:
     """Say a text, into a sound file."""
     from inlaid.media.speech import format_of, write
     from inlaid.models.family import Speaking
-    from inlaid.models.ming.voices import load_voice
     from inlaid.tasks.speak import MAX_CHARACTERS, Narration, check_text
 
     form, piped = format_of(out), str(out) == "-"
@@ -47,8 +47,8 @@ def speak(
     if text == "-":
         text = _read_stdin(MAX_CHARACTERS)
     check_text(text)
-    if model == flags.SPEAK_MODEL:  # Not gigabytes first, and then the news that there is no voice.
-        load_voice(voice, text)
+    if model == defaults.SPEAK_MODEL:
+        defaults.require_voice(voice, text)
     seconds = 0.0
 
     def timed(pieces: Iterator["Speech"]) -> Iterator["Speech"]:

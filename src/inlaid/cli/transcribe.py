@@ -16,6 +16,7 @@ from inlaid import progress
 from inlaid.cli import flags, output
 from inlaid.cli.terminal import note, note_warning, print_text, progress_bar
 from inlaid.errors import InlaidError, InputError
+from inlaid.models import defaults
 from inlaid.results import Transcript
 
 FILES_AT_ONCE = 8
@@ -33,7 +34,7 @@ class Format(StrEnum):
 def transcribe(
     files: Annotated[list[str], Argument(help="Sound or video: paths or URLs.")],
     *,
-    model: flags.Model = flags.TRANSCRIBE_MODEL,
+    model: flags.Model = defaults.TRANSCRIBE_MODEL,
     form: Annotated[Format, Option("--format", help="How to write a transcript.")] = Format.text,
     language: Annotated[str | None, Option(help="A code such as en; else detected.")] = None,
     translate: Annotated[bool, Option("--translate", help="Write it in English.")] = False,

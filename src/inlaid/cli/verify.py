@@ -8,6 +8,7 @@ from typer import Argument, Exit
 
 from inlaid.cli import flags
 from inlaid.cli.terminal import note, print_json, print_text
+from inlaid.models import defaults
 
 if TYPE_CHECKING:
     from inlaid.verify.stages import Stage
@@ -19,7 +20,7 @@ def verify(
         list[str] | None, Argument(help="By default, a made-up one of each kind.")
     ] = None,
     *,
-    model: flags.Model = flags.CHAT_MODEL,
+    model: flags.Model = defaults.CHAT_MODEL,
     as_json: flags.AsJson = False,
     engine_flags: flags.EngineFlags,
     media_flags: flags.MediaFlags,

@@ -40,7 +40,11 @@ def _add_old_names(module: ModuleType, names: dict[str, str]) -> None:
         if owner:
             setattr(getattr(module, owner), attribute, _Forwarded(new))
 
+    own = vars(module).get("__getattr__")
+
     def find(name: str) -> Any:
+        if name not in names and own:
+            return own(name)
         if name not in names:
             raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}")
         new = names[name]

@@ -61,6 +61,12 @@ MODULES = {
 # By today's module, its old names: `name`, or `Class.attribute` by the class's name of today.
 # Each stands for a name in the same module or class, or for `module:name` elsewhere.
 NAMES = {
+    "cli.flags": {
+        "CHAT_MODEL": "models.defaults:CHAT_MODEL",
+        "EMBED_MODEL": "models.defaults:EMBED_MODEL",
+        "SPEAK_MODEL": "models.defaults:SPEAK_MODEL",
+        "TRANSCRIBE_MODEL": "models.defaults:TRANSCRIBE_MODEL",
+    },
     "config.engine": {"Blueprint": "EngineConfig"},
     "core.engine_core": {"Worker": "EngineCore"},
     "engine": {"_Loaded._worker": "_core"},

@@ -6,12 +6,12 @@ from fastapi import UploadFile
 from pydantic import BaseModel, ConfigDict, Field
 from starlette.responses import PlainTextResponse, Response
 
+from inlaid import models
 from inlaid.core import client
 from inlaid.media import Audio
 from inlaid.media.errors import shorten
 from inlaid.media.source import Content
 from inlaid.models.family import Listening
-from inlaid.models.whisper.languages import NAMES
 from inlaid.results import Segment, Transcript, compression_ratio
 from inlaid.server.errors import json_response
 from inlaid.server.warnings import warnings_field, warnings_header
@@ -58,7 +58,7 @@ async def answer_transcription(
 def _verbose(transcript: Transcript, translate: bool) -> dict[str, Any]:
     return {
         "task": "translate" if translate else "transcribe",
-        "language": "english" if translate else NAMES.get(transcript.language or "", ""),
+        "language": "english" if translate else _name_of(transcript.language),
         "duration": transcript.duration,
         "text": transcript.text,
         "segments": [_segment(*numbered) for numbered in enumerate(transcript.segments)],
@@ -72,10 +72,14 @@ def _segment(number: int, segment: Segment) -> dict[str, Any]:
         "start": segment.start,
         "end": segment.end,
         "text": segment.text,
-        "language": NAMES.get(segment.language or "", ""),
+        "language": _name_of(segment.language),
         "tokens": segment.token_ids,
         "temperature": segment.temperature,
         "avg_logprob": segment.logprob,
         "compression_ratio": compression_ratio(segment.text),
         "no_speech_prob": segment.no_speech,
     }
+
+
+def _name_of(language: str | None) -> str:
+    return models.LANGUAGE_NAMES.get(language or "", "")

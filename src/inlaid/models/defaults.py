@@ -1,0 +1,13 @@
+"""The models that the front ends use when none is named."""
+
+CHAT_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
+EMBED_MODEL = "google/siglip-base-patch16-224"
+TRANSCRIBE_MODEL = "openai/whisper-base"
+SPEAK_MODEL = "inclusionAI/Ming-Lite-Omni-1.5"
+
+
+def require_voice(voice: str | None, text: str) -> None:
+    """Refuse a voice that `SPEAK_MODEL` cannot use, before its gigabytes are fetched."""
+    from inlaid.models.ming.voices import load_voice
+
+    load_voice(voice, text)
