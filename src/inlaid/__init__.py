@@ -25,6 +25,7 @@ __all__ = [
     "Transcript",
     "Video",
 ]
+__version__ = "0.1.0"
 
 compat.install()
 

@@ -7,7 +7,7 @@ import pytest
 
 from inlaid import Engine, Image, InlaidError
 from inlaid.batch import BatchActor
-from inlaid.batch.answerer import IN_FLIGHT, Answerer
+from inlaid.batch.client import IN_FLIGHT, BatchClient
 from inlaid.batch.lines import Line
 from inlaid.server.settings import Settings
 from tests.batch.files import COMMAND, COMPLETIONS, EMBEDDINGS, line, question, rows, text_of, write
@@ -128,8 +128,8 @@ def test_lines_are_drawn_only_as_there_is_room(llama, padding, most):
             drawn.append(number)
             yield Line(number, question(number) + " " * padding)
 
-    with closing(Answerer(Settings([str(llama.folder)], max_body=100_000))) as answerer:
-        held = [len(drawn) - done for done, _ in enumerate(answerer.answer(lines()))]
+    with closing(BatchClient(Settings([str(llama.folder)], max_body=100_000))) as client:
+        held = [len(drawn) - done for done, _ in enumerate(client.answer(lines()))]
     assert (len(held), max(held)) == (3 * IN_FLIGHT, most)
 
 

@@ -1,4 +1,4 @@
-"""The search for a line that crashes its actor, with the ledger in this process."""
+"""The search for a line that crashes its actor, with the counter in this process."""
 
 import json
 import threading
@@ -21,25 +21,28 @@ class Death(BaseException):
 
 
 class Cluster:
-    """Restarts an actor and repeats its call, as Ray does. A dead actor reaches no ledger."""
+    """Restarts an actor and repeats its call, as Ray does. A dead actor reaches no counter."""
 
     def __init__(self, monkeypatch, is_fatal, loads=True):
         self.deaths, self._is_fatal, self._loads, self._is_dead = 0, is_fatal, loads, False
-        ledger = crashes.Ledger()
-        self._ledger = SimpleNamespace(
-            **{name: self._remote(getattr(ledger, name)) for name in ("crashes", "begin", "finish")}
+        counter = crashes.CrashCounter()
+        self._counter = SimpleNamespace(
+            **{
+                name: self._remote(getattr(counter, name))
+                for name in ("crashes", "begin", "finish")
+            }
         )
         context = SimpleNamespace(get_actor_id=lambda: "actor")
         ray = SimpleNamespace(get=lambda value: value, get_runtime_context=lambda: context)
         monkeypatch.setattr(crashes, "ray", ray)
-        monkeypatch.setattr(crashes, "Answerer", self._load)
+        monkeypatch.setattr(crashes, "BatchClient", self._load)
 
     def call(self, count):
         batch = {"line": np.arange(count), "request": [question(n) for n in range(count)]}
         for _ in range(20):
             self._is_dead = False
             try:
-                return crashes.GuardedBatchActor(Settings(["model"]), self._ledger)(batch)
+                return crashes.GuardedBatchActor(Settings(["model"]), self._counter)(batch)
             except Death:
                 self.deaths += 1
         pytest.fail("it is retried without end")
@@ -82,14 +85,14 @@ def test_a_model_that_kills_its_actor_is_given_up(monkeypatch):
 
 
 def test_a_suspect_waits_until_the_actor_is_idle():
-    turns, entered = crashes._Turns(), threading.Event()
+    lock, entered = crashes._ReadWriteLock(), threading.Event()
 
     def alone():
-        with turns.exclusive():
+        with lock.exclusive():
             entered.set()
 
     with ThreadPoolExecutor(1) as threads:
-        with turns.shared():
+        with lock.shared():
             threads.submit(alone)
             assert not entered.wait(0.05)
         assert entered.wait(60)

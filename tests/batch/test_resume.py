@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from inlaid import InlaidError
-from inlaid.batch.backlog import Backlog
+from inlaid.batch.request_file import RequestFile
 from inlaid.batch.results import Results
 from tests.batch.files import COMMAND, question, rows, running, text_of, write, written
 from tests.server.running import until
@@ -13,8 +13,8 @@ OUT = Path("out.jsonl")
 ANSWERED = {"custom_id": "a", "response": {}, "error": None}
 
 
-def backlog():
-    return Backlog(Path("in.jsonl"), 1000, ["model"])
+def request_file():
+    return RequestFile(Path("in.jsonl"), 1000, ["model"])
 
 
 def test_a_killed_job_resumes_with_nothing_lost_or_doubled(inlaid, engine, smolvlm):
@@ -43,14 +43,14 @@ def test_a_cut_at_any_byte_undoes_only_that_row(tmp_path, monkeypatch, tail):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("os.fsync", lambda _: None)
     write(question("a"), question("b"))
-    with closing(Results(OUT, backlog())) as results:
+    with closing(Results(OUT, request_file())) as results:
         for number in (2, 2, 1):
             results.append(number, ANSWERED)
     whole = OUT.read_bytes()
     assert written() == 2
     for size in range(len(whole) + 1):
         OUT.write_bytes(whole[:size] + tail)
-        with closing(Results(OUT, left := backlog())) as results:
+        with closing(Results(OUT, left := request_file())) as results:
             assert left.left == 2 - whole[:size].count(b"\n")
             for line in reversed(list(left)):
                 results.append(line.number, ANSWERED)
@@ -85,7 +85,7 @@ def test_no_other_file_is_written_over(inlaid, name):
     write(question("a"))
     Path("note.txt").write_text("One line, with no end")
     Path("spaced.txt").write_text("\nThe same, after a blank one")
-    with closing(Results(Path("signed.jsonl"), backlog())) as results:
+    with closing(Results(Path("signed.jsonl"), request_file())) as results:
         results.append(1, ANSWERED | {"error": {"message": "failed"}})
     with Path("signed.jsonl").open("a") as file:
         file.write("Checked on Monday")
@@ -98,5 +98,5 @@ def test_no_other_file_is_written_over(inlaid, name):
 def test_two_jobs_do_not_share_a_file(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write(question("a"))
-    with closing(Results(OUT, backlog())), pytest.raises(InlaidError, match="another job"):
-        Results(OUT, backlog())
+    with closing(Results(OUT, request_file())), pytest.raises(InlaidError, match="another job"):
+        Results(OUT, request_file())

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from inlaid import InlaidError
-from inlaid.models import has_files, identify
+from inlaid.models.registry import has_files, identify
 from inlaid.npu import Package
 from tests import tiny
 from tests.npu.packages import (

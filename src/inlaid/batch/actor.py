@@ -28,8 +28,8 @@ class BatchActor:
         max_body: int | str = Settings.max_body,
         **engine_options: Any,
     ) -> None:
-        # Here, so that a process that only reads lines or plans a pipeline is spared torch.
-        from inlaid.batch.answerer import Answerer
+        # Imported here, so that a process that only plans a pipeline does not import the engine.
+        from inlaid.batch.client import BatchClient
         from inlaid.scheduling.memory import parse_size
 
         if not models:
@@ -41,7 +41,7 @@ class BatchActor:
             media_folder=None if allow_media_folder is None else Path(allow_media_folder),
             max_body=parse_size(max_body, "max_body"),
         )
-        self._answerer = Answerer(settings)
+        self._client = BatchClient(settings)
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         columns = dict(batch)
@@ -49,10 +49,10 @@ class BatchActor:
         if texts is None or not all(isinstance(text, str) for text in texts):
             raise InputError("the column 'request' must hold batch lines, as from json.dumps")
         results = np.empty(len(texts), object)
-        for index, outcome in self._answerer.answer(Line(*entry) for entry in enumerate(texts)):
+        for index, outcome in self._client.answer(Line(*entry) for entry in enumerate(texts)):
             results[index] = json.dumps(outcome)
         return columns | {"result": results}
 
     def close(self) -> None:
-        """Frees the models. Under Ray, the end of the actor does."""
-        self._answerer.close()
+        """Free the models. Under Ray, the actor's end frees them."""
+        self._client.close()

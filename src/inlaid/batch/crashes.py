@@ -1,7 +1,7 @@
 """Finds the line that crashes an actor, so that it fails alone.
 
-Ray restarts an actor that dies and gives it the same lines again, without end. A ledger in another
-process counts how often each line was begun and not finished. A line that was under way in a crash
+Ray restarts an actor that dies and gives it the same lines again, without end. A counter in another
+process records how often each line was begun and not finished. A line that was under way in a crash
 is then answered with nothing beside it, so that any further crash is its own.
 """
 
@@ -15,15 +15,15 @@ from typing import Any
 import numpy as np
 import ray
 
-from inlaid.batch.answerer import Answerer
+from inlaid.batch.client import BatchClient
 from inlaid.batch.lines import Json, Line, LoadError, failure
 from inlaid.server.settings import Settings
 
 MAX_CRASHES = 3  # Of a line, once among others and twice alone; or of an actor, as it loads.
 
 
-class Ledger:
-    """Runs as an actor of its own. It holds only the work that is under way, or was in a crash."""
+class CrashCounter:
+    """Counts the unfinished tries of each key. It runs as an actor of its own."""
 
     def __init__(self) -> None:
         self._unfinished: Counter[Hashable] = Counter()
@@ -45,8 +45,8 @@ class GuardedBatchActor:
     If the model cannot be loaded, the column `load_error` takes the place of `result`.
     """
 
-    def __init__(self, settings: Settings, ledger: Any) -> None:
-        self._ledger, self._turns, self._load_error = ledger, _Turns(), ""
+    def __init__(self, settings: Settings, counter: Any) -> None:
+        self._counter, self._lock, self._load_error = counter, _ReadWriteLock(), ""
         this_actor = [ray.get_runtime_context().get_actor_id()]  # The same after a restart.
         try:
             if self._crashes(this_actor) == [MAX_CRASHES]:
@@ -55,7 +55,7 @@ class GuardedBatchActor:
                     "loading it; is there enough memory?"
                 )
             with self._recorded(this_actor):
-                self._answerer = Answerer(settings)
+                self._client = BatchClient(settings)
         except LoadError as error:
             self._load_error = str(error)
 
@@ -64,35 +64,35 @@ class GuardedBatchActor:
         if self._load_error:
             return {"line": batch["line"], "load_error": [self._load_error] * len(numbers)}
         lines = list(zip(map(Line, numbers, batch["request"]), self._crashes(numbers), strict=True))
-        with self._turns.shared():
+        with self._lock.shared():
             outcomes = self._answer([line for line, crashes in lines if not crashes])
         for line, crashes in lines:
             if crashes >= MAX_CRASHES:
                 message = f"crashed its actor on each of {crashes} tries; is there enough memory?"
                 outcomes[line.number] = failure(line.text, "actor_crashed", message)
             elif crashes:
-                with self._turns.exclusive():
+                with self._lock.exclusive():
                     outcomes |= self._answer([line])
         results = np.array([json.dumps(outcomes[number]) for number in numbers], object)
         return {"line": batch["line"], "result": results}
 
     def _answer(self, lines: list[Line]) -> dict[int, Json]:
         with self._recorded([line.number for line in lines]):
-            return dict(self._answerer.answer(lines))
+            return dict(self._client.answer(lines))
 
     def _crashes(self, keys: Sequence[Hashable]) -> list[int]:
-        return ray.get(self._ledger.crashes.remote(keys))
+        return ray.get(self._counter.crashes.remote(keys))
 
     @contextmanager
     def _recorded(self, keys: Sequence[Hashable]) -> Iterator[None]:
-        ray.get(self._ledger.begin.remote(keys))
+        ray.get(self._counter.begin.remote(keys))
         try:
             yield
         finally:
-            ray.get(self._ledger.finish.remote(keys))
+            ray.get(self._counter.finish.remote(keys))
 
 
-class _Turns:
+class _ReadWriteLock:
     """A readers-writer lock, for the calls that an actor takes at once."""
 
     def __init__(self) -> None:

@@ -1,4 +1,4 @@
-"""From a file of requests to a file of results, going on from wherever that ends."""
+"""Runs a batch job: answers each line of a file of requests that has no result yet."""
 
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, closing
@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from inlaid import progress
-from inlaid.batch.answerer import Answerer
-from inlaid.batch.backlog import Backlog
+from inlaid.batch.client import BatchClient
 from inlaid.batch.cluster import connected
 from inlaid.batch.lines import BadLine, Line, Outcomes
+from inlaid.batch.request_file import RequestFile
 from inlaid.batch.results import Count, Results
 from inlaid.batch.routing import Router
 from inlaid.errors import InputError
@@ -19,35 +19,35 @@ from inlaid.server.settings import Settings
 
 class Tally(NamedTuple):
     total: int
-    earlier: int  # That had a row at the start.
+    earlier: int  # Lines that had a result at the start.
     failed: Count
     warned: Count
 
 
 def run(requests: Path, out: Path, settings: Settings, ray_address: str | None) -> Tally:
-    """Without `settings.models`, each line is answered by the model that it names."""
-    backlog = Backlog(requests, settings.max_body, settings.models)
-    with closing(Results(out, backlog)) as results:
-        earlier, report = backlog.total - backlog.left, progress.callback.get()
-        router = Router(backlog, settings, has_answers=earlier > results.failed.rows)
-        for number, request in backlog.vetted() if backlog.left else ():
+    """Answer `requests` into `out`. Without `settings.models`, each line names its model."""
+    file = RequestFile(requests, settings.max_body, settings.models)
+    with closing(Results(out, file)) as results:
+        earlier, report = file.total - file.left, progress.callback.get()
+        router = Router(file, settings, has_answers=earlier > results.failed.rows)
+        for number, request in file.validated() if file.left else ():
             if isinstance(request, BadLine):
                 results.append(number, request.outcome)
             else:
                 router.add(number, request)
-        if backlog.left:
-            with closing(_answer(backlog, settings, router, ray_address)) as outcomes:
+        if file.left:
+            with closing(_answer(file, settings, router, ray_address)) as outcomes:
                 for number, outcome in outcomes:
                     results.append(number, outcome)
-                    done = backlog.total - backlog.left
-                    report(f"Answered {done:,} of {backlog.total:,}", done, backlog.total)
-    if backlog.left:
+                    done = file.total - file.left
+                    report(f"Answered {done:,} of {file.total:,}", done, file.total)
+    if file.left:
         raise InputError(f"{requests}: was edited while the job ran; run the command again")
-    return Tally(backlog.total, earlier, results.failed, results.warned)
+    return Tally(file.total, earlier, results.failed, results.warned)
 
 
 def _answer(
-    backlog: Backlog, settings: Settings, router: Router, ray_address: str | None
+    file: RequestFile, settings: Settings, router: Router, ray_address: str | None
 ) -> Outcomes:
     with ExitStack() as stack:
         answer: Callable[[Iterable[Line], Settings], Outcomes] = _answer_here
@@ -56,9 +56,9 @@ def _answer(
             from inlaid.batch.pipeline import answer_on_ray
 
             answer = answer_on_ray
-        progress.callback.get()("Answering", backlog.total - backlog.left, backlog.total)
+        progress.callback.get()("Answering", file.total - file.left, file.total)
         if settings.models:
-            yield from answer(backlog, settings)
+            yield from answer(file, settings)
         else:
             yield from router.answer(
                 lambda model, lines: answer(lines, replace(settings, models=[model])),
@@ -67,5 +67,5 @@ def _answer(
 
 
 def _answer_here(lines: Iterable[Line], settings: Settings) -> Outcomes:
-    with closing(Answerer(settings)) as answerer:
-        yield from answerer.answer(lines)
+    with closing(BatchClient(settings)) as client:
+        yield from client.answer(lines)

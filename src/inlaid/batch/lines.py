@@ -1,4 +1,4 @@
-"""One line of a batch: the request that it holds, and what can come of it."""
+"""One line of a batch: its request, its parsing and its errors."""
 
 import json
 from collections.abc import Generator
@@ -26,7 +26,7 @@ class Request(NamedTuple):
 
     @property
     def model(self) -> str:
-        """Empty if the body names none."""
+        """The model that the body names, or an empty string."""
         return self.body.get("model") or ""
 
     @property
@@ -35,6 +35,8 @@ class Request(NamedTuple):
 
 
 class BadLine(Exception):
+    """A line that gets no response. `outcome` is what its row says instead."""
+
     def __init__(self, code: str, message: str, custom_id: str | int | None = None) -> None:
         super().__init__(message)
         self.outcome: Json = {
@@ -57,7 +59,7 @@ def failure(text: str, code: str, message: str) -> Json:
 
 
 def parse(text: str) -> Request:
-    """The body is left for its route to check."""
+    """Parse a line, or raise `BadLine`. The body is left for its route to check."""
     try:
         given = json.loads(text)
     except json.JSONDecodeError as error:

@@ -8,19 +8,19 @@ from typing import Any
 import ray
 import ray.data
 
-from inlaid.batch.answerer import IN_FLIGHT
-from inlaid.batch.crashes import GuardedBatchActor, Ledger
+from inlaid.batch.client import IN_FLIGHT
+from inlaid.batch.crashes import CrashCounter, GuardedBatchActor
 from inlaid.batch.lines import Line, LoadError, Outcomes
 from inlaid.errors import InlaidError, InputError
 from inlaid.server.settings import Settings
 
 # Results come back a block at a time, so small blocks leave a kill little to undo.
 BLOCK_BYTES = 16 << 10
-LEDGER_OPTIONS: dict[str, Any] = {"num_cpus": 0, "max_restarts": -1, "max_task_retries": -1}
+COUNTER_OPTIONS: dict[str, Any] = {"num_cpus": 0, "max_restarts": -1, "max_task_retries": -1}
 
 
 def answer_on_ray(lines: Iterable[Line], settings: Settings) -> Outcomes:
-    """`lines` is pickled, and is read again if its reader dies."""
+    """Answer lines in a pool of actors. Ray pickles `lines`, and may read them more than once."""
     logging.getLogger("ray.data").setLevel(logging.CRITICAL)
     context = ray.data.DataContext.get_current()
     context.enable_progress_bars = False
@@ -32,12 +32,12 @@ def answer_on_ray(lines: Iterable[Line], settings: Settings) -> Outcomes:
             yield {"line": number, "request": text}
 
     here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
-    requests = ray.data.from_items([0]).flat_map(read, num_cpus=0, label_selector=here)
+    rows = ray.data.from_items([0]).flat_map(read, num_cpus=0, label_selector=here)
     actors, resources = _divide(settings.engine_options)
-    ledger = ray.remote(Ledger).options(label_selector=here, **LEDGER_OPTIONS).remote()
-    results = requests.map_batches(
+    counter = ray.remote(CrashCounter).options(label_selector=here, **COUNTER_OPTIONS).remote()
+    results = rows.map_batches(
         GuardedBatchActor,
-        fn_constructor_args=[settings, ledger],
+        fn_constructor_args=[settings, counter],
         batch_size=IN_FLIGHT // 2,
         # Two batches at once, so that the engine is not left with one's last answers alone.
         compute=ray.data.ActorPoolStrategy(

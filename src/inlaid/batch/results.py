@@ -1,10 +1,10 @@
 """The file of results, which is also the only record of how far a job has come."""
 
-import fcntl
 import json
 import os
 import re
 import shutil
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -12,8 +12,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from inlaid.batch.backlog import Backlog
+from filelock import lock_descriptor
+
 from inlaid.batch.lines import NOT_LOADED, Json
+from inlaid.batch.request_file import RequestFile
 from inlaid.errors import InputError
 
 # A row's id holds the version of this format, its line's number, and that line's digest.
@@ -25,7 +27,7 @@ SYNC_SECONDS = 1.0  # The most work that a power cut undoes, while rows keep com
 
 @dataclass
 class Count:
-    """How many rows have something to tell, and what the first of them says."""
+    """A count of the rows that have a message, and the first such message."""
 
     rows: int = 0
     first: str = ""
@@ -39,17 +41,17 @@ class _Row(NamedTuple):
     number: int  # Of its line.
     digest: int
     failure: str
-    warning: str  # The first.
+    warning: str  # The first of its warnings.
     is_final: bool
 
 
 class Results:
-    def __init__(self, path: Path, backlog: Backlog) -> None:
-        """Settles the lines that already have a row."""
+    def __init__(self, path: Path, requests: RequestFile) -> None:
+        """Open and lock the file, and mark as done the lines that already have a row."""
         if path.exists() and not path.is_file():
             raise InputError(f"{path}: must be a file, since it is read to resume")
         self.failed, self.warned = Count(), Count()
-        self._path, self._backlog = path, backlog
+        self._path, self._requests = path, requests
         self._synced = time.monotonic()
         with self._explaining():
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -61,10 +63,10 @@ class Results:
                 raise
 
     def append(self, number: int, outcome: Json) -> None:
-        """Does nothing if the line has a row."""
-        if not self._backlog.awaits(number):
+        """Write the row of a line, unless it already has one."""
+        if not self._requests.is_pending(number):
             return
-        identifier = f"{ID_PREFIX}_{number}_{self._backlog.digest(number):016x}"
+        identifier = f"{ID_PREFIX}_{number}_{self._requests.digest(number):016x}"
         row: Json = {"id": identifier, "line": number, **outcome}
         if error := row["error"]:
             row["error"] = error | {"message": f"line {number}: {error['message']}", "line": number}
@@ -81,15 +83,15 @@ class Results:
             os.fsync(self._file.fileno())
 
     def _count(self, row: _Row) -> None:
-        self._backlog.settle(row.number)
+        self._requests.mark_done(row.number)
         self.failed.add(row.failure)
         self.warned.add(row.warning)
 
     def _is_current(self, row: _Row) -> bool:
-        return row.is_final and row.digest == self._backlog.digest(row.number)
+        return row.is_final and row.digest == self._requests.digest(row.number)
 
     def _resume(self) -> None:
-        """The file is changed only once all of it is known to belong to this job."""
+        """Read the rows, and drop a cut last one. A file that is not this job's is left alone."""
         whole, has_rows, has_outdated = 0, False, False
         self._file.seek(0)
         for place, text in enumerate(self._file, 1):
@@ -114,7 +116,7 @@ class Results:
             else:
                 raise InputError(
                     f"{self._path}: its line {place} is not for line {row.number} of "
-                    f"{self._backlog.name} as that is now, or is from another --model; "
+                    f"{self._requests.name} as that is now, or is from another --model; "
                     "name another --out"
                 )
         if whole < os.fstat(self._file.fileno()).st_size:
@@ -123,7 +125,7 @@ class Results:
             self._drop_outdated()
 
     def _drop_outdated(self) -> None:
-        """Those are the errors of lines that were edited since, or whose model did not load."""
+        """Rewrite the file without the errors of edited lines, and of models that did not load."""
         target = self._path.resolve()
         partial = target.with_name(f".partial.{target.name[-100:]}")
         with self._file as old:
@@ -137,18 +139,23 @@ class Results:
                         self._file.write(text)
                 self._file.flush()
                 os.fsync(self._file.fileno())
+                if sys.platform == "win32":  # It renames no open file, another job's included.
+                    old.close()
+                    self._file.close()
                 partial.replace(target)
-            finally:
+                if self._file.closed:
+                    self._file = self._open_alone(target)
+            except BaseException:
+                self._file.close()
                 partial.unlink(missing_ok=True)
+                raise
 
     def _open_alone(self, path: Path) -> BinaryIO:
         file = path.open("a+b")
         with suppress(OSError):  # Some network file systems have no locks.
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
+            if not lock_descriptor(file.fileno(), blocking=False):
                 file.close()
-                raise InputError(f"{self._path}: another job is writing to it") from None
+                raise InputError(f"{self._path}: another job is writing to it")
         return file
 
     @contextmanager

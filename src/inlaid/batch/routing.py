@@ -10,7 +10,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from inlaid.batch.backlog import Backlog
 from inlaid.batch.lines import (
     NOT_LOADED,
     BadLine,
@@ -21,13 +20,14 @@ from inlaid.batch.lines import (
     failure,
     parse,
 )
+from inlaid.batch.request_file import RequestFile
 from inlaid.config import EngineConfig
 from inlaid.errors import InlaidError, one_line
 from inlaid.server.settings import Settings
 
 
 class Need(NamedTuple):
-    """What a line asks for."""
+    """The model and the ability that a line asks for."""
 
     model: str  # Empty for any.
     ability: str
@@ -37,17 +37,17 @@ class Need(NamedTuple):
 class Selection:
     """The waiting lines that have one of these needs. Ray pickles it."""
 
-    backlog: Backlog
+    requests: RequestFile
     needs: set[Need]
 
     def __iter__(self) -> Iterator[Line]:
-        return (line for line in self.backlog if _need_of(line) in self.needs)
+        return (line for line in self.requests if _need_of(line) in self.needs)
 
 
 class Router:
-    def __init__(self, backlog: Backlog, settings: Settings, has_answers: bool) -> None:
+    def __init__(self, requests: RequestFile, settings: Settings, has_answers: bool) -> None:
         """`has_answers` says whether an earlier run answered any line."""
-        self._backlog, self._settings, self._has_answers = backlog, settings, has_answers
+        self._requests, self._settings, self._has_answers = requests, settings, has_answers
         self._models: dict[str, None] = {}  # In the order of the file, which a resumed job keeps.
         self._waiting: dict[str, set[str]] = defaultdict(set)  # Abilities, by `Need.model`.
         self._failures: dict[Need, str] = {}
@@ -55,14 +55,15 @@ class Router:
     def add(self, number: int, request: Request) -> None:
         """Note each good line of the file, in order, whether or not it has a row."""
         self._models.setdefault(request.model or self._settings.defaults[request.ability])
-        if self._backlog.awaits(number):
+        if self._requests.is_pending(number):
             self._waiting[request.model].add(request.ability)
 
     def answer(
         self, answer_with: Callable[[str, Iterable[Line]], Outcomes], is_remote: bool
     ) -> Outcomes:
-        """Lines that name no model go to the file's first that loads and has the ability.
+        """Answer the pending lines, a model at a time.
 
+        Lines that name no model go to the file's first that loads and has the ability.
         If no model loads at all, the job is at fault rather than a line, and `LoadError` is raised.
         """
         unnamed, defaults = self._waiting[""], self._settings.defaults
@@ -72,11 +73,11 @@ class Router:
             if not (named or unnamed):
                 continue
             try:
-                engine_config = self._survey(model, is_remote)
-                taken = unnamed.intersection(engine_config.abilities)
-                needs = self._able(engine_config, named) | {Need("", ability) for ability in taken}
+                config = self._survey(model, is_remote)
+                taken = unnamed.intersection(config.abilities)
+                needs = self._able(config, named) | {Need("", ability) for ability in taken}
                 if needs:
-                    yield from answer_with(model, Selection(self._backlog, needs))
+                    yield from answer_with(model, Selection(self._requests, needs))
                     unnamed, self._has_answers = unnamed - taken, True
             except LoadError as error:
                 lost = {ability for ability in unnamed if defaults[ability] == model}
@@ -85,7 +86,7 @@ class Router:
                 load_errors.append(str(error))
         if load_errors and not self._has_answers:
             raise LoadError(load_errors[0])
-        for line in self._backlog if self._failures else ():
+        for line in self._requests if self._failures else ():
             if (need := _need_of(line)) and (cause := self._failures.get(need)):
                 yield line.number, failure(line.text, NOT_LOADED, cause)
 
@@ -99,11 +100,11 @@ class Router:
         except Exception as error:  # The name is any text that a line holds.
             raise LoadError(f"cannot get model {model!r:.200}: {one_line(error)}") from error
 
-    def _able(self, engine_config: EngineConfig, needs: set[Need]) -> set[Need]:
-        """Those that the model can meet. The others fail, and no weights are fetched for them."""
+    def _able(self, config: EngineConfig, needs: set[Need]) -> set[Need]:
+        """Return the needs that the model meets. The others fail before any weights are fetched."""
         for need in needs:
             try:
-                engine_config.require(need.ability)
+                config.require(need.ability)
             except InlaidError as error:
                 self._failures[need] = str(error)
         return {need for need in needs if need not in self._failures}

@@ -7,9 +7,10 @@ def main() -> None:
     """Run the command in `sys.argv`, and exit with its status."""
     try:
         from inlaid.cli.interrupts import ending_on_signals
-        from inlaid.cli.streams import reserve_closed_streams
+        from inlaid.cli.streams import reserve_closed_streams, use_utf8
 
         reserve_closed_streams()
+        use_utf8()
         with ending_on_signals():
             from inlaid.cli.commands import run
 

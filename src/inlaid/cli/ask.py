@@ -44,7 +44,7 @@ def ask(
 
 
 def _is_media_file(text: str) -> bool:
-    """Asked about a file's name alone, a model would make up what the file shows."""
+    """Whether the question is only a file's name, whose content a model would make up."""
     from inlaid.media import from_file
 
     try:

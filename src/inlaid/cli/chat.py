@@ -3,9 +3,9 @@
 import codecs
 import difflib
 import io
+import os
 import shlex
 import sys
-import termios
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
@@ -72,9 +72,11 @@ def chat(
 
 
 def _restoring_terminal() -> AbstractContextManager[None]:
-    """readline turns the echo off at the prompt, where a signal may end the process."""
-    if not sys.stdin.isatty():
+    """Restore the terminal's echo, which readline turns off, even if a signal ends the process."""
+    if sys.platform == "win32" or not sys.stdin.isatty():  # Windows has no readline.
         return nullcontext()
+    import termios
+
     modes = termios.tcgetattr(sys.stdin)
 
     def restore() -> None:
@@ -98,7 +100,7 @@ def _lines() -> Iterator[str]:
 
 
 def _read_leniently(stdin: io.TextIOWrapper) -> None:
-    """Takes files as any system saves them. Bytes that do not decode get a warning."""
+    """Accept UTF-16 and any line ending on stdin. Bytes that do not decode get a warning."""
     raw = stdin.buffer
     start = raw.peek(2) if isinstance(raw, io.BufferedReader) and not raw.isatty() else b""
     if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
@@ -108,18 +110,22 @@ def _read_leniently(stdin: io.TextIOWrapper) -> None:
 
 
 def _mistyped(word: str) -> str | None:
-    """The command that was meant. A message may well begin with a path, such as /etc."""
+    """The command that `word` nearly spells, if any. A message may begin with a path like /etc."""
     close = word.startswith("/") and difflib.get_close_matches(word.lower(), COMMANDS, cutoff=0.8)
     return close[0] if close else None
 
 
 def _paths(text: str) -> list[str]:
-    """One path as it stands, or several as a shell would split them."""
+    """Read the argument of /file: one path as it stands, or several as a shell would split them."""
     with suppress(OSError):
         if Path(whole := _at_home(text)).is_file():
             return [whole]
+    lexer = shlex.shlex(text, posix=True)
+    lexer.whitespace_split, lexer.commenters = True, ""
+    if os.sep == "\\":  # There a backslash is part of a path, and so is an apostrophe.
+        lexer.escape, lexer.quotes = "", '"'
     try:
-        words = shlex.split(text)
+        words = list(lexer)
     except ValueError as error:
         raise InputError(f"cannot read those paths: {error}") from None
     if not words:
@@ -128,4 +134,4 @@ def _paths(text: str) -> list[str]:
 
 
 def _at_home(path: str) -> str:
-    return str(Path(path).expanduser()) if path.startswith("~/") else path
+    return str(Path(path).expanduser()) if path.startswith(("~/", f"~{os.sep}")) else path

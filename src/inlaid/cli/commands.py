@@ -1,11 +1,11 @@
 """The commands. Each imports the engine only when it runs, so that `--help` is quick."""
 
 import warnings
-from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
+import inlaid
 from inlaid.cli.ask import ask
 from inlaid.cli.batch import batch
 from inlaid.cli.chat import chat
@@ -34,7 +34,7 @@ for command in (ask, chat, serve, embed, search, transcribe, speak, batch, npu_e
 
 def _show_version(asked: bool) -> None:
     if asked:
-        print(f"inlaid {version('inlaid')}")
+        print(f"inlaid {inlaid.__version__}")
         raise typer.Exit
 
 
@@ -58,7 +58,7 @@ def run(arguments: list[str]) -> int:
         except typer.TyperException as error:
             note(f"inlaid: {error.format_message().rstrip('.')}; see --help")
         except StdoutError as error:
-            if isinstance(error.__cause__, BrokenPipeError):  # The reader has had enough.
+            if error.is_broken_pipe:  # The reader has had enough.
                 return 0
             note(f"inlaid: {error}")
         except (KeyboardInterrupt, typer.Abort):

@@ -51,7 +51,6 @@ def embed(
     from inlaid.config import EngineConfig
     from inlaid.search import vectors_of
     from inlaid.tasks.embed import Embedder
-    from inlaid.verify.recording import RecordingConfig
 
     rows = [*_file_rows(files or []), *(("text", given) for given in text or ())]
     if not rows:
@@ -74,20 +73,20 @@ def embed(
     ]
     skip = note_skipped if len(rows) > 1 else _refuse
     fitting = {"picture_size": picture_size, "audio_seconds": audio_seconds}
-    plan = partial(
-        RecordingConfig if save_token_npy else EngineConfig,
-        processor_options={name: value for name, value in fitting.items() if value is not None},
-    )
+    options = {name: value for name, value in fitting.items() if value is not None}
+    config_class = EngineConfig
+    if save_token_npy:
+        from inlaid.verify.recording import RecordingConfig
+
+        config_class = RecordingConfig
+    plan = partial(config_class, processor_options=options)
     with engine_flags.serving(model, "embed", plan) as service, progress_bar():
-        embedder, engine_config = (
-            Embedder(service, role=role, **asdict(vector_flags)),
-            service.config,
-        )
-        if save_token_npy and isinstance(engine_config, RecordingConfig):
+        embedder, config = Embedder(service, role=role, **asdict(vector_flags)), service.config
+        if save_token_npy and isinstance(config, RecordingConfig):
             vector, prompt = embedder.one(media_flags.open(rows[0][1]))
-            done, (tokens,) = [(rows[0], vector)], engine_config.rows_of([prompt])
-            width = engine_config.config.width  # Further columns are for later layers.
-            contents[save_token_npy] = output.as_npy(tokens[None, :, :width].numpy())
+            done, (tokens,) = [(rows[0], vector)], config.rows_of([prompt])
+            width = config.config.width  # Further columns are for later layers.
+            contents[save_token_npy] = output.as_npy(np.asarray(tokens)[None, :, :width])
         else:
             done = [(rows[index], vector) for index, vector in vectors_of(sources, embedder, skip)]
     if not done:

@@ -44,15 +44,18 @@ class EngineFlags:
     pipeline_parallel: Annotated[int, Option(min=1, help="Processes that divide the layers.")] = 1
 
     def options(self) -> dict[str, Any]:
-        """For `Engine`. In a torchrun job, only the first process returns from here."""
+        """The keywords for `Engine`. In a torchrun job, only the first process returns."""
         if self.tensor_parallel * self.pipeline_parallel > 1:
+            from inlaid.ops import require_torch
+
+            require_torch("running in several processes")
             from inlaid.execution.parallel.worker import run_torchrun_worker
 
             run_torchrun_worker()
         return asdict(self) | {"lora": _read_adapters(self.lora or [])}
 
     def open(self, model: str) -> "Engine":
-        gc.disable()  # Importing torch would spend much of its time collecting.
+        gc.disable()  # Imports and loading would spend much of their time collecting.
         try:
             from inlaid.engine import Engine
 
@@ -66,14 +69,14 @@ class EngineFlags:
     def serving(
         self, model: str, ability: str, plan: Callable[..., "EngineConfig"] | None = None
     ) -> Iterator["Service"]:
-        """A model that lacks the ability is refused before its weights are fetched."""
+        """Load a model for the block. One without `ability` is refused before it is fetched."""
         from inlaid.config import EngineConfig
         from inlaid.tasks.service import Service
 
         with progress_bar():
-            engine_config = (plan or EngineConfig)(model, **self.options())
-            engine_config.require(ability)
-            service = Service(engine_config)
+            config = (plan or EngineConfig)(model, **self.options())
+            config.require(ability)
+            service = Service(config)
         try:
             yield service
         finally:
@@ -144,7 +147,7 @@ class MediaFlags:
     track: Track = None
 
     def open(self, path: str) -> "Media":
-        """The file's kind is told by its content. It takes those flags that apply to it."""
+        """Open a file as the kind that its content shows, with the flags that apply to it."""
         from inlaid.media import from_file
         from inlaid.media.errors import warn
 
@@ -155,7 +158,7 @@ class MediaFlags:
 
 
 def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """Shows Typer each field of a dataclass parameter as a flag, and gathers them again."""
+    """Decorate a command, so that each field of a dataclass parameter becomes a flag."""
     own = inspect.signature(command).parameters.values()
     groups: dict[str, Any] = {p.name: p.annotation for p in own if is_dataclass(p.annotation)}
     flat = [p for p in own if p.name not in groups]

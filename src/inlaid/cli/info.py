@@ -1,11 +1,11 @@
 """`inlaid info`"""
 
 from dataclasses import asdict
-from importlib.metadata import version
 from typing import Annotated, Any
 
 from typer import Option
 
+import inlaid
 from inlaid.cli import flags
 from inlaid.cli.terminal import print_json, print_text
 
@@ -20,16 +20,18 @@ def info(
     engine_flags: flags.EngineFlags,
 ) -> None:
     """Show what Inlaid would use here, and a model's memory plan without fetching its weights."""
+    from importlib.metadata import version
+
     from inlaid.config.engine import EngineConfig, choose_threads
     from inlaid.models import model_types
-    from inlaid.ops import instruction_sets, select_backend
+    from inlaid.ops import has_torch, instruction_sets, select_backend
     from inlaid.scheduling.machine import available_memory
     from inlaid.scheduling.memory import format_size
 
     threads = choose_threads(engine_flags.threads)
     facts: dict[str, Any] = {
-        "version": version("inlaid"),
-        "torch": version("torch"),
+        "version": inlaid.__version__,
+        "torch": version("torch") if has_torch() else None,
         "instruction_set": select_backend(engine_flags.device, threads).name,
         "instruction_sets": instruction_sets(),
         "threads": threads,
@@ -37,13 +39,13 @@ def info(
         "families": model_types(),
     }
     if model:
-        engine_config = EngineConfig(model, **engine_flags.options())
-        plan = engine_config.plan
+        config = EngineConfig(model, **engine_flags.options())
+        plan = config.plan
         facts |= {
             "model": model,
-            "abilities": engine_config.abilities,
-            "input": ["text", *engine_config.family.processor.placeholders],
-            "precision": engine_config.precisions,
+            "abilities": config.abilities,
+            "input": ["text", *config.family.processor.placeholders],
+            "precision": config.precisions,
             "memory_plan": asdict(plan) | {"total": plan.total, "fits": plan.fits},
         }
     if as_json:
@@ -60,4 +62,6 @@ def info(
             value = ", ".join(value) or "none"
         elif isinstance(value, bool):
             value = "yes" if value else "no"
+        elif value is None:
+            value = "not installed"
         print_text(f"{name.replace('_', ' '):<18}{value}\n")

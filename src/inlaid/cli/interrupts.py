@@ -7,6 +7,7 @@ too long, or the main thread is held up in native code, a watchdog thread ends t
 import atexit
 import os
 import signal
+import socket
 import sys
 import threading
 import time
@@ -24,15 +25,14 @@ _cleanups: list[Callable[[], object]] = []
 
 @contextmanager
 def ending_on_signals() -> Iterator[None]:
-    """Own both signals. Code that installs its own handler, as the server does, takes over."""
+    """Handle both signals. Code that installs its own handler, as the server does, takes over."""
     with ExitStack() as stack:
         for number in (signal.SIGINT, signal.SIGTERM):
             if signal.getsignal(number) != signal.SIG_IGN:  # As in a shell's background job.
                 stack.enter_context(_handled_by(number, _interrupt))
-        reader, writer = os.pipe()
-        stack.callback(os.close, writer)
-        os.set_blocking(writer, False)
-        stack.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(writer))
+        reader, writer = socket.socketpair()  # Windows takes no pipe for this.
+        stack.enter_context(writer).setblocking(False)
+        stack.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(writer.fileno()))
         threading.Thread(target=_watch, args=[reader], name="inlaid-signals", daemon=True).start()
         try:
             yield
@@ -101,10 +101,10 @@ def _is_importing(frame: FrameType | None) -> bool:
     return frame is not None
 
 
-def _watch(reader: int) -> None:
-    """Python writes each signal's number to this pipe at once, whatever the main thread does."""
-    with open(reader, "rb", buffering=0) as pipe:
-        while byte := pipe.read(1):
+def _watch(reader: socket.socket) -> None:
+    """The watchdog. Python sends it each signal's number at once, whatever the main thread does."""
+    with reader, suppress(ConnectionError):
+        while byte := reader.recv(1):
             if signal.getsignal(byte[0]) is _interrupt:
                 time.sleep(_grace_seconds)
                 _end(byte[0])

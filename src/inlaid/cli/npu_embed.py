@@ -24,7 +24,7 @@ PREVIEW = 8  # Values of the vector that are printed.
 
 
 class Mode(StrEnum):
-    """Named by modality."""
+    """The values of --mode. Each member has the name of its modality."""
 
     image = "vision_embedding"
     audio = "audio_embedding"
@@ -162,7 +162,7 @@ def npu_embed(
 
 
 def _open(file: str, mode: Mode | None, media_flags: MediaFlags) -> "Media":
-    if not find_spec("torch"):
+    if not find_spec("av"):
         raise InlaidError("a media file needs Inlaid's full install; else give --prepared-inputs")
     from inlaid.media import Audio
 

@@ -13,7 +13,6 @@ import stat
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
@@ -27,7 +26,7 @@ if TYPE_CHECKING:
 
 
 def require_writable(path: Path) -> None:
-    """Check before the work, so that none is done in vain. Parent folders are made."""
+    """Refuse an output that cannot be written, before the work. Parent folders are made."""
     with _explaining(path):
         if path.is_dir():
             raise InputError(f"{path}: is a folder; name a file")
@@ -69,7 +68,7 @@ def require_vector_file(path: Path) -> None:
 
 
 def is_stream(path: Path) -> bool:
-    """Whether it is a device or a pipe, which is written to but never replaced."""
+    """Whether `path` is a device or a pipe, which is written to but never replaced."""
     return os.path.exists(path) and not os.path.isfile(path)  # noqa: PTH110, PTH113 (never raise)
 
 
@@ -111,10 +110,18 @@ def replacing(path: Path, backup: bool = False) -> Iterator[BinaryIO]:
             return
         target = _real(path)
         draft = target.with_name(f".inlaid-{secrets.token_hex(8)}.partial")
-        with cleaning_up(partial(draft.unlink, missing_ok=True)):
-            with draft.open("xb") as file:
+        opened: list[io.FileIO] = []
+
+        def discard() -> None:
+            for raw in opened:  # Windows removes no open file.
+                raw.close()
+            draft.unlink(missing_ok=True)
+
+        with cleaning_up(discard):
+            opened.append(io.FileIO(draft, "x"))
+            with io.BufferedWriter(opened[0]) as buffered:
                 _copy_mode(target, draft)
-                yield file
+                yield buffered
             if target.exists() and filecmp.cmp(target, draft, shallow=False):
                 return
             kept = _back_up(path) if backup and _has_content(target) else None
@@ -141,7 +148,7 @@ def _back_up(path: Path) -> Path:
 
 
 def _holds_vectors(file: BinaryIO) -> bool:
-    """Whether it is an .npy file of floats."""
+    """Whether `file` is an .npy file of floats."""
     from numpy.lib import format as npy
 
     try:

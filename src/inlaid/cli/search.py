@@ -48,12 +48,11 @@ def search(
     with engine_flags.serving(model, "embed") as service, progress_bar():
         (vector,) = Embedder(service, role="query", **asdict(vector_flags)).all([wanted]).values
         embedder = Embedder(service, role="document", **asdict(vector_flags))
-        engine_config = service.config
         media_options = asdict(media_flags)
         if media_flags.track is None:
-            del media_options["track"]  # Stored keys have none.
-        options = engine_config.precisions, asdict(vector_flags), media_options
-        key = json.dumps([engine_config.revision(), *options], sort_keys=True)
+            del media_options["track"]  # Keys of released indexes have no such field.
+        options = service.config.precisions, asdict(vector_flags), media_options
+        key = json.dumps([service.config.revision(), *options], sort_keys=True)
         with closing(VectorStore(index or default_location(), key)) as store:
             paths = [path for path in files_under(folder, note_skipped) if not store.owns(path)]
             ranking = rank(vector, paths, media_flags.open, embedder, store, note_skipped)

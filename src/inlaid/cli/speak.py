@@ -70,7 +70,7 @@ def speak(
 
 
 def _read_stdin(characters: int) -> str:
-    """Only as much as it takes to tell that there are more than `characters`."""
+    """Read stdin as text, but only enough of it to tell that it has more than `characters`."""
     data = sys.stdin.buffer.read(4 * (characters + 2))
     encoding = "utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
     try:

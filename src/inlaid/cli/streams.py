@@ -1,5 +1,6 @@
 """The standard streams, which may be closed, on a full disk, or a pipe that nobody reads."""
 
+import errno
 import io
 import os
 import sys
@@ -11,9 +12,14 @@ from typing import Any, TextIO
 class StdoutError(Exception):
     """Results cannot be delivered. It is no `InlaidError`, since a command goes on after those."""
 
+    @property
+    def is_broken_pipe(self) -> bool:
+        code = errno.EINVAL if sys.platform == "win32" else errno.EPIPE
+        return getattr(self.__cause__, "errno", None) in (errno.EPIPE, code)
+
 
 def reserve_closed_streams() -> None:
-    """Put /dev/null where a stream was closed, or the next file opened would take its place.
+    """Put the null device where a stream was closed, or the next file opened would take its place.
 
     Stdout is opened for reading, so that writing to it still fails.
     """
@@ -26,6 +32,14 @@ def reserve_closed_streams() -> None:
         if getattr(sys, name) is None:
             descriptor = os.open(os.devnull, access)  # The lowest that is free.
             setattr(sys, name, os.fdopen(descriptor, mode, errors="backslashreplace"))
+
+
+def use_utf8() -> None:
+    """On Windows, make redirected streams UTF-8. The code page would lose most scripts."""
+    if sys.platform == "win32" and not os.environ.get("PYTHONIOENCODING"):
+        for stream in sys.stdin, sys.stdout, sys.stderr:
+            if isinstance(stream, io.TextIOWrapper):
+                stream.reconfigure(encoding="utf-8", errors=stream.errors)
 
 
 @contextmanager
@@ -49,6 +63,8 @@ def _guarded(stream: TextIO, is_essential: bool) -> TextIO:
 
 
 class _Guard(io.BufferedIOBase):
+    """Writes through to a standard stream, and handles its failures."""
+
     def __init__(self, stream: TextIO, is_essential: bool) -> None:
         self._file, self._is_essential = stream.buffer, is_essential
 
@@ -65,7 +81,7 @@ class _Guard(io.BufferedIOBase):
         return len(data)
 
     def _discard_output(self) -> None:
-        """The file keeps what it could not write, and would fail on it again at exit."""
+        """Send the rest to the null device, or the file's buffer would fail again at exit."""
         with suppress(OSError), open(os.devnull, "wb") as sink:  # noqa: PTH123
             os.dup2(sink.fileno(), self.fileno())
 

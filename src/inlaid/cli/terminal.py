@@ -10,9 +10,6 @@ from dataclasses import asdict
 from itertools import chain
 from typing import TextIO
 
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeElapsedColumn
-
 from inlaid import progress
 from inlaid.cli.interrupts import cleaning_up
 from inlaid.results import Delta, Reply
@@ -35,7 +32,7 @@ def note_skipped(error: Exception) -> None:
 
 
 def print_row(*cells: str) -> None:
-    """One line with tabs between the cells, whatever they hold. A file's name keeps its bytes."""
+    """Print one line of cells between tabs, with controls escaped. A path keeps its bytes."""
     line = "\t".join(cell.translate(_ESCAPES) for cell in cells)
     sys.stdout.flush()
     sys.stdout.buffer.write(os.fsencode(line) + b"\n")
@@ -52,7 +49,13 @@ def print_json(value: object) -> None:
 
 @contextmanager
 def progress_bar() -> Iterator[None]:
-    """Shown on a terminal from the first report on, so as not to cover a download's own bar."""
+    """Show the block's progress on a terminal, from its first report on, after any download."""
+    if not (sys.stderr.isatty() or os.environ.keys() & {"FORCE_COLOR", "TTY_COMPATIBLE"}):
+        yield  # Without the time that importing rich takes.
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeElapsedColumn
+
     console = Console(stderr=True)
     columns = "{task.description}", BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
     bar = Progress(

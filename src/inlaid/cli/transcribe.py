@@ -57,11 +57,11 @@ def transcribe(
     from inlaid.models.family import Listening
     from inlaid.tasks import transcribe as transcription
 
-    asked, shares, failed = Listening(language, translate, prompt), [0] * len(files), False
+    options, shares, failed = Listening(language, translate, prompt), [0] * len(files), False
 
     def work(index: int) -> Transcript:
         progress.callback.set(partial(advance, index))
-        return transcription.transcribe(service, Audio(files[index], track=track), asked)
+        return transcription.transcribe(service, Audio(files[index], track=track), options)
 
     def advance(index: int, task: str, done: int, total: int) -> None:
         shares[index] = SHARES * done // total
@@ -70,7 +70,7 @@ def transcribe(
     def deliver(file: str, transcript: Transcript) -> None:
         for line in transcript.warnings:
             note_warning(line if file[-40:] in line else f"{file}: {line}")
-        text = _spelled(transcript, form, file)
+        text = _render(transcript, form, file)
         if out_dir:
             output.save({targets[file]: text.encode(errors="replace")}, backup=True)
         else:
@@ -112,7 +112,7 @@ def _targets(files: list[str], folder: Path, form: Format, skip_existing: bool) 
     return wanted
 
 
-def _spelled(transcript: Transcript, form: Format, file: str) -> str:
+def _render(transcript: Transcript, form: Format, file: str) -> str:
     match form:
         case Format.srt:
             return transcript.to_srt()

@@ -26,6 +26,9 @@ def verify(
     media_flags: flags.MediaFlags,
 ) -> None:
     """Compare a model with transformers, stage by stage. The exit status is 1 if they disagree."""
+    from inlaid.ops import require_torch
+
+    require_torch("verify")
     from inlaid.verify import compare
 
     media = [(path, media_flags.open(path)) for path in files or ()]

@@ -2,6 +2,8 @@
 
 # Modules that have moved. "" marks a package that has only such modules left.
 MODULES = {
+    "batch.answerer": "batch.client",
+    "batch.backlog": "batch.request_file",
     "prompt.dialect": "prompt.call_format",
     "media.animation": "media.video.animation",
     "media.clip": "media.video.clip",
@@ -56,11 +58,22 @@ MODULES = {
     "runtime.turns": "core.turns",
     "runtime.windows": "scheduling.windows",
     "runtime.worker": "core.engine_core",
+    "server.answering": "server.generation",
+    "server.catalog": "server.served_models",
+    "server.gate": "server.middleware",
+    "server.shapes": "server.formatters",
 }
 
 # By today's module, its old names: `name`, or `Class.attribute` by the class's name of today.
 # Each stands for a name in the same module or class, or for `module:name` elsewhere.
 NAMES = {
+    "batch.client": {"Answerer": "BatchClient"},
+    "batch.request_file": {
+        "Backlog": "RequestFile",
+        "RequestFile.awaits": "is_pending",
+        "RequestFile.settle": "mark_done",
+        "RequestFile.vetted": "validated",
+    },
     "cli.flags": {
         "CHAT_MODEL": "models.defaults:CHAT_MODEL",
         "EMBED_MODEL": "models.defaults:EMBED_MODEL",
@@ -138,6 +151,27 @@ NAMES = {
     },
     "prompt.template": {"ChatTemplate.dialect": "call_format"},
     "sampling.params": {"Sampling": "SamplingParams"},
+    "server.embeddings": {"Mixture": "JointInput"},
+    "server.formatters": {
+        "ChatShape": "ChatFormatter",
+        "CompletionShape": "CompletionFormatter",
+        "Formatter.opening": "first_chunks",
+        "Formatter.whole": "response",
+        "Shape": "Formatter",
+    },
+    "server.generation": {"Answer": "GenerationResponse"},
+    "server.middleware": {
+        "Gate": "RequestMiddleware",
+        "Record": "RequestLog",
+        "reported": "report_error",
+    },
+    "server.schemas": {
+        "Called": "FunctionCall",
+        "Generation": "GenerationRequest",
+        "Named": "FunctionName",
+        "Sampled": "SamplingFields",
+    },
+    "server.served_models": {"Catalog": "ServedModels"},
     "tasks.generation": {"Job.dialect": "call_format", "stream_async": "core.client:stream_async"},
     "tasks.service": {
         "Service.blueprint": "config",

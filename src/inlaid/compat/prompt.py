@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from inlaid.models import has_files
 from inlaid.models.call_formats import KNOWN
 from inlaid.models.qwen3_vl.processor import read_sizing
+from inlaid.models.registry import has_files
 from inlaid.models.sizing import GridSizing
 from inlaid.prompt import ChatInput, Prompt, PromptBuilder, Tools
 from inlaid.prompt.call_format import ToolCallFormat, choose_format

@@ -1,4 +1,4 @@
-"""Many files at once, of which any may be unreadable."""
+"""Lists a folder's files and embeds them. One that cannot be read is skipped."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -18,7 +18,7 @@ Source = tuple[str, Callable[[], Part]]  # Its name, and how to open it.
 
 
 def files_under(folder: str, skip: Skip) -> Iterator[str]:
-    """At any depth, by name. Hidden ones are left out, and links to folders are not followed."""
+    """Yield the files at any depth, sorted, without hidden ones or those in linked folders."""
     for parent, folders, names in os.walk(folder, onerror=lambda error: skip(unreadable(error))):
         folders[:] = sorted(name for name in folders if not name.startswith("."))
         for name in sorted(name for name in names if not name.startswith(".")):
@@ -36,7 +36,7 @@ def unreadable(error: OSError) -> InputError:
 def vectors_of(
     sources: Sequence[Source], embedder: Embedder, skip: Skip
 ) -> Iterator[tuple[int, NDArray[np.float32]]]:
-    """The index and vector of each source that has one."""
+    """Yield the index and vector of each source. Those that fail are passed to `skip`."""
     report = progress.callback.get()
     with closing(embedder.each(sources, read=lambda source: source[1]())) as outcomes:
         for index, outcome in enumerate(outcomes):

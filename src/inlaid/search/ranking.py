@@ -78,7 +78,7 @@ def rank(
 
 
 def _is_unit(vector: NDArray[np.float32], dimensions: int) -> bool:
-    """Whether a stored vector is as they are written: of this size, and of length 1."""
+    """Whether a stored vector is intact: it has this many dimensions, and a norm of 1."""
     with np.errstate(all="ignore"):
         return len(vector) == dimensions and bool(abs(np.linalg.norm(vector) - 1) < 1e-3)
 
@@ -97,7 +97,7 @@ def _identify(path: str, store: VectorStore, open_media: Callable[[str], Media])
 
 
 def _stamp(path: str) -> str:
-    """Changes with any write, even one that restores the time of modification."""
+    """A file's size, times and inode. Except on Windows, no write can leave them the same."""
     try:
         status = Path(path).stat()
     except OSError:

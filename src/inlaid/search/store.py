@@ -40,10 +40,10 @@ def default_location() -> Path:
 
 
 class VectorStore:
-    """Any number of processes may create, read and write one index at once."""
+    """The search index. Any number of processes may create, read and write one at once."""
 
     def __init__(self, location: Path, model: str) -> None:
-        """`model` stands for all that a vector depends on, besides its file."""
+        """`model` is a key for all that a vector depends on, besides its file."""
         self.location = location
         self._model = model
         self._folder, name = os.path.split(os.path.realpath(location))
@@ -79,7 +79,7 @@ class VectorStore:
         self._execute("INSERT OR REPLACE INTO files VALUES (?, ?, ?)", _key(path), stamp, content)
 
     def get(self, content: bytes) -> NDArray[np.float32] | None:
-        """None if there is no vector, and an empty one if what is stored is no array of floats."""
+        """The vector for a content hash: None if there is none, and empty if it is damaged."""
         query = (
             "SELECT CASE WHEN typeof(vector) = 'blob' AND length(vector) % 4 = 0 THEN vector END"
             " FROM vectors WHERE model = ? AND content = ?"
@@ -108,7 +108,7 @@ class VectorStore:
         self._execute("PRAGMA synchronous = NORMAL")  # Survives a kill without waiting on the disk.
 
     def _execute(self, statement: str, *values: object) -> Any:
-        """The first row, if there is one.
+        """Run a statement, and return its first row or None.
 
         A lock is waited for here, since SQLite's own wait cannot be interrupted, and does not
         cover a change of the journal mode.

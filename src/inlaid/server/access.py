@@ -14,6 +14,8 @@ OPEN_PATHS = ("/", "/health", "/openapi.json")
 
 
 class Access:
+    """Checks a request's Host, Origin and API key."""
+
     def __init__(self, settings: Settings) -> None:
         names = ["localhost", socket.gethostname(), settings.host, *settings.allowed_hosts]
         self._hosts = {_without_port(name.lower()) for name in names}
@@ -41,7 +43,7 @@ class Access:
                 )
 
     def _is_ours(self, host: str) -> bool:
-        """A stranger can point a name of theirs at this machine, but not an address."""
+        """Whether a Host header names this server. DNS rebinding needs a name, so any IP passes."""
         name = _without_port(host)
         try:
             ipaddress.ip_address(name)

@@ -1,8 +1,7 @@
-"""The routes."""
+"""The FastAPI application and its routes."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from importlib.metadata import version
 from typing import Annotated, Any
 
 from fastapi import APIRouter, FastAPI, Form, Request
@@ -12,18 +11,19 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import HTMLResponse, PlainTextResponse, Response
 
+from inlaid import __version__
 from inlaid.media.speech import FORMATS
-from inlaid.server.answering import Answer
-from inlaid.server.catalog import Catalog
 from inlaid.server.embeddings import EmbeddingRequest, answer_embeddings
 from inlaid.server.errors import ApiError, as_api_error, json_response
-from inlaid.server.gate import Gate
+from inlaid.server.formatters import ChatFormatter, CompletionFormatter
+from inlaid.server.generation import GenerationResponse
 from inlaid.server.jobs import Preparer
 from inlaid.server.metrics import Metrics
+from inlaid.server.middleware import RequestMiddleware
 from inlaid.server.page import page_response
 from inlaid.server.schemas import ChatRequest, CompletionRequest
+from inlaid.server.served_models import ServedModels
 from inlaid.server.settings import Settings
-from inlaid.server.shapes import ChatShape, CompletionShape
 from inlaid.server.speech import SpeechRequest, answer_speech
 from inlaid.server.transcriptions import TranscriptionForm, answer_transcription
 from inlaid.server.uploads import TRANSCRIPTIONS, TRANSLATIONS, UploadRoute
@@ -42,25 +42,25 @@ SOUNDS: Responses = ERRORS | {200: {"content": {f.media_type: {} for f in FORMAT
 
 
 def create_app(settings: Settings) -> FastAPI:
-    """Loads the models, unless they are to be loaded at first use."""
-    catalog, preparer = Catalog(settings), Preparer(settings)
-    metrics = Metrics(catalog.loaded)
+    """Build the application. It loads the models here, unless `settings.lazy` is set."""
+    served, preparer = ServedModels(settings), Preparer(settings)
+    metrics = Metrics(served.loaded)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         yield
         preparer.close()
-        catalog.close()
+        served.close()
 
     app = FastAPI(
         title="Inlaid",
-        version=version("inlaid"),
+        version=__version__,
         lifespan=lifespan,
         docs_url=None,  # Those pages load their scripts from elsewhere.
         redoc_url=None,
         responses=ERRORS,
     )
-    app.add_middleware(Gate, settings=settings, metrics=metrics)
+    app.add_middleware(RequestMiddleware, settings=settings, metrics=metrics)
     if origins := settings.allowed_origins:
         app.add_middleware(
             CORSMiddleware,
@@ -76,24 +76,24 @@ def create_app(settings: Settings) -> FastAPI:
         return as_api_error(error).response()
 
     async def choose(request: Request, model: str | None, ability: str) -> tuple[str, Service]:
-        name = request.scope["record"].model = catalog.resolve(model, ability)
-        return name, await catalog.get(name, ability)
+        name = request.scope["record"].model = served.resolve(model, ability)
+        return name, await served.get(name, ability)
 
     def describe(name: str) -> dict[str, Any]:
         return {
             "id": name,
             "object": "model",
-            "created": catalog.created,
+            "created": served.created,
             "owned_by": "inlaid",
-            "abilities": catalog.abilities(name),
+            "abilities": served.abilities(name),
         }
 
     @app.post("/v1/chat/completions", responses=STREAMS)
     async def chat_completions(body: ChatRequest, request: Request) -> Response:
         name, service = await choose(request, body.model, "chat")
         jobs = await preparer.chat(service, body)
-        shape = ChatShape(name, service.vocabulary, jobs[0].sampling.top_logprobs)
-        return Answer(service.core, jobs, body, shape)
+        formatter = ChatFormatter(name, service.vocabulary, jobs[0].sampling.top_logprobs)
+        return GenerationResponse(service.core, jobs, body, formatter)
 
     @app.post("/v1/completions", responses=STREAMS)
     async def completions(body: CompletionRequest, request: Request) -> Response:
@@ -105,8 +105,8 @@ def create_app(settings: Settings) -> FastAPI:
             if body.echo
         ]
         echoes = [text for text in texts for _ in range(body.n)]
-        shape = CompletionShape(name, service.vocabulary, body.logprobs, echoes)
-        return Answer(service.core, jobs, body, shape)
+        formatter = CompletionFormatter(name, service.vocabulary, body.logprobs, echoes)
+        return GenerationResponse(service.core, jobs, body, formatter)
 
     @app.post("/v1/embeddings")
     async def embeddings(body: EmbeddingRequest, request: Request) -> Response:
@@ -129,7 +129,7 @@ def create_app(settings: Settings) -> FastAPI:
 
     @app.post("/v1/audio/speech", responses=SOUNDS, response_class=Response)
     async def speech(body: SpeechRequest, request: Request) -> Response:
-        if "speak" not in catalog.abilities(name := catalog.resolve(body.model, "speak")):
+        if "speak" not in served.abilities(name := served.resolve(body.model, "speak")):
             message = f"model {name!r} cannot speak; serve and choose a talker"
             raise ApiError(400, message, param="model")  # Before a default is loaded in vain.
         _, service = await choose(request, name, "speak")
@@ -137,16 +137,16 @@ def create_app(settings: Settings) -> FastAPI:
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": [describe(n) for n in catalog.names]})
+        return json_response({"object": "list", "data": [describe(n) for n in served.names]})
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
-        return json_response(describe(catalog.resolve(name)))
+        return json_response(describe(served.resolve(name)))
 
     @app.get("/health")
     @app.head("/health", include_in_schema=False)
     async def health() -> Response:
-        if failures := catalog.failures():
+        if failures := served.failures():
             raise ApiError(503, failures[0])
         return json_response({"status": "ok"})
 

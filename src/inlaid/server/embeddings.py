@@ -1,4 +1,4 @@
-"""`POST /v1/embeddings`: its request, and its answer."""
+"""`POST /v1/embeddings`: the request and the response."""
 
 import base64
 from typing import Annotated, Any, Literal
@@ -12,8 +12,8 @@ from inlaid import notices
 from inlaid.core import client
 from inlaid.prompt.messages import read_conversation
 from inlaid.server.errors import ApiError, json_response
-from inlaid.server.gate import Record
 from inlaid.server.jobs import Preparer
+from inlaid.server.middleware import RequestLog
 from inlaid.server.schemas import ByJsonType, ImageUrl, Many, Message, Strict, Text, Url, VideoUrl
 from inlaid.server.warnings import warnings_field
 from inlaid.tasks.embed import Embedder
@@ -22,8 +22,8 @@ from inlaid.tasks.service import Service
 MAX_INPUTS = 2048
 
 
-class Mixture(Strict):
-    """Gets one joint vector, from its parts in this order."""
+class JointInput(Strict):
+    """An input that gets one vector for all its parts, which are read in this order."""
 
     video: Annotated[Text | Annotated[VideoUrl, Tag("<dict>")], ByJsonType] | None = None
     image: Annotated[Text | Annotated[ImageUrl, Tag("<dict>")], ByJsonType] | None = None
@@ -31,7 +31,7 @@ class Mixture(Strict):
     text: str | None = None
 
 
-Joint = Annotated[Mixture, Tag("<dict>")]
+Joint = Annotated[JointInput, Tag("<dict>")]
 Entry = Annotated[Text | Joint, ByJsonType]
 Entries = Annotated[
     list[Entry], Field(fail_fast=True, min_length=1, max_length=MAX_INPUTS), Tag("<list>")
@@ -59,7 +59,7 @@ class EmbeddingRequest(Strict):
 
 
 async def answer_embeddings(
-    body: EmbeddingRequest, service: Service, preparer: Preparer, record: Record
+    body: EmbeddingRequest, service: Service, preparer: Preparer, record: RequestLog
 ) -> Response:
     task, contents = _read(body)
     embedder = Embedder(service, task, body.role, body.dimensions)
@@ -82,27 +82,32 @@ async def answer_embeddings(
 
 
 def _read(body: EmbeddingRequest) -> tuple[str | None, list[list[dict[str, Any]]]]:
-    """The task, and each input as the content of a message."""
+    """Return the task, and each input as the content of a message."""
     if (body.input is None) == (body.messages is None):
         raise ApiError(400, "give either input or messages", param="input")
     if body.input is not None:
         entries = body.input if isinstance(body.input, list) else [body.input]
         return body.task, [_content_of(entry) for entry in entries]
 
-    said: dict[str, list[dict[str, Any]]] = {"system": [], "user": []}
+    by_role: dict[str, list[dict[str, Any]]] = {"system": [], "user": []}
     for message in body.messages or ():
         content = message.plain().get("content", "")
         parts = _content_of(content) if isinstance(content, str) else content
         if parts := [part for part in parts if part.get("text") != ""]:
-            said.setdefault(message.role, []).extend(parts)
-    instruction = [part.get("text") for part in said["system"]]
-    if len(said) > 2 or not said["user"] or None in instruction or (instruction and body.task):
+            by_role.setdefault(message.role, []).extend(parts)
+    instruction = [part.get("text") for part in by_role["system"]]
+    if (
+        len(by_role) > 2
+        or not by_role["user"]
+        or None in instruction
+        or (instruction and body.task)
+    ):
         fault = "messages must be the user's, after a system text that stands for the task, if any"
         raise ApiError(400, fault, param="messages")
-    return body.task or " ".join(map(str, instruction)) or None, [said["user"]]
+    return body.task or " ".join(map(str, instruction)) or None, [by_role["user"]]
 
 
-def _content_of(entry: str | Mixture) -> list[dict[str, Any]]:
+def _content_of(entry: str | JointInput) -> list[dict[str, Any]]:
     given = {"text": entry} if isinstance(entry, str) else entry.plain()
     if not given:
         raise ApiError(400, "an input needs a text, image, audio or video", param="input")

@@ -34,7 +34,7 @@ class ApiError(Exception):
 def json_response(
     value: object, status: int = 200, headers: Mapping[str, str] | None = None
 ) -> Response:
-    """As ASCII, since an error may quote text that is not valid Unicode."""
+    """A JSON response in ASCII, since an error may quote text that is not valid Unicode."""
     return Response(json.dumps(value), status, headers, "application/json")
 
 

@@ -1,4 +1,4 @@
-"""From a request's fields to the engine's jobs, on threads beside the event loop."""
+"""Turns a request's fields into the engine's jobs, on threads beside the event loop."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -9,14 +9,20 @@ from inlaid.core.client import in_thread
 from inlaid.prompt import read_tools
 from inlaid.server.errors import ApiError
 from inlaid.server.prompt_embeds import read_prompt_embeds
-from inlaid.server.schemas import MAX_CHOICES, ChatRequest, CompletionRequest, Generation, Sampled
+from inlaid.server.schemas import (
+    MAX_CHOICES,
+    ChatRequest,
+    CompletionRequest,
+    GenerationRequest,
+    SamplingFields,
+)
 from inlaid.server.settings import Settings
 from inlaid.server.sources import Sources
 from inlaid.tasks.chat import prepare_chat, prepare_completion
 from inlaid.tasks.generation import Job
 from inlaid.tasks.service import Service
 
-# Few, since preparing text holds the interpreter, which the engine needs between its steps.
+# Few, since preparing text holds the GIL, which the engine needs between its steps.
 TEXT_THREADS = 4
 
 
@@ -93,7 +99,10 @@ class Preparer:
         self._text.shutdown(wait=False, cancel_futures=True)
 
     async def resolve_media(self, messages: list[dict[str, Any]]) -> bool:
-        """Puts a vetted source in the place of each URL. They share one set of limits."""
+        """Replace each media URL by a checked source, and return whether there is any media.
+
+        The downloads of one request share one limit on bytes and one on time.
+        """
         contents = [m["content"] for m in messages if isinstance(m.get("content"), list)]
         parts = [part for content in contents for part in content if part["type"] != "text"]
         room, deadline = self._settings.max_body, time.monotonic() + self._settings.download_seconds
@@ -109,12 +118,12 @@ class Preparer:
         return bool(parts)
 
 
-def _adapter(service: Service, body: Generation) -> str | None:
+def _adapter(service: Service, body: GenerationRequest) -> str | None:
     return body.model if body.model in service.config.adapters.named else None
 
 
-def _keywords(body: Generation) -> dict[str, Any]:
-    keywords = {name: getattr(body, name) for name in Sampled.model_fields}
+def _keywords(body: GenerationRequest) -> dict[str, Any]:
+    keywords = {name: getattr(body, name) for name in SamplingFields.model_fields}
     wanted = body.response_format
     if wanted and (wanted.type == "json_schema") != (wanted.json_schema is not None):
         message = "response_format takes a json_schema if, and only if, that is its type"

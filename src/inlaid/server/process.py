@@ -6,24 +6,25 @@ import logging
 import platform
 import signal
 import socket
+import sys
 from collections.abc import Callable
 
 import uvicorn
 from fastapi import FastAPI
 
 from inlaid.errors import InputError
-from inlaid.server.gate import log
+from inlaid.server.middleware import log
 from inlaid.server.settings import Settings
 
 
 def run(settings: Settings, create: Callable[[Settings], FastAPI]) -> None:
-    """Until SIGTERM or Ctrl-C, after which the requests under way are finished."""
+    """Serve until SIGTERM or Ctrl-C, and then finish the requests under way."""
     _return_large_blocks()
     # Bound first, so that a taken port is reported at once; it listens only once the models are in.
     with _bind(settings.host, settings.port) as listener:
         app = create(settings)
         gc.collect()
-        gc.freeze()  # Or each full collection would walk torch's objects, while all streams wait.
+        gc.freeze()  # Or all streams would wait while a collection walks every module.
         handler = logging.StreamHandler()
         handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
         log.addHandler(handler)
@@ -48,8 +49,8 @@ def run(settings: Settings, create: Callable[[Settings], FastAPI]) -> None:
 
 
 def _return_large_blocks() -> None:
-    """glibc learns to keep freed blocks of a picture's size, in every thread that decodes."""
-    if platform.libc_ver()[0] == "glibc":
+    """Make glibc return freed blocks of a picture's size, which each thread would else keep."""
+    if sys.platform == "linux" and platform.libc_ver()[0] == "glibc":
         mmap_threshold = -3
         ctypes.CDLL(None).mallopt(mmap_threshold, 256 << 10)
 
@@ -60,7 +61,8 @@ def _bind(host: str, port: int) -> socket.socket:
             host, port, type=socket.SOCK_STREAM
         )[0]
         listener = socket.socket(family, kind, protocol)
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        if sys.platform != "win32":  # There it would let two servers take one port.
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
     except (OSError, UnicodeError) as error:
         cause = getattr(error, "strerror", error)

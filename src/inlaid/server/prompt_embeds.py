@@ -1,19 +1,24 @@
 """Reads `prompt_embeds`: base64 of what `torch.save` or `numpy.save` wrote of one matrix.
 
-No code in it is run, and it cannot stand for more numbers than it holds.
+No code in the file is run, and it cannot expand to more numbers than it holds. Only the first
+form needs torch.
 """
 
 import base64
 import io
 import pickletools
 import zipfile
+from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
 from numpy.lib import format as npy
 from numpy.typing import ArrayLike
 
 from inlaid.errors import InputError
+from inlaid.ops import require_torch
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 MAX_ENTRIES = 16
 MAX_PICKLE_BYTES = 4096
@@ -28,7 +33,7 @@ NPY_HEADERS = {(1, 0): npy.read_array_header_1_0, (2, 0): npy.read_array_header_
 
 
 def read_prompt_embeds(text: str) -> ArrayLike:
-    """Its shape and values are left for the engine to check."""
+    """Decode the matrix. The engine checks its shape and values."""
     try:
         data = base64.b64decode("".join(text.splitlines()), validate=True)
     except ValueError:
@@ -50,8 +55,8 @@ def _read_npy(data: bytes) -> np.ndarray:
     return values.reshape(shape, order="F" if by_columns else "C")
 
 
-def _read_tensor(data: bytes) -> torch.Tensor:
-    """torch gets a copy of what was checked, since two readers may differ over one archive."""
+def _read_tensor(data: bytes) -> "Tensor":
+    """Check the archive, and give torch a copy: two readers may differ over the same bytes."""
     checked = io.BytesIO()
     with zipfile.ZipFile(io.BytesIO(data)) as archive, zipfile.ZipFile(checked, "w") as copy:
         entries = archive.infolist()
@@ -67,6 +72,9 @@ def _read_tensor(data: bytes) -> torch.Tensor:
                 raise _refusal("holds something other than a dense floating-point tensor")
             copy.writestr(entry.filename, content)
     checked.seek(0)
+    require_torch("prompt_embeds from torch.save (unlike one from numpy.save)")
+    import torch
+
     rows = torch.load(checked, "cpu", weights_only=True)
     if not isinstance(rows, torch.Tensor):
         raise _refusal("holds no tensor")

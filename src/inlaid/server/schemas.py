@@ -1,4 +1,4 @@
-"""The requests. A field that is not here is refused by name, unless it is null."""
+"""The bodies of chat and completion requests. Any other field is refused, unless it is null."""
 
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -25,6 +25,8 @@ ByJsonType = Discriminator(
 
 
 class Strict(BaseModel):
+    """A JSON object that allows no unknown field and no coercion. A null counts as absent."""
+
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
     @model_validator(mode="before")
@@ -110,7 +112,7 @@ Part = Annotated[
 ]
 
 
-class Called(Strict):
+class FunctionCall(Strict):
     name: str
     arguments: Annotated[Text | Annotated[dict[str, Any], Tag("<dict>")], ByJsonType] = ""
     parsed_arguments: Any = Field(None, exclude=True)  # The official client's own copy.
@@ -120,7 +122,7 @@ class ToolCall(Strict):
     id: str | None = None
     index: int | None = Field(None, exclude=True)
     type: Literal["function"] = "function"
-    function: Called
+    function: FunctionCall
 
 
 class Message(Strict):
@@ -136,11 +138,11 @@ class Message(Strict):
     annotations: list[Any] | None = Field(None, max_length=0)
 
 
-class Named(Strict):
+class FunctionName(Strict):
     name: str
 
 
-class Function(Named):
+class Function(FunctionName):
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
@@ -153,7 +155,7 @@ class Tool(Strict):
 
 class ChosenTool(Strict):
     type: Literal["function"]
-    function: Named
+    function: FunctionName
 
 
 class JsonSchema(Strict):
@@ -173,8 +175,8 @@ class StreamOptions(Strict):
     include_obfuscation: Literal[False] = False
 
 
-class Sampled(Strict):
-    """The engine's own keywords, which it checks itself."""
+class SamplingFields(Strict):
+    """The engine's sampling keywords. The engine checks their values."""
 
     max_tokens: int | None = None
     min_tokens: int | None = None
@@ -191,7 +193,7 @@ class Sampled(Strict):
     ignore_eos: bool | None = None
 
 
-class Generation(Sampled):
+class GenerationRequest(SamplingFields):
     model: str | None = Field(None, description="By default, the first that is served.")
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     stream: bool = False
@@ -200,7 +202,7 @@ class Generation(Sampled):
     user: str | None = None
 
 
-class ChatRequest(Generation):
+class ChatRequest(GenerationRequest):
     messages: Many[Message] = Field(min_length=1)
     max_completion_tokens: int | None = None
     logprobs: bool = False
@@ -233,7 +235,7 @@ def _prompt_form(prompt: object) -> str:
     )
 
 
-class CompletionRequest(Generation):
+class CompletionRequest(GenerationRequest):
     prompt: Annotated[
         Text
         | Annotated[TokenIds, Tag("<ids>")]

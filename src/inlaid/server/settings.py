@@ -1,4 +1,4 @@
-"""What the operator decides."""
+"""The server's settings, which the flags of `inlaid serve` and `inlaid batch` fill in."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -36,6 +36,6 @@ class Settings:
 
     @property
     def adapters(self) -> list[str]:
-        """Requests choose them as they do models."""
+        """The names of the LoRA adapters. A request gives one as its `model`."""
         lora = self.engine_options.get("lora")
         return list(lora) if isinstance(lora, Mapping) else []

@@ -43,7 +43,7 @@ class Sources:
         self._folder = settings.media_folder and settings.media_folder.resolve()
 
     def resolve(self, url: str, room: int, seconds: float) -> object:
-        """A source that is safe to hand to the engine. A download may take `room` bytes."""
+        """Turn a client's URL into a source for the engine. A download may take `room` bytes."""
         start = url[:1024].lstrip().lower()
         if start.startswith("data:"):
             return url
@@ -66,7 +66,10 @@ class Sources:
         if self._folder and len(url) < 4096:
             with suppress(OSError, ValueError, RuntimeError):
                 name = url2pathname(urlsplit(url).path) if url.startswith("file:") else url
-                path = (self._folder / name).resolve()  # Links are followed before the check.
+                path = self._folder / name
+                if path.drive.startswith("\\") and path.drive != self._folder.drive:
+                    return None  # To resolve a UNC path, Windows would log in to its host.
+                path = path.resolve()  # Links are followed before the check.
                 if path.is_relative_to(self._folder) and path.is_file():
                     return path
         return None

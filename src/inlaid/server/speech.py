@@ -1,4 +1,4 @@
-"""`POST /v1/audio/speech`: its request, and its answer, a sentence at a time."""
+"""`POST /v1/audio/speech`: the request, and the response, sent a sentence at a time."""
 
 from collections.abc import Generator
 from contextlib import aclosing, closing
@@ -46,7 +46,7 @@ async def answer_speech(body: SpeechRequest, service: Service) -> Response:
 
 
 class _Streamed(Response):
-    """An error before the first sound gets its status. A later one breaks the connection."""
+    """Streams speech. After the first sound, an error can only break the connection."""
 
     def __init__(self, narration: Narration, form: Format, headers: dict[str, str]) -> None:
         super().__init__()

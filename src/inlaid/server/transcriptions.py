@@ -1,4 +1,4 @@
-"""`POST /v1/audio/transcriptions` and `/translations`: their form, and their answers."""
+"""`POST /v1/audio/transcriptions` and `/translations`: the form and the responses."""
 
 from typing import Any, Literal
 

@@ -17,7 +17,7 @@ MAX_FILES, MAX_FIELDS = 8, 32
 
 
 def is_upload(scope: Scope) -> bool:
-    """Anything else would be read into memory, whatever its content type claims."""
+    """Whether the body goes to disk. Any other is read into memory, so has the smaller limit."""
     media_type = Headers(scope=scope).get("content-type", "").partition(";")[0].strip().lower()
     return scope["path"] in (TRANSCRIPTIONS, TRANSLATIONS) and media_type == "multipart/form-data"
 

@@ -8,13 +8,13 @@ HEADER_CHARACTERS = 3000  # A proxy's buffer may hold only 4 kB of headers.
 
 
 def warnings_field(lines: Iterable[str]) -> dict[str, list[str]]:
-    """For the top of a JSON response: each line once, and no field if there is none."""
+    """The `warnings` field of a JSON response, with each line once. Empty if there is none."""
     unique = list(dict.fromkeys(lines))
     return {"warnings": unique} if unique else {}
 
 
 def warnings_header(lines: list[str]) -> dict[str, str]:
-    """For any other response: a JSON list in ASCII, which says so if it had to be cut."""
+    """The header for a response that is not JSON: a list in ASCII, which says if it was cut."""
     kept = list(lines)
     while True:
         left_out = len(lines) - len(kept)

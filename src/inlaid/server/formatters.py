@@ -1,4 +1,4 @@
-"""Replies and deltas in the shapes of OpenAI's two generating routes."""
+"""Formats replies and deltas as the JSON of OpenAI's chat and completion routes."""
 
 import secrets
 import time
@@ -14,14 +14,14 @@ from inlaid.server.warnings import warnings_field
 Json = dict[str, Any]
 Scored = tuple[bytes, float]
 
-NEVER = -9999.0  # JSON has no minus infinity.
+MIN_LOGPROB = -9999.0  # JSON has no minus infinity.
 
 
-class Shape(ABC):
-    """Made for one request: it remembers what each choice has been sent."""
+class Formatter(ABC):
+    """Formats the response to one request, and remembers what each choice has been sent."""
 
     id_prefix: ClassVar[str]
-    whole_object: ClassVar[str]
+    response_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
     def __init__(self, model: str, vocabulary: Vocabulary, alternatives: int | None) -> None:
@@ -30,16 +30,16 @@ class Shape(ABC):
         self._vocabulary = vocabulary
         self._alternatives = alternatives
 
-    def whole(self, replies: Sequence[Reply], usage: Json) -> Json:
+    def response(self, replies: Sequence[Reply], usage: Json) -> Json:
         choices = [
             {"index": i, **self._choice(i, reply), "finish_reason": reply.finish_reason}
             for i, reply in enumerate(replies)
         ]
-        body = {"object": self.whole_object, "choices": choices, "usage": usage}
+        body = {"object": self.response_object, "choices": choices, "usage": usage}
         return self._head | body | warnings_field(w for reply in replies for w in reply.warnings)
 
-    def opening(self, choices: int) -> list[Json]:
-        """The chunks before any token."""
+    def first_chunks(self, choices: int) -> list[Json]:
+        """The chunks that a stream sends before any token."""
         return []
 
     def chunk(self, index: int, delta: Delta) -> Json:
@@ -52,51 +52,62 @@ class Shape(ABC):
         return self._head | {"object": self.chunk_object, "choices": [], "usage": usage}
 
     @abstractmethod
-    def _choice(self, index: int, said: Reply | Delta) -> Json: ...
+    def _choice(self, index: int, output: Reply | Delta) -> Json: ...
 
-    def _scored(self, said: Reply | Delta) -> Iterator[tuple[Scored, list[Scored]]]:
-        """Each token, and the likeliest in its place."""
-        for token_id, step in zip(said.token_ids, said.logprobs or (), strict=True):
-            scored = {i: (self._vocabulary.bytes_of(i), max(p, NEVER)) for i, p in step.items()}
+    def _scored(self, output: Reply | Delta) -> Iterator[tuple[Scored, list[Scored]]]:
+        """Each token with its log probability, and the likeliest alternatives to it."""
+        for token_id, step in zip(output.token_ids, output.logprobs or (), strict=True):
+            scored = {
+                i: (self._vocabulary.bytes_of(i), max(p, MIN_LOGPROB)) for i, p in step.items()
+            }
             yield scored[token_id], list(scored.values())[: self._alternatives]
 
 
-class ChatShape(Shape):
-    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+class ChatFormatter(Formatter):
+    id_prefix, response_object, chunk_object = (
+        "chatcmpl",
+        "chat.completion",
+        "chat.completion.chunk",
+    )
 
     def __init__(self, model: str, vocabulary: Vocabulary, alternatives: int | None) -> None:
         super().__init__(model, vocabulary, alternatives)
         self._calls_sent: dict[int, int] = {}  # By choice, from its first chunk on.
 
-    def opening(self, choices: int) -> list[Json]:
-        """The official client needs choices in order, and counts a first chunk's logprobs twice."""
+    def first_chunks(self, choices: int) -> list[Json]:
+        """An empty chunk for each choice.
+
+        OpenAI's client needs the choices in order, and counts a first chunk's logprobs twice.
+        """
         return [self.chunk(index, Delta()) for index in range(choices)]
 
-    def _choice(self, index: int, said: Reply | Delta) -> Json:
-        first, whole = index not in self._calls_sent, isinstance(said, Reply)
+    def _choice(self, index: int, output: Reply | Delta) -> Json:
+        first, whole = index not in self._calls_sent, isinstance(output, Reply)
         sent = self._calls_sent.get(index, 0)
-        self._calls_sent[index] = sent + len(said.tool_calls)
+        self._calls_sent[index] = sent + len(output.tool_calls)
 
         message: Json = {"role": "assistant", "content": ""} if first else {}
-        if said.text:
-            message["content"] = said.text
-        if said.reasoning:  # Clients are split between the two names.
-            message["reasoning"] = message["reasoning_content"] = said.reasoning
-        if said.tool_calls and whole:
-            message |= {"content": said.text or None, "tool_calls": said.tool_calls}
-        elif said.tool_calls:
-            message["tool_calls"] = [{"index": i, **c} for i, c in enumerate(said.tool_calls, sent)]
-        logprobs = said.logprobs and {
+        if output.text:
+            message["content"] = output.text
+        if output.reasoning:  # Clients are split between the two names.
+            message["reasoning"] = message["reasoning_content"] = output.reasoning
+        if output.tool_calls and whole:
+            message |= {"content": output.text or None, "tool_calls": output.tool_calls}
+        elif output.tool_calls:
+            message["tool_calls"] = [
+                {"index": i, **c} for i, c in enumerate(output.tool_calls, sent)
+            ]
+        logprobs = output.logprobs and {
             "content": [
-                _token(*chosen) | {"top_logprobs": [_token(*other) for other in likeliest]}
-                for chosen, likeliest in self._scored(said)
+                _token(*chosen) | {"top_logprobs": [_token(*other) for other in top]}
+                for chosen, top in self._scored(output)
             ]
         }
         return {"message" if whole else "delta": message, "logprobs": logprobs}
 
 
-class CompletionShape(Shape):
-    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+class CompletionFormatter(Formatter):
+    id_prefix, response_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
     def __init__(
         self, model: str, vocabulary: Vocabulary, alternatives: int | None, echoes: Sequence[str]
@@ -105,15 +116,15 @@ class CompletionShape(Shape):
         self._echoes = dict(enumerate(echoes))
         self._offsets: Counter[int] = Counter()
 
-    def _choice(self, index: int, said: Reply | Delta) -> Json:
-        text = self._echoes.pop(index, "") + said.text
-        if not said.logprobs:
+    def _choice(self, index: int, output: Reply | Delta) -> Json:
+        text = self._echoes.pop(index, "") + output.text
+        if not output.logprobs:
             return {"text": text, "logprobs": None}
         columns: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-        for (token, logprob), likeliest in self._scored(said):
+        for (token, logprob), top in self._scored(output):
             columns["tokens"].append(_text(token))
             columns["token_logprobs"].append(logprob)
-            columns["top_logprobs"].append({_text(t): p for t, p in [*likeliest, (token, logprob)]})
+            columns["top_logprobs"].append({_text(t): p for t, p in [*top, (token, logprob)]})
             columns["text_offset"].append(self._offsets[index])
             self._offsets[index] += len(_text(token))
         return {"text": text, "logprobs": columns}

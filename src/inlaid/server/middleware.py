@@ -1,4 +1,4 @@
-"""What every request passes through: access, limits, the watch for a disconnect, and the log."""
+"""The middleware around every request: access, limits, disconnects, the log and metrics."""
 
 import asyncio
 import logging
@@ -19,7 +19,7 @@ from inlaid.server.uploads import is_upload
 log = logging.getLogger("inlaid.server")
 
 CLIENT_LEFT = 499
-# Parsing holds the interpreter, for a time that follows the number of values more than their size.
+# Parsing holds the GIL, for a time that follows the number of values more than their size.
 MAX_JSON_VALUES = 500_000
 # An upload gets a second longer to arrive for each time that it has sent this many bytes.
 SLOWEST_UPLOAD = 50_000
@@ -27,8 +27,8 @@ METHODS = ("GET", "HEAD", "POST")
 
 
 @dataclass
-class Record:
-    """What is logged of a request. Nothing in it is the client's own text."""
+class RequestLog:
+    """The facts that are logged of a request. None is the client's own text."""
 
     status: int = CLIENT_LEFT
     model: str = ""
@@ -37,8 +37,11 @@ class Record:
     cached_tokens: int = 0
 
 
-def reported(error: Exception) -> ApiError:
-    """A fault of ours is logged by its stack, since its message could quote the request."""
+def report_error(error: Exception) -> ApiError:
+    """Convert an error for the client, and log it if it is the server's fault.
+
+    Only its stack is logged, since its message could quote the request.
+    """
     if (failure := as_api_error(error)).status == 500:
         cause = error.__cause__ or error
         log.error(
@@ -47,7 +50,7 @@ def reported(error: Exception) -> ApiError:
     return failure
 
 
-class Gate:
+class RequestMiddleware:
     def __init__(self, app: ASGIApp, settings: Settings, metrics: Metrics) -> None:
         self._app = app
         self._settings = settings
@@ -59,7 +62,7 @@ class Gate:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        started, record = time.perf_counter(), Record()
+        started, record = time.perf_counter(), RequestLog()
         answering = answered = False
         scope["record"] = record
 
@@ -80,14 +83,14 @@ class Gate:
         except TimeoutError:
             record.status = CLIENT_LEFT
         except Exception as error:
-            failure = reported(error)
+            failure = report_error(error)
             if not answering:
                 await failure.response()(scope, receive, send_in_time)
         finally:
             self._report(scope, record, time.perf_counter() - started)
 
     async def _serve_post(self, scope: Scope, receive: Receive, send: Send) -> bool:
-        """False if the client left first. Its work is then cancelled wherever it stands."""
+        """Admit and run a POST. If the client leaves first, cancel its work and return False."""
         if self._admitted >= self._settings.max_requests:
             raise ApiError(
                 429, "the server's queue is full; try again", headers={"Retry-After": "1"}
@@ -141,7 +144,7 @@ class Gate:
         del message, chunk
         await receive()  # Only a disconnect can follow the body.
 
-    def _report(self, scope: Scope, record: Record, seconds: float) -> None:
+    def _report(self, scope: Scope, record: RequestLog, seconds: float) -> None:
         route = getattr(scope.get("route"), "path", "-")
         method = scope["method"] if scope["method"] in METHODS else "-"
         self._metrics.requests.labels(route, record.status).inc()

@@ -19,8 +19,8 @@ UNDECODABLE = "\udc80"
 codecs.register_error("inlaid-mark", lambda error: (UNDECODABLE, error.end))
 
 
-class Backlog:
-    """It keeps nine bytes for a line, and reads the text again when that is needed."""
+class RequestFile:
+    """Keeps nine bytes for each line, and reads a line's text from the file when it is needed."""
 
     def __init__(self, path: Path, longest: int, models: Sequence[str]) -> None:
         """A line's digest covers `models`, so that results from others are told apart."""
@@ -32,38 +32,38 @@ class Backlog:
         for line in self._read():
             self._digests.extend(repeat(0, line.number - len(self._digests)))
             self._digests.append(self._digest(line))
-        self._awaits = bytearray(map(bool, self._digests))
-        self.total = self.left = sum(self._awaits)
+        self._pending = bytearray(map(bool, self._digests))
+        self.total = self.left = sum(self._pending)
         if not self.total:
             raise InputError(f"{path}: is empty; put one request on each line")
 
     def digest(self, number: int) -> int:
         return self._digests[number] if number < len(self._digests) else 0
 
-    def awaits(self, number: int) -> bool:
-        return number < len(self._awaits) and bool(self._awaits[number])
+    def is_pending(self, number: int) -> bool:
+        return number < len(self._pending) and bool(self._pending[number])
 
-    def settle(self, number: int) -> None:
-        self.left -= self._awaits[number]
-        self._awaits[number] = False
+    def mark_done(self, number: int) -> None:
+        self.left -= self._pending[number]
+        self._pending[number] = False
 
     def __iter__(self) -> Iterator[Line]:
-        """The lines that await a result. Those that were edited meanwhile go on waiting."""
+        """Yield the pending lines, except those that were edited after the job began."""
         for line in self._read():
-            if self.awaits(line.number) and self._digest(line) == self.digest(line.number):
+            if self.is_pending(line.number) and self._digest(line) == self.digest(line.number):
                 yield line
 
-    def vetted(self) -> Iterator[tuple[int, Request | BadLine]]:
-        """What each line holds, settled or not."""
+    def validated(self) -> Iterator[tuple[int, Request | BadLine]]:
+        """Yield the request or the fault of every line, pending or not."""
         with closing(sqlite3.connect("")) as seen:  # A temporary file, behind a small cache.
             seen.execute("CREATE TABLE ids (id TEXT PRIMARY KEY, line INTEGER) WITHOUT ROWID")
             for line in self._read():
                 try:
-                    yield line.number, self._vet(line, seen)
+                    yield line.number, self._validate(line, seen)
                 except BadLine as fault:
                     yield line.number, fault
 
-    def _vet(self, line: Line, seen: sqlite3.Connection) -> Request:
+    def _validate(self, line: Line, seen: sqlite3.Connection) -> Request:
         if len(line.text) > self._longest:
             raise BadLine("line_too_long", f"is over {self._longest:,} characters (--max-body)")
         if UNDECODABLE in line.text:
@@ -81,7 +81,7 @@ class Backlog:
         return int.from_bytes(hashlib.sha256(content).digest()[:8]) or 1
 
     def _read(self) -> Iterator[Line]:
-        """Of a line that is too long, only enough to show that it is."""
+        """Yield the lines that are not blank. One that is too long is cut just past the limit."""
         try:
             with self._path.open("rb") as raw:
                 encoding = json.detect_encoding(raw.peek(4)[:4])

@@ -1,4 +1,4 @@
-"""The models behind the port."""
+"""The models that a server offers: their names, their loading and their shared memory plan."""
 
 import asyncio
 import threading
@@ -13,11 +13,11 @@ from inlaid.server.settings import Settings
 from inlaid.tasks.service import Service
 
 
-class Catalog:
+class ServedModels:
     def __init__(self, settings: Settings) -> None:
         self._models = models = list(dict.fromkeys(settings.models))
         self.names = models + settings.adapters
-        self._bases = dict.fromkeys(settings.adapters, models[0])
+        self._bases = dict.fromkeys(settings.adapters, models[0])  # Each adapter's model.
         self.created = int(time.time())
         self.loaded: dict[str, Service] = {}
         self._defaults = settings.defaults
@@ -30,11 +30,11 @@ class Catalog:
             self._load(*models)
 
     def resolve(self, name: str | None, ability: str = "chat") -> str:
-        """Without a name, the first model that has the ability."""
+        """Check a request's model name. Without one, choose the first model with `ability`."""
         if name and name not in self.names:
             message = f"the model {name[:200]!r} is not served here; these are: {self.names}"
             raise ApiError(404, message, param="model", code="model_not_found")
-        able = (served for served in self.names if ability in self.abilities(served))
+        able = (model for model in self.names if ability in self.abilities(model))
         return name or next(able, self.names[0])
 
     def abilities(self, name: str) -> list[str]:
@@ -45,7 +45,10 @@ class Catalog:
         return [ability for ability, default in self._defaults.items() if default == name]
 
     async def get(self, name: str, ability: str) -> Service:
-        """A load is shared by all who wait for it, and outlives them. A failed one is retried."""
+        """Return a model, and load it first if need be.
+
+        Requests share one load, which goes on if they leave. The next request retries a failed one.
+        """
         if name in self._bases and ability not in self.abilities(name):
             raise ApiError(400, f"the adapter {name!r} cannot {ability}", param="model")
         name = self._bases.get(name, name)
@@ -57,7 +60,7 @@ class Catalog:
         return self.loaded[name]
 
     def failures(self) -> list[str]:
-        """Of models that will answer no more."""
+        """The cause of each loaded model that has stopped for good."""
         services = list(self.loaded.values())
         causes = (s.core.failure or (s.workers.failure if s.workers else "") for s in services)
         return [cause for cause in causes if cause]
@@ -85,7 +88,7 @@ class Catalog:
             self._budget = min(config.plan.budget for config in configs.values())
         left = self._budget - sum(self._planned.values())
         later = len(self._models) - len(self._planned) - len(configs)
-        plans = share_budget([b.plan_within for b in configs.values()], left, later)
+        plans = share_budget([c.plan_within for c in configs.values()], left, later)
         if (needed := sum(plan.total for plan in plans)) > left:
             beside = f" beside {', '.join(self._planned)}" if self._planned else ""
             raise CheckpointError(

@@ -25,8 +25,8 @@ from inlaid.server.settings import Settings
 IN_FLIGHT = MAX_RUNNING  # More would only hold their decoded media while they wait.
 
 
-class Answerer:
-    """Thread-safe; concurrent calls are batched together."""
+class BatchClient:
+    """Loads the models, and answers lines. Calls from several threads are batched together."""
 
     def __init__(self, settings: Settings) -> None:
         try:
@@ -35,7 +35,8 @@ class Answerer:
         except InlaidError as error:
             raise LoadError(str(error)) from error
         self._room = settings.max_body
-        self._loop = asyncio.new_event_loop()
+        # Windows' default loop would take over the command line's wake-up socket for signals.
+        self._loop = asyncio.SelectorEventLoop()
         self._thread = threading.Thread(None, self._loop.run_forever, "inlaid-batch", daemon=True)
         self._thread.start()
         self._lifespan = AsyncExitStack()
@@ -43,7 +44,7 @@ class Answerer:
         self._start(starting).result()
 
     def answer(self, lines: Iterable[Line]) -> Generator[tuple[int, Json]]:
-        """Each line's number and outcome, as it finishes. Lines are drawn as there is room."""
+        """Yield each line's number and outcome as it finishes. Lines are read as there is room."""
         running: dict[Future[Json], Line] = {}
 
         def finished() -> Generator[tuple[int, Json]]:

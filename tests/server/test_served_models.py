@@ -9,7 +9,7 @@ import pytest
 from inlaid import InlaidError
 from inlaid.config import EngineConfig
 from inlaid.scheduling import memory
-from inlaid.server.catalog import Catalog
+from inlaid.server.served_models import ServedModels
 from inlaid.server.settings import Settings
 
 
@@ -28,12 +28,12 @@ def budget(greedy, monkeypatch):
 
 def plans(models, lazy=False, **options):
     async def load_all():
-        await asyncio.gather(*(catalog.get(name, "generate") for name in models))
+        await asyncio.gather(*(served.get(name, "generate") for name in models))
 
     settings = Settings(models, lazy, engine_options={"device": "cpu", **options})
-    with closing(Catalog(settings)) as catalog:
+    with closing(ServedModels(settings)) as served:
         asyncio.run(load_all())
-        return [catalog.loaded[name].config.plan for name in models]
+        return [served.loaded[name].config.plan for name in models]
 
 
 @pytest.mark.parametrize(("count", "lazy"), [(2, False), (3, False), (3, True)])

@@ -1,4 +1,4 @@
-"""Runs a request's jobs, and sends their answers whole or as server-sent events."""
+"""Runs a chat or completion request, and sends its response whole or as server-sent events."""
 
 import asyncio
 import json
@@ -13,9 +13,9 @@ from inlaid.core.engine_core import EngineCore
 from inlaid.errors import InlaidError
 from inlaid.results import Reply
 from inlaid.server.errors import json_response
-from inlaid.server.gate import Record, reported
-from inlaid.server.schemas import Generation
-from inlaid.server.shapes import Json, Shape
+from inlaid.server.formatters import Formatter, Json
+from inlaid.server.middleware import RequestLog, report_error
+from inlaid.server.schemas import GenerationRequest
 from inlaid.tasks import generation
 from inlaid.tasks.generation import Job, Request
 
@@ -28,19 +28,21 @@ STREAM_HEADERS = [
 ]
 
 
-class Answer(Response):
-    """The work happens while this is being sent, so a disconnect ends it. Nothing goes out before
-    the first token, so an error until then still gets its HTTP status."""
+class GenerationResponse(Response):
+    """A response that generates while it is being sent, so that a disconnect ends the work.
+
+    Nothing goes out before the first token, so an error until then still gets its HTTP status.
+    """
 
     def __init__(
-        self, core: EngineCore, jobs: Sequence[Job], body: Generation, shape: Shape
+        self, core: EngineCore, jobs: Sequence[Job], body: GenerationRequest, formatter: Formatter
     ) -> None:
         super().__init__()
         self._core = core
         self._requests = [Request(job, choice) for job in jobs for choice in range(body.n)]
         self._choices, self._streams = body.n, body.stream
         self._streams_usage = body.stream_options.include_usage
-        self._shape = shape
+        self._formatter = formatter
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self._streams:
@@ -50,14 +52,14 @@ class Answer(Response):
         usage = self._account(scope["record"], replies)
 
         def render() -> Response:
-            return json_response(self._shape.whole(replies, usage))
+            return json_response(self._formatter.response(replies, usage))
 
         response = await asyncio.to_thread(render) if replies[0].logprobs else render()
         await response(scope, receive, send)
 
-    async def _stream(self, record: Record, send: Send) -> None:
+    async def _stream(self, record: RequestLog, send: Send) -> None:
         begun = False
-        opening = [json.dumps(chunk) for chunk in self._shape.opening(len(self._requests))]
+        opening = [json.dumps(chunk) for chunk in self._formatter.first_chunks(len(self._requests))]
         replies: dict[int, Reply] = {}
 
         async def write(events: list[str], more: bool) -> None:
@@ -77,21 +79,21 @@ class Answer(Response):
                 async for batch in batches:
                     replies |= {index: delta.reply for index, delta in batch if delta.reply}
                     await write(
-                        [json.dumps(self._shape.chunk(*entry)) for entry in batch], more=True
+                        [json.dumps(self._formatter.chunk(*entry)) for entry in batch], more=True
                     )
         except InlaidError as error:
             if not begun:
                 raise
-            failure = reported(error)
+            failure = report_error(error)
             record.status = failure.status
             last = [failure.body]
         else:
             usage = self._account(record, [replies[index] for index in sorted(replies)])
-            last = [self._shape.usage_chunk(usage)] if self._streams_usage else []
+            last = [self._formatter.usage_chunk(usage)] if self._streams_usage else []
         await write([*map(json.dumps, last), "[DONE]"], more=False)
 
-    def _account(self, record: Record, replies: list[Reply]) -> Json:
-        """A prompt counts once, however many answers it got."""
+    def _account(self, record: RequestLog, replies: list[Reply]) -> Json:
+        """Log the token counts, and return them as `usage`. A prompt counts once for all `n`."""
         firsts = replies[:: self._choices]
         record.replies = replies
         record.prompt_tokens = sum(reply.prompt_tokens for reply in firsts)
