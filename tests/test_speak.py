@@ -15,8 +15,8 @@ import torch
 
 from inlaid import AsyncEngine, Engine, InlaidError
 from inlaid.core import engine_core
-from inlaid.models.family import Speaking
-from inlaid.models.ming import narrator
+from inlaid.models.family import SpeechParams
+from inlaid.models.ming import synthesizer
 from inlaid.models.ming.voices import load_voice
 from inlaid.tasks.chat import prepare_completion
 from inlaid.tasks.generation import Request
@@ -44,7 +44,7 @@ def joined(pieces):
 
 def test_sound_is_the_vocoders_of_the_codes_that_the_talker_draws(engine):
     speech, speaker = engine.speak("Hello.", seed=3), engine._core.speaker
-    [begin] = speaker(Speaking("Hello."), engine._service.prompts)
+    [begin] = speaker(SpeechParams("Hello."), engine._service.prompts)
     rows = np.concatenate([span.payload for span in begin().prompt.spans])
     text_ids = set(range(FIRST_SPEECH_ID)) - {IDS["<audio_eos>"]}
     drawing = {"top_k": 20, "temperature": 1, "min_tokens": 10, "seed": 3}
@@ -110,7 +110,7 @@ def test_closing_a_stream_cancels_the_rest(engine):
 
 
 def test_a_talker_that_never_stops_is_cut_at_the_vocoders_limit(engine, monkeypatch):
-    monkeypatch.setattr(narrator, "MAX_CODES", 7)
+    monkeypatch.setattr(synthesizer, "MAX_CODES", 7)
     assert len(engine.speak("Hello").codes) == 7
 
 

@@ -17,7 +17,7 @@ from inlaid.media import Audio, Media, Video
 from inlaid.media.source import Source
 from inlaid.media.speech import Speech
 from inlaid.models import Role
-from inlaid.models.family import Listening, Speaking
+from inlaid.models.family import SpeechParams, TranscriptionParams
 from inlaid.prompt import ChatInput, Tool, ToolChoice, read_tools
 from inlaid.results import Delta, Reply, Transcript
 from inlaid.tasks import generation
@@ -25,7 +25,7 @@ from inlaid.tasks.chat import prepare_chat, prepare_completion
 from inlaid.tasks.embed import Embedder, EmbedInput
 from inlaid.tasks.generation import Job, Request
 from inlaid.tasks.service import Service
-from inlaid.tasks.speak import Narration
+from inlaid.tasks.speak import SpeechJob
 from inlaid.tasks.transcribe import transcribe
 
 
@@ -167,7 +167,7 @@ class Engine(_Loaded):
 
         `language` is detected unless given. `prompt` names words and spellings to expect.
         """
-        return transcribe(self._service, audio, Listening(language, translate, prompt))
+        return transcribe(self._service, audio, TranscriptionParams(language, translate, prompt))
 
     def speak(
         self,
@@ -181,7 +181,7 @@ class Engine(_Loaded):
 
         `thinker_states` are rows from the model that wrote the text, if there was one.
         """
-        return Narration(self._service, Speaking(text, voice, seed, thinker_states)).whole()
+        return SpeechJob(self._service, SpeechParams(text, voice, seed, thinker_states)).whole()
 
     def speak_stream(
         self,
@@ -192,7 +192,8 @@ class Engine(_Loaded):
         thinker_states: ArrayLike | None = None,
     ) -> Generator[Speech]:
         """As `speak`, a sentence at a time. Closing the generator cancels the rest."""
-        yield from Narration(self._service, Speaking(text, voice, seed, thinker_states)).pieces()
+        params = SpeechParams(text, voice, seed, thinker_states)
+        yield from SpeechJob(self._service, params).pieces()
 
 
 class AsyncEngine(_Loaded):
@@ -265,8 +266,8 @@ class AsyncEngine(_Loaded):
         translate: bool = False,
         prompt: str = "",
     ) -> Transcript:
-        asked = Listening(language, translate, prompt)
-        return await client.in_thread(transcribe, self._service, audio, asked)
+        params = TranscriptionParams(language, translate, prompt)
+        return await client.in_thread(transcribe, self._service, audio, params)
 
     async def speak(
         self,
@@ -276,9 +277,9 @@ class AsyncEngine(_Loaded):
         seed: int | None = None,
         thinker_states: ArrayLike | None = None,
     ) -> Speech:
-        asked = Speaking(text, voice, seed, thinker_states)
-        narration = await client.in_thread(Narration, self._service, asked)
-        return await client.in_thread(narration.whole)
+        params = SpeechParams(text, voice, seed, thinker_states)
+        job = await client.in_thread(SpeechJob, self._service, params)
+        return await client.in_thread(job.whole)
 
     async def speak_stream(
         self,
@@ -288,9 +289,9 @@ class AsyncEngine(_Loaded):
         seed: int | None = None,
         thinker_states: ArrayLike | None = None,
     ) -> AsyncGenerator[Speech]:
-        asked = Speaking(text, voice, seed, thinker_states)
-        narration = await client.in_thread(Narration, self._service, asked)
-        async with aclosing(client.each_in_thread(narration.pieces())) as pieces:
+        params = SpeechParams(text, voice, seed, thinker_states)
+        job = await client.in_thread(SpeechJob, self._service, params)
+        async with aclosing(client.each_in_thread(job.pieces())) as pieces:
             async for piece in pieces:
                 yield piece
 

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from inlaid import Engine, InlaidError
 from inlaid.config import EngineConfig
-from inlaid.models.family import Speaking
+from inlaid.models.family import SpeechParams
 from inlaid.tasks.chat import prepare_completion
 from inlaid.tasks.generation import Request
 from tests import tiny
@@ -37,7 +37,7 @@ def copy(ming, tmp_path):
 
 def composed(engine, text, **options):
     """The rows of each piece."""
-    pieces = engine._core.speaker(Speaking(text, **options), engine._service.prompts)
+    pieces = engine._core.speaker(SpeechParams(text, **options), engine._service.prompts)
     spans = [begin().prompt.spans for begin in pieces]
     return [torch.from_numpy(np.concatenate([s.payload for s in own])) for own in spans]
 

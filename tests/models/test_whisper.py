@@ -14,9 +14,9 @@ import torch
 import transformers
 
 from inlaid import AsyncEngine, Audio, Engine, InlaidError, Segment, Transcript
-from inlaid.models.family import Listening
-from inlaid.models.whisper.quiet import sounding
+from inlaid.models.family import TranscriptionParams
 from inlaid.models.whisper.trunk import SAMPLE_RATE
+from inlaid.models.whisper.vad import sounding
 from inlaid.tasks import transcribe as transcription
 from tests import driving
 from tests.compare import largest_gap
@@ -40,13 +40,13 @@ def audio(samples):
 @pytest.mark.parametrize(("bins", "layers", "task"), [(80, 2, "transcribe"), (128, 1, "translate")])
 def test_scores_and_tokens_are_the_references(tmp_path, monkeypatch, backend, bins, layers, task):
     model, samples = family.write(tmp_path, bins, layers), babble(2.5)
-    steps, step = [], transcription._Steered.step
+    steps, step = [], transcription._Scheduled.step
 
     def observe(self, logits):
         steps.append((self, list(self.sequence.token_ids), torch.tensor(logits)))
         return step(self, logits)
 
-    monkeypatch.setattr(transcription._Steered, "step", observe)
+    monkeypatch.setattr(transcription._Scheduled, "step", observe)
     with Engine(tmp_path, precision="fp32", device="cpu") as engine:
         engine.transcribe(audio(samples), translate=task == "translate")
     first = [entry for entry in steps if entry[0] is steps[0][0]]
@@ -96,7 +96,7 @@ def test_awaiting_gives_the_same(whisper, engine):
     assert asyncio.run(run()) == engine.transcribe(audio(babble(2)), language="German")
 
 
-def dictated(engine, samples, *scripts, **asked):
+def dictated(engine, samples, *scripts, **params):
     """The transcript by a model that wants to write each script in turn: times and texts."""
     tokenizer, prompts, scripts = engine._service.tokenizer, [], iter(scripts)
 
@@ -112,8 +112,8 @@ def dictated(engine, samples, *scripts, **asked):
             if not reading.choose(logits):
                 return
 
-    listener = engine._service.config.family.transcriber
-    transcript = listener(audio(samples), Listening(**asked), tokenizer, run)
+    transcriber = engine._service.config.family.transcriber
+    transcript = transcriber(audio(samples), TranscriptionParams(**params), tokenizer, run)
     assert next(scripts, None) is None
     return transcript, prompts
 

@@ -33,8 +33,8 @@ def speak(
 ) -> None:
     """Say a text, into a sound file."""
     from inlaid.media.speech import format_of, write
-    from inlaid.models.family import Speaking
-    from inlaid.tasks.speak import MAX_CHARACTERS, Narration, check_text
+    from inlaid.models.family import SpeechParams
+    from inlaid.tasks.speak import MAX_CHARACTERS, SpeechJob, check_text
 
     form, piped = format_of(out), str(out) == "-"
     if not piped:
@@ -58,10 +58,10 @@ def speak(
             yield piece
 
     with engine_flags.serving(model, "speak") as service, progress_bar():
-        narration = Narration(service, Speaking(text, voice, seed))
+        job = SpeechJob(service, SpeechParams(text, voice, seed))
         with (
             nullcontext(sys.stdout.buffer) if piped else output.replacing(out, backup=True) as file,
-            closing(narration.pieces()) as pieces,
+            closing(job.pieces()) as pieces,
         ):
             write(timed(pieces), form, file)
     if as_json:

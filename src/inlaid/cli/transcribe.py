@@ -54,10 +54,11 @@ def transcribe(
         return
 
     from inlaid.media import Audio
-    from inlaid.models.family import Listening
+    from inlaid.models.family import TranscriptionParams
     from inlaid.tasks import transcribe as transcription
 
-    options, shares, failed = Listening(language, translate, prompt), [0] * len(files), False
+    options = TranscriptionParams(language, translate, prompt)
+    shares, failed = [0] * len(files), False
 
     def work(index: int) -> Transcript:
         progress.callback.set(partial(advance, index))

@@ -4,6 +4,10 @@
 MODULES = {
     "batch.answerer": "batch.client",
     "batch.backlog": "batch.request_file",
+    "models.ming.narrator": "models.ming.synthesizer",
+    "models.whisper.listener": "models.whisper.transcriber",
+    "models.whisper.quiet": "models.whisper.vad",
+    "models.whisper.reading": "models.whisper.decoding",
     "prompt.dialect": "prompt.call_format",
     "media.animation": "media.video.animation",
     "media.clip": "media.video.clip",
@@ -115,14 +119,24 @@ NAMES = {
     "media.video.ffmpeg_clip": {"Film": "FFmpegClip"},
     "media.video.frame_list": {"Slides": "FrameList"},
     "models.ernie.processor": {"Sizing": "models.sizing:GridSizing"},
+    "models.family": {
+        "Listening": "TranscriptionParams",
+        "Speaker": "Synthesizer",
+        "Speaking": "SpeechParams",
+        "Steering": "DecodingTask",
+        "Utterance": "SpeechChunk",
+    },
     "models.grid": {
         "fit_to_grid": "models.sizing:fit_to_grid",
         "nearest_frames": "models.sizing:nearest_frames",
     },
+    "models.ming.synthesizer": {"Narrator": "MingSynthesizer"},
     "models.ming.talker": {"TalkerModel": "models:Model", "TalkerProcessor": "prompt:Processor"},
     "models.qwen3_vl.processor": {"Sizing": "compat.prompt:QwenSizing"},
+    "models.whisper.decoding": {"Marks": "SpecialTokens", "Reading": "DecodingPass"},
+    "models.whisper.transcriber": {"Listener": "WhisperTranscriber"},
     "npu": {"is_package": "compat.prompt:is_package"},
-    "npu.layout": {"is_package": "compat.prompt:is_package"},
+    "npu.layout": {"Layout": "PackageLayout", "is_package": "compat.prompt:is_package"},
     "ops": {
         "Layout": "AttentionMetadata",
         "float_type": "ops.portable:float_type",
@@ -172,6 +186,7 @@ NAMES = {
         "Sampled": "SamplingFields",
     },
     "server.served_models": {"Catalog": "ServedModels"},
+    "sampling.parser": {"Sorted": "ParsedText"},
     "tasks.generation": {"Job.dialect": "call_format", "stream_async": "core.client:stream_async"},
     "tasks.service": {
         "Service.blueprint": "config",
@@ -180,6 +195,7 @@ NAMES = {
         "Service.generate": "tasks.chat:prepare_completion",
         "Service.worker": "core",
     },
+    "tasks.speak": {"Narration": "SpeechJob"},
     "verify.recording": {"RecordingBlueprint": "RecordingConfig"},
     "weights.share": {
         "Links": "Communicator",

@@ -43,8 +43,8 @@ class Encoder(Protocol):
         output of one more decoder layer."""
 
 
-class Speaking(NamedTuple):
-    """What is asked of speech."""
+class SpeechParams(NamedTuple):
+    """The arguments of a `speak` call."""
 
     text: str
     voice: str | os.PathLike[str] | None = None
@@ -53,29 +53,29 @@ class Speaking(NamedTuple):
     opens_paths: bool = True  # If not, a voice can only be a name.
 
 
-class Utterance(Protocol):
-    """One piece of a text: a prompt, and what becomes of the tokens that continue it."""
+class SpeechChunk(Protocol):
+    """One piece of a text to speak: its prompt, and how the generated tokens become sound."""
 
     prompt: Prompt
     allowed: NDArray[np.bool_]  # The tokens that may be drawn.
-    end: int
-    sampling: Mapping[str, Any]  # Keywords.
+    end: int  # The token that ends the piece.
+    sampling: Mapping[str, Any]  # Sampling keywords.
 
     def add(self, token_id: int, /) -> bool:
-        """Whether there is room for another."""
+        """Takes a generated token, and returns whether there is room for another."""
 
     def sound(self, seed: int, /) -> Generator[None, None, Speech]:
-        """On the engine's thread. It pauses as an encoder does."""
+        """Runs the vocoder, on the engine's thread. It yields often, as an encoder does."""
 
 
-class Speaker(Protocol):
+class Synthesizer(Protocol):
     def working_bytes(self) -> int:
-        """For the sound of one utterance."""
+        """The working memory of the vocoder for one chunk."""
 
     def __call__(
-        self, asked: Speaking, prompts: PromptBuilder, /
-    ) -> Sequence[Callable[[], Utterance]]:
-        """On the caller's thread. Each piece's prompt is composed when its turn comes."""
+        self, params: SpeechParams, prompts: PromptBuilder, /
+    ) -> Sequence[Callable[[], SpeechChunk]]:
+        """Splits the text, on the caller's thread. Each function builds one chunk when due."""
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ class Model:
     encoders: Mapping[str, Encoder] = field(default_factory=dict)  # By modality.
     # Decoders of the same shape with other weights, by `Prompt.adapter`.
     adapted: Mapping[str, BareDecoder] = field(default_factory=dict)
-    speaker: Speaker | None = None
+    speaker: Synthesizer | None = None
     release: Callable[[], None] = lambda: None  # Frees what is not Python's, as the engine closes.
 
     def decoder_for(self, adapter: str) -> BareDecoder:
@@ -110,12 +110,12 @@ class Embedding(ABC):
             raise InputError(f"this model has no tasks to choose from; leave out {task!r:.40}")
 
     def tokens(self, prompt: Prompt) -> int:
-        """What the prompt counts as, in a report of usage."""
+        """The prompt's length as reported in `usage`."""
         return len(prompt.token_ids)
 
 
-class Listening(NamedTuple):
-    """What is asked of a transcript."""
+class TranscriptionParams(NamedTuple):
+    """The arguments of a `transcribe` call."""
 
     language: str | None = None
     translate: bool = False
@@ -123,20 +123,24 @@ class Listening(NamedTuple):
     temperature: float = 0.0
 
 
-class Steering(Protocol):
+class DecodingTask(Protocol):
     """A prompt whose continuation the family chooses by its own rules, on the engine's thread."""
 
     prompt: Prompt
 
     def choose(self, logits: NDArray[np.float32], /) -> list[int]:
-        """The tokens that follow; none to end."""
+        """The tokens to append, or none to end the sequence."""
 
 
 class Transcriber(Protocol):
     def __call__(
-        self, audio: Audio, asked: Listening, tokenizer: Tokenizer, run: Callable[[Steering], None]
+        self,
+        audio: Audio,
+        params: TranscriptionParams,
+        tokenizer: Tokenizer,
+        run: Callable[[DecodingTask], None],
     ) -> Transcript:
-        """On the caller's thread. `run` returns once its argument has ended."""
+        """Runs on the caller's thread. `run` blocks until the engine has finished a task."""
 
 
 class Family(ABC):
@@ -159,7 +163,7 @@ class Family(ABC):
     abilities: ClassVar[tuple[str, ...]] = ("chat", "generate")
     embedding: Embedding | None = None
     transcriber: Transcriber | None = None
-    missing: Sequence[str] = ()  # What the checkpoint lacks, if its model has no `speaker`.
+    missing: Sequence[str] = ()  # Files or tensors whose absence keeps the model from speaking.
 
     def __init__(self, checkpoint: Checkpoint, processor_options: Mapping[str, Any]) -> None:
         for name in processor_options:
@@ -188,8 +192,8 @@ class Family(ABC):
 
 
 def processor_settings(checkpoint: Checkpoint, kind: str) -> dict[str, Any]:
-    """Those for an `image` or a `video`, wherever the checkpoint keeps them. As in transformers,
-    a null stands for the default, so it is left out."""
+    """The settings of the `image` or `video` processor, wherever the checkpoint keeps them. As in
+    transformers, a null stands for the default, so it is left out."""
     file = "processor_config.json"
     try:
         stored = section(checkpoint.read_json(file), f"{kind}_processor")

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from inlaid.errors import CheckpointError, InputError
-from inlaid.npu.layout import Layout, for_task, task_name
+from inlaid.npu.layout import PackageLayout, for_task, task_name
 from inlaid.npu.session import ANY, Array, Session, Shape, open_session
 
 FRAMES = "pixel_values_frames"
@@ -32,7 +32,7 @@ class Encoders:
 
     def __init__(
         self,
-        layout: Layout,
+        layout: PackageLayout,
         chosen: Path | None,
         keep: Callable[[Session], Session],
         width: int,

@@ -30,7 +30,7 @@ class PackageFiles(Checkpoint):
         self._root = "" if inner == self.folder else f"{inner.name}/"
 
 
-class Layout:
+class PackageLayout:
     """Settings come from the package's config.json, and else from the original model's."""
 
     def __init__(self, folder: Path, model: str | os.PathLike[str] | None) -> None:

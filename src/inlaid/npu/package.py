@@ -13,7 +13,7 @@ from inlaid import progress
 from inlaid.errors import CheckpointError, InlaidError, InputError
 from inlaid.npu.decoder import Decoder, Layer
 from inlaid.npu.encoders import Encoded, Encoders
-from inlaid.npu.layout import Layout, for_task, task_name
+from inlaid.npu.layout import PackageLayout, for_task, task_name
 from inlaid.npu.session import Array, AxeraSession, Session, Shape
 from inlaid.npu.tensors import LORA_INPUTS, map_adapter, map_table
 from inlaid.prompt import Tokenizer
@@ -42,7 +42,7 @@ class Package:
         slice_length: int | None = None,
         exact: bool = True,
     ) -> None:
-        self._layout = layout = Layout(Path(folder).expanduser(), model)
+        self._layout = layout = PackageLayout(Path(folder).expanduser(), model)
         self.checkpoint = layout.checkpoint
         self.mask_mode = layout.mask_mode()
         self.table_path = _file(table or layout.table(), "embedding table")

@@ -1,4 +1,4 @@
-"""Sorts an answer's text, as it arrives, into thinking, tool calls and what the user reads."""
+"""Splits an answer's text, as it arrives, into reasoning, tool calls and content."""
 
 import json
 import secrets
@@ -13,7 +13,7 @@ Section = Literal["opening", "thinking", "text", "call"]
 
 
 @dataclass
-class Sorted:
+class ParsedText:
     text: str = ""
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
@@ -58,8 +58,8 @@ class AnswerParser:
         )
         self.calls = 0
 
-    def add(self, text: str, last: bool = False) -> Sorted:
-        out = Sorted()
+    def add(self, text: str, last: bool = False) -> ParsedText:
+        out = ParsedText()
         while True:
             certain, marker = self._scanner.add(text)
             self._take(certain, out)
@@ -86,7 +86,7 @@ class AnswerParser:
         self._section = section
         self._scanner = MarkerScanner([marker for marker in ends[section] if marker])
 
-    def _take(self, text: str, out: Sorted) -> None:
+    def _take(self, text: str, out: ParsedText) -> None:
         if self._section == "call":
             self._call += text
             return
@@ -100,7 +100,7 @@ class AnswerParser:
         if text.strip():
             self._section = "text"
 
-    def _cross(self, marker: str, out: Sorted) -> None:
+    def _cross(self, marker: str, out: ParsedText) -> None:
         call_format = self._format
         if self._section == "thinking":
             self._trim = True
@@ -125,7 +125,7 @@ class AnswerParser:
             self._take(marker, out)
             self._enter("text")
 
-    def _close_call(self, out: Sorted) -> bool:
+    def _close_call(self, out: ParsedText) -> bool:
         if not (calls := self._format.parse(self._call, self._parameters)):
             return False
         for name, arguments in calls:

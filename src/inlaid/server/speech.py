@@ -13,12 +13,12 @@ from inlaid import notices
 from inlaid.core import client
 from inlaid.errors import InlaidError
 from inlaid.media.speech import FORMATS, Format, encoded, streamed
-from inlaid.models.family import Speaking
+from inlaid.models.family import SpeechParams
 from inlaid.server.errors import ApiError, as_api_error
 from inlaid.server.schemas import Strict
 from inlaid.server.warnings import warnings_header
 from inlaid.tasks.service import Service
-from inlaid.tasks.speak import Narration
+from inlaid.tasks.speak import SpeechJob
 
 
 class SpeechRequest(Strict):
@@ -35,24 +35,24 @@ async def answer_speech(body: SpeechRequest, service: Service) -> Response:
     if body.speed != 1:
         message = "speed can only be 1; leave it out"
         raise ApiError(400, message, param="speed", code="unsupported_parameter")
-    asked = Speaking(body.input, body.voice or None, body.seed, opens_paths=False)
+    params = SpeechParams(body.input, body.voice or None, body.seed, opens_paths=False)
     with notices.collected() as warnings:
-        narration, form = await client.in_thread(Narration, service, asked), body.response_format
-        if len(narration) > 1:
-            return _Streamed(narration, form, warnings_header(warnings))
+        job, form = await client.in_thread(SpeechJob, service, params), body.response_format
+        if len(job) > 1:
+            return _Streamed(job, form, warnings_header(warnings))
         # With nothing to gain from a stream, the file can state its length.
-        data = await client.in_thread(encoded, narration.pieces(), form)
+        data = await client.in_thread(encoded, job.pieces(), form)
     return Response(data, headers=warnings_header(warnings), media_type=FORMATS[form].media_type)
 
 
 class _Streamed(Response):
     """Streams speech. After the first sound, an error can only break the connection."""
 
-    def __init__(self, narration: Narration, form: Format, headers: dict[str, str]) -> None:
+    def __init__(self, job: SpeechJob, form: Format, headers: dict[str, str]) -> None:
         super().__init__()
         headers |= {"content-type": FORMATS[form].media_type, "x-accel-buffering": "no"}
         self.raw_headers = Headers(headers).raw
-        self._narration = narration
+        self._job = job
         self._form = form
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -76,5 +76,5 @@ class _Streamed(Response):
         await send({"type": "http.response.body"})
 
     def _chunks(self) -> Generator[bytes]:
-        with closing(self._narration.pieces()) as pieces:
+        with closing(self._job.pieces()) as pieces:
             yield from streamed(pieces, self._form)

@@ -11,7 +11,7 @@ from inlaid.core import client
 from inlaid.media import Audio
 from inlaid.media.errors import shorten
 from inlaid.media.source import Content
-from inlaid.models.family import Listening
+from inlaid.models.family import TranscriptionParams
 from inlaid.results import Segment, Transcript, compression_ratio
 from inlaid.server.errors import json_response
 from inlaid.server.warnings import warnings_field, warnings_header
@@ -36,10 +36,12 @@ class TranscriptionForm(BaseModel):
 async def answer_transcription(
     form: TranscriptionForm, service: Service, translate: bool
 ) -> Response:
-    asked = Listening(form.language or None, translate, form.prompt, form.temperature)
+    params = TranscriptionParams(form.language or None, translate, form.prompt, form.temperature)
     # The decoder reads the upload where the form's parser put it, which is on disk if it is large.
     upload = Content(shorten(form.file.filename or "file"), form.file.file)
-    transcript = await client.in_thread(transcribe, service, Audio(upload, track=form.track), asked)
+    transcript = await client.in_thread(
+        transcribe, service, Audio(upload, track=form.track), params
+    )
     usage = {"type": "duration", "seconds": transcript.duration}
     extras = {"usage": usage, **warnings_field(transcript.warnings)}
     headers = warnings_header(transcript.warnings)

@@ -1,4 +1,4 @@
-"""Runs a family's speaker: each piece goes through the scheduler, and then through its vocoder."""
+"""Text to speech: each piece of the text goes through the scheduler, then through the vocoder."""
 
 from collections.abc import Generator, Iterator
 from contextlib import closing
@@ -12,7 +12,7 @@ from inlaid.core import client
 from inlaid.core.engine_core import Task
 from inlaid.errors import CheckpointError, InlaidError, InputError
 from inlaid.media.speech import Speech
-from inlaid.models.family import Speaking, Utterance
+from inlaid.models.family import SpeechChunk, SpeechParams
 from inlaid.sampling.params import read_sampling
 from inlaid.sampling.sampler import Sampler
 from inlaid.scheduling.sequence import Sequence
@@ -23,32 +23,32 @@ MAX_CHARACTERS = 100_000
 PIECES_AT_ONCE = 2
 
 
-class Narration:
-    """Bad input is refused here, before any sound."""
+class SpeechJob:
+    """One `speak` call. Bad input is refused as it is made, before any sound is generated."""
 
-    def __init__(self, service: Service, asked: Speaking) -> None:
-        engine_config = service.config
-        engine_config.require("speak")
+    def __init__(self, service: Service, params: SpeechParams) -> None:
+        config = service.config
+        config.require("speak")
         if (speaker := service.core.speaker) is None:
             service.core.require_open()
             raise CheckpointError(
-                f"model {engine_config.checkpoint.name!r} cannot speak, since it lacks "
-                f"{', '.join(engine_config.family.missing)}; is the checkpoint complete?"
+                f"model {config.checkpoint.name!r} cannot speak, since it lacks "
+                f"{', '.join(config.family.missing)}; is the checkpoint complete?"
             )
-        check_text(asked.text)
+        check_text(params.text)
         self._service = service
-        self._seed = read_sampling({"seed": asked.seed}, {}, engine_config.choices).seed
-        self._utterances = speaker(asked, service.prompts)
+        self._seed = read_sampling({"seed": params.seed}, {}, config.choices).seed
+        self._chunks = speaker(params, service.prompts)
 
     def __len__(self) -> int:
-        return len(self._utterances)
+        return len(self._chunks)
 
     def pieces(self) -> Generator[Speech]:
-        """Closing the generator cancels the rest."""
+        """Yields the sound of each piece in order. Closing the generator cancels the rest."""
         service, report = self._service, progress.callback.get()
         tasks: Iterator[Task[Speech]] = (
-            _Uttering(begin(), self._seed, number, service.prompts.context)
-            for number, begin in enumerate(self._utterances)
+            _ChunkTask(begin(), self._seed, number, service.prompts.context)
+            for number, begin in enumerate(self._chunks)
         )
         report("Speaking", 0, len(self))
         with closing(client.outcomes(service.core, tasks, PIECES_AT_ONCE)) as outcomes:
@@ -78,20 +78,22 @@ def check_text(text: object) -> None:
         raise InputError("the text to speak is empty: it has no letter or digit")
 
 
-class _Uttering:
-    def __init__(self, utterance: Utterance, seed: int | None, number: int, context: int) -> None:
-        self.sequence = Sequence(utterance.prompt)
+class _ChunkTask:
+    """Samples one chunk's speech tokens on the engine's thread, then hands over its vocoding."""
+
+    def __init__(self, chunk: SpeechChunk, seed: int | None, number: int, context: int) -> None:
+        self.sequence = Sequence(chunk.prompt)
         self.report: progress.Callback = progress.ignore  # Progress is counted in pieces.
         self.finished = False
-        self._utterance = utterance
-        sampling = read_sampling(utterance.sampling, {}, len(utterance.allowed))
-        self._sampler = Sampler(replace(sampling, seed=seed), (), [utterance.end], number)
+        self._chunk = chunk
+        sampling = read_sampling(chunk.sampling, {}, len(chunk.allowed))
+        self._sampler = Sampler(replace(sampling, seed=seed), (), [chunk.end], number)
         self._limit = min(context, len(self.sequence.token_ids) + (sampling.max_tokens or context))
         self._noise_seed = (seed or 0) + number
 
     def step(self, logits: NDArray[np.float32]) -> Generator[None, None, Speech] | None:
-        utterance, token_ids = self._utterance, self.sequence.token_ids
-        token_ids.append(token := self._sampler(logits, utterance.allowed))
-        goes_on = token != utterance.end and utterance.add(token)
+        chunk, token_ids = self._chunk, self.sequence.token_ids
+        token_ids.append(token := self._sampler(logits, chunk.allowed))
+        goes_on = token != chunk.end and chunk.add(token)
         self.finished = not goes_on or len(token_ids) >= self._limit
-        return utterance.sound(self._noise_seed) if self.finished else None
+        return chunk.sound(self._noise_seed) if self.finished else None

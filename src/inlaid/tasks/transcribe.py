@@ -1,4 +1,4 @@
-"""Runs a family's transcriber, whose readings go through the scheduler like any other request."""
+"""Speech to text: each decoding pass of a family's transcriber is a request to the scheduler."""
 
 from dataclasses import replace
 from typing import Any
@@ -10,39 +10,41 @@ from inlaid import progress
 from inlaid.core import client
 from inlaid.errors import InputError
 from inlaid.media import Audio, Image, Video
-from inlaid.models.family import Listening, Steering
+from inlaid.models.family import DecodingTask, TranscriptionParams
 from inlaid.results import Transcript
 from inlaid.scheduling.sequence import Sequence
 from inlaid.tasks.service import Service
 
 
-def transcribe(service: Service, source: Any, asked: Listening) -> Transcript:
+def transcribe(service: Service, source: Any, params: TranscriptionParams) -> Transcript:
     """`source` is an `Audio`, a `Video` with sound, or what either is made from."""
     service.config.require("transcribe")
     transcriber = service.config.family.transcriber
     assert transcriber
-    if not isinstance(asked.prompt, str):
-        raise InputError(f"prompt must be text, not {type(asked.prompt).__name__}")
-    service.prompts.check_characters(len(asked.prompt))
+    if not isinstance(params.prompt, str):
+        raise InputError(f"prompt must be text, not {type(params.prompt).__name__}")
+    service.prompts.check_characters(len(params.prompt))
     if not isinstance(source, Audio):
         source = Audio(source.source if isinstance(source, Image | Video) else source)
 
-    def run(steering: Steering) -> None:
-        client.result(service.core, _Steered(steering))
+    def run(task: DecodingTask) -> None:
+        client.result(service.core, _Scheduled(task))
 
     with service.call() as warnings:
-        transcript = transcriber(source, asked, service.tokenizer, run)
+        transcript = transcriber(source, params, service.tokenizer, run)
     return replace(transcript, warnings=warnings)
 
 
-class _Steered:
-    def __init__(self, steering: Steering) -> None:
-        self.sequence = Sequence(steering.prompt)
+class _Scheduled:
+    """Adapts a family's decoding task to the engine's loop."""
+
+    def __init__(self, task: DecodingTask) -> None:
+        self.sequence = Sequence(task.prompt)
         self.report: progress.Callback = progress.ignore  # Progress is counted in the recording.
         self.finished = False
-        self._steering = steering
+        self._task = task
 
-    def step(self, logits: NDArray[np.float32]) -> Steering | None:
-        self.sequence.token_ids += (tokens := self._steering.choose(logits))
+    def step(self, logits: NDArray[np.float32]) -> DecodingTask | None:
+        self.sequence.token_ids += (tokens := self._task.choose(logits))
         self.finished = not tokens
-        return self._steering if self.finished else None
+        return self._task if self.finished else None

@@ -26,7 +26,7 @@ from inlaid.models.whisper.trunk import HOP
 from inlaid.npu import Package, PackageFiles
 from inlaid.npu.decoder import MAX_TOKENS
 from inlaid.npu.encoders import ARRAYS
-from inlaid.npu.layout import Layout
+from inlaid.npu.layout import PackageLayout
 from inlaid.npu.session import Array
 from inlaid.ops import Ops, Precision
 from inlaid.prompt import ChatTemplate, ExpansionCache, Part, Prompt, PromptBuilder, Tokenizer
@@ -52,7 +52,7 @@ class CompiledJina(Family):
 
     def __init__(self, checkpoint: PackageFiles, processor_options: Mapping[str, Any]) -> None:
         super().__init__(checkpoint, processor_options)
-        self._layout = layout = Layout(checkpoint.folder, None)
+        self._layout = layout = PackageLayout(checkpoint.folder, None)
         self.processor = FittingProcessor(checkpoint, Tokenizer(checkpoint), processor_options)
         self.embedding = JinaEmbedding(checkpoint.config, self.processor, ())
         self.text = DecoderConfig(

@@ -8,7 +8,7 @@ from inlaid.models.family import Family, Model
 from inlaid.models.llama import decoder_config
 from inlaid.models.ming import codes, settings, vocoder
 from inlaid.models.ming.composer import END, TEXT_PAD
-from inlaid.models.ming.narrator import Narrator
+from inlaid.models.ming.synthesizer import MingSynthesizer
 from inlaid.models.ming.talker import PROJECTIONS, Talker
 from inlaid.ops import Precision
 from inlaid.prompt import Tokenizer
@@ -69,7 +69,7 @@ class MingTalker(Family):
         first = self._stated.get("text_vocab_size") or self.config.vocab_size - speech_ids
         if not 0 < first <= self.config.vocab_size - book.size:
             raise ValueError(f"its vocabulary has no room for {book.size} ids of speech")
-        return Model(talker, speaker=Narrator(talker, book, first, sound))
+        return Model(talker, speaker=MingSynthesizer(talker, book, first, sound))
 
 
 def _refuse_other_versions(checkpoint: Checkpoint) -> None:

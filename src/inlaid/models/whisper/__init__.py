@@ -5,8 +5,8 @@ from typing import Any, ClassVar
 
 from inlaid.models.family import Family, Model
 from inlaid.models.whisper.decoder import SpeechDecoder, decoder_config
-from inlaid.models.whisper.listener import Listener
 from inlaid.models.whisper.tower import Tower
+from inlaid.models.whisper.transcriber import WhisperTranscriber
 from inlaid.models.whisper.trunk import TrunkConfig, renamed_blocks
 from inlaid.ops import Precision
 from inlaid.prompt import Placeholder
@@ -23,7 +23,7 @@ class Whisper(Family):
         self.sound = TrunkConfig.read(checkpoint.config)
         self.text = decoder_config(checkpoint.config)
         self.processor.placeholders = {"audio": Placeholder("<|audio|>", 0)}
-        self.transcriber = Listener(checkpoint, self.text)
+        self.transcriber = WhisperTranscriber(checkpoint, self.text)
 
     def build(self, weights: Weights) -> Model:
         tower = Tower(weights.part("encoder").at("model.encoder"), self.sound, self.text)

@@ -1,11 +1,11 @@
-"""From a reading's tokens to timed text, and whether it can be believed."""
+"""Splits a pass's tokens into timed phrases, and finds and removes repetition loops."""
 
 import re
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-from inlaid.models.whisper.reading import Reading
+from inlaid.models.whisper.decoding import DecodingPass
 from inlaid.models.whisper.trunk import ROW_SAMPLES, SAMPLE_RATE
 from inlaid.prompt import Tokenizer
 from inlaid.results import compression_ratio
@@ -21,17 +21,17 @@ class Phrase(NamedTuple):
     end: int | None  # None if the window ended first.
     token_ids: list[int]
     text: str
-    logprob: float  # The mean for a token of its text.
+    logprob: float  # The mean over the tokens of its text.
 
 
-def phrases_of(reading: Reading, first_time: int, tokenizer: Tokenizer) -> Iterator[Phrase]:
-    tokens = reading.tokens
+def phrases_of(decoded: DecodingPass, first_time: int, tokenizer: Tokenizer) -> Iterator[Phrase]:
+    tokens = decoded.tokens
     stamps = [index for index, token in enumerate(tokens) if token >= first_time]
     for opening, closing in zip(stamps[::2], [*stamps[1::2], None], strict=False):
         said = list(tokens[opening + 1 : closing])
         end = None if closing is None else (tokens[closing] - first_time) * ROW_SAMPLES
         start = (tokens[opening] - first_time) * ROW_SAMPLES
-        logprob = sum(reading.logprobs[opening + 1 :][: len(said)]) / max(1, len(said))
+        logprob = sum(decoded.logprobs[opening + 1 :][: len(said)]) / max(1, len(said))
         yield Phrase(start, end, said, tokenizer.decode(said), logprob)
 
 

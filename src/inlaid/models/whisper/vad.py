@@ -1,4 +1,4 @@
-"""Where somebody may be speaking, judged from the sound alone.
+"""Voice activity detection from the energy in frequency bands, without a model.
 
 Given silence or a steady noise, Whisper makes words up. Beside a far louder sound, it misses them.
 """
@@ -26,7 +26,7 @@ FAINT = 1e-3  # Of the loudest row.
 ORDINARY = 1e-2  # What faint speech is raised to, unless all else is quieter.
 
 
-class Activity:
+class VoiceActivity:
     """A window's sound, row by row. Methods take and give positions in samples.
 
     `sounding` marks the rows that rise from the background. `syllables` marks those that also fall
@@ -67,7 +67,7 @@ class Activity:
             self.samples = (samples * smooth).clip(-1, 1).astype(np.float32)
 
     def first_sound(self, start: int = 0) -> int:
-        """From `start` on; the window's length if there is none."""
+        """Where sound first rises from `start` on; the window's length if it never does."""
         row = start // ROW_SAMPLES
         found = np.flatnonzero(self.sounding[row:])
         return (row + int(found[0])) * ROW_SAMPLES if len(found) else len(self.samples)
@@ -103,7 +103,7 @@ class Activity:
 
 def sounding(samples: Samples) -> Mask:
     """For each row's worth of samples, whether it rises from the background as speech does."""
-    return Activity(samples).sounding
+    return VoiceActivity(samples).sounding
 
 
 def _band_powers(samples: Samples) -> NDArray[np.float64]:

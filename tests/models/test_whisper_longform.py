@@ -1,4 +1,4 @@
-"""The listener, around a stand-in that has Whisper's known habits and hears tones as words."""
+"""The transcriber, around a stand-in that has Whisper's known habits and hears tones as words."""
 
 import threading
 from dataclasses import replace
@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from inlaid import Audio, Engine, cancellation
-from inlaid.models.family import Listening
-from inlaid.models.whisper import listener
+from inlaid.models.family import TranscriptionParams
+from inlaid.models.whisper import transcriber
 from tests.families import whisper as family
 from tests.media.makers import tone
 
@@ -54,15 +54,15 @@ class StandIn:
     def __init__(self, engine, habit=list, chances=None):
         self.tokenizer = engine._service.tokenizer
         self.habit, self.chances, self.passes = habit, chances, 0
-        self.listener = listener.Listener.__new__(listener.Listener)
+        self.transcriber = transcriber.WhisperTranscriber.__new__(transcriber.WhisperTranscriber)
         tiny = engine._service.config.family.transcriber
-        vars(self.listener).update(
+        vars(self.transcriber).update(
             vars(tiny), _config=replace(tiny._config, cross_tokens=1500, context=2000)
         )
 
-    def transcribe(self, samples, **asked):
+    def transcribe(self, samples, **params):
         audio = Audio(samples, sample_rate=RATE)
-        return self.listener(audio, Listening(**asked), self.tokenizer, self.run)
+        return self.transcriber(audio, TranscriptionParams(**params), self.tokenizer, self.run)
 
     def run(self, reading):
         self.passes += 1
@@ -220,14 +220,14 @@ def test_doubt_about_the_language_changes_nothing_and_costs_little(engine):
     ids=["none", "hiss", "hum"],
 )
 def test_silence_is_cancelled_between_windows(engine, monkeypatch, samples):
-    left, advances, advance = threading.Event(), [], listener._Tape.advance
+    left, advances, advance = threading.Event(), [], transcriber._Windows.advance
 
     def leave(self, count):
         advances.append(count)
         left.set()
         advance(self, count)
 
-    monkeypatch.setattr(listener._Tape, "advance", leave)
+    monkeypatch.setattr(transcriber._Windows, "advance", leave)
     with cancellation.stopped_by(left), pytest.raises(cancellation.Cancelled):
         StandIn(engine).transcribe(samples)
     assert len(advances) == 1
