@@ -1,9 +1,14 @@
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import pytest
 
+from inlaid import cancellation
 from inlaid.errors import InputError
 from inlaid.media import Image, limits, load_image
+from inlaid.media.source.download import Rules, download
 from tests.media.makers import make_image, noise
 
 PICTURE = noise(16, 16)
@@ -87,3 +92,55 @@ def test_a_silent_server_is_given_up_on(server, monkeypatch):
 def test_malformed_urls(url):
     with pytest.raises(InputError, match="cannot be downloaded"):
         fetch(url)
+
+
+@pytest.mark.parametrize("scheme", ["http", "https"])
+def test_cancelling_hangs_up_on_a_server_that_says_nothing(scheme, monkeypatch):
+    monkeypatch.setenv("no_proxy", "*")
+    left = threading.Event()
+
+    def listen():
+        with listener.accept()[0] as connection:
+            connection.settimeout(10)
+            greeting = connection.recv(1 << 16)
+            left.set()
+            while connection.recv(1 << 16):
+                pass
+            return greeting
+
+    with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor(1) as pool:
+        heard = pool.submit(listen)
+        with cancellation.stopped_by(left), pytest.raises(cancellation.Cancelled):
+            fetch(f"{scheme}://127.0.0.1:{listener.getsockname()[1]}/a")
+        assert heard.result().startswith(b"GET /a" if scheme == "http" else b"\x16\x03")
+
+
+def test_cancelling_does_not_wait_for_a_name_to_resolve(monkeypatch):
+    monkeypatch.setenv("no_proxy", "*")
+    left, over, returned = threading.Event(), threading.Event(), []
+
+    def stall(*arguments, **options):
+        left.set()
+        returned.append(over.wait(10))
+        raise socket.gaierror
+
+    monkeypatch.setattr(socket, "getaddrinfo", stall)
+    with cancellation.stopped_by(left), pytest.raises(cancellation.Cancelled):
+        fetch("http://slow.invalid/a")
+    assert not returned
+    over.set()
+
+
+def test_the_checked_address_is_the_one_connected_to(server, monkeypatch):
+    resolve, lookups = socket.getaddrinfo, []
+
+    def resolve_to_loopback(host, *arguments, **options):
+        lookups.append(host)
+        return resolve("127.0.0.1", *arguments, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", resolve_to_loopback)
+    server.routes["/a"], host = PNG, f"pictures.invalid:{server.server_port}"
+    rules = Rules(len(PNG), 30, 0, may_reach=lambda _, address: address == "127.0.0.1")
+    assert download(f"http://{host}/a", "a", rules).size == len(PNG)
+    assert lookups == ["pictures.invalid", "127.0.0.1"]
+    assert server.requests[0][1]["Host"] == host

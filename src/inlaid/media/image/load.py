@@ -1,16 +1,17 @@
 """An Image to its pixels."""
 
 import io
+from collections.abc import Iterator
 from typing import IO, cast
 
 import PIL.Image
 from PIL.ExifTags import Base as Tag
 
 from inlaid.errors import InputError
-from inlaid.media import budget, limits, peak_memory
+from inlaid.media import budget, isolation, limits, peak_memory
 from inlaid.media.arrays import image_from_array
 from inlaid.media.errors import as_input_errors, input_error, warn
-from inlaid.media.image import repair
+from inlaid.media.image import decode_time, repair
 from inlaid.media.image.background import flattened
 from inlaid.media.image.display import upright
 from inlaid.media.image.metadata import metadata_of
@@ -56,13 +57,22 @@ def _from_file(content: Content) -> PIL.Image.Image:
 def _decode(content: Content) -> PIL.Image.Image:
     reader = Reader(content)
     with open_image(reader) as image:
+        in_child = decode_time.needs_child(image, content.size)
         with reader.paused():
-            budget.claim(peak_memory.of_image(image))
-        picture = _first_picture(image, content.name)
-        if _is_jpeg_ending_in_grey(image) and repair.jpeg_ends_early(reader):
-            loss = "lacks its last pixels, which are left grey"
-            warn(content.name, loss, "copy or export it again")
-        return picture
+            budget.claim(peak_memory.of_image(image) + isolation.PROCESS_BYTES * in_child)
+        if not in_child:
+            picture = _first_picture(image, content.name)
+            if _is_jpeg_ending_in_grey(image) and repair.jpeg_ends_early(reader):
+                loss = "lacks its last pixels, which are left grey"
+                warn(content.name, loss, "copy or export it again")
+            return picture
+    del image  # Its decoder may hold a copy of the file.
+    (picture,) = isolation.run(_yield_picture, content)
+    return picture
+
+
+def _yield_picture(content: Content) -> Iterator[PIL.Image.Image]:
+    yield _from_file(content)
 
 
 def _is_jpeg_ending_in_grey(image: PIL.Image.Image) -> bool:

@@ -3,13 +3,10 @@
 import base64
 import socket
 import string
-import threading
-import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from contextvars import copy_context
+from contextlib import suppress
 from dataclasses import dataclass
-from http.client import HTTPException, HTTPResponse
+from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
 from typing import Any
 from urllib.error import URLError
 from urllib.parse import quote, unquote_to_bytes, urljoin, urlsplit, urlunsplit
@@ -35,14 +32,30 @@ class Rules:
 
 def download(url: str, name: str, rules: Rules | None = None) -> Content:
     rules = rules or Rules(limits.STREAM_BYTES, limits.DOWNLOAD_SECONDS, limits.REDIRECTS)
+    transport = _Transport(name, rules)
     try:
-        with _opener(name, rules) as opener, _follow(opener, url, name, rules) as response:
+        # A socket's timeout starts afresh with each byte, so the total time is limited here.
+        return cancellation.call_blocking(
+            lambda: _fetch(transport, url, name, rules), rules.seconds
+        )
+    except TimeoutError:
+        cause = f"the download took longer than the limit of {rules.seconds:g} s"
+        raise input_error(name, cause, "download the file yourself and pass the path") from None
+    finally:
+        transport.hang_up()
+
+
+def _fetch(transport: "_Transport", url: str, name: str, rules: Rules) -> Content:
+    opener = OpenerDirector()  # It opens only http(s), since it has no other handler.
+    if not rules.may_reach:  # A proxy would connect to addresses that cannot be checked.
+        opener.add_handler(ProxyHandler())
+    opener.add_handler(transport)
+    try:
+        with _follow(opener, url, name, rules) as response:
             return Content.spool(name, _body(response, name, rules))
     except (OSError, HTTPException, ValueError, OverflowError) as error:
-        cause = error.__context__ or error if isinstance(error, URLError) else error
-        raise input_error(
-            name, f"cannot be downloaded ({reason(cause)})", "check the URL"
-        ) from error
+        cause = reason(error.__context__ or error if isinstance(error, URLError) else error)
+        raise input_error(name, f"cannot be downloaded ({cause})", "check the URL") from error
 
 
 def _follow(opener: OpenerDirector, url: str, name: str, rules: Rules) -> HTTPResponse:
@@ -50,8 +63,7 @@ def _follow(opener: OpenerDirector, url: str, name: str, rules: Rules) -> HTTPRe
     for _ in range(rules.redirects + 1):
         if urlsplit(url).scheme not in ("http", "https"):
             raise input_error(name, "redirects away from http(s)", "pass a direct link")
-        patience = min(limits.SILENT_SERVER_SECONDS, rules.seconds)
-        response: HTTPResponse = opener.open(_request(url), timeout=patience)
+        response: HTTPResponse = opener.open(_request(url), timeout=limits.SILENT_SERVER_SECONDS)
         if response.status == 200:
             return response
         response.close()
@@ -90,76 +102,69 @@ def _body(response: HTTPResponse, name: str, rules: Rules) -> Iterator[bytes]:
         raise input_error(name, f"the download ended {response.length:,} bytes early", "try again")
 
 
-@contextmanager
-def _opener(name: str, rules: Rules) -> Iterator[OpenerDirector]:
-    """An opener for http(s) alone, with a total time limit.
-
-    A socket's timeout starts afresh with each byte, so another thread hangs up on a server that
-    drips, or when the call is cancelled.
-    """
-    transport = _Transport(name, rules)
-    opener = OpenerDirector()
-    if not rules.may_reach:  # a proxy would connect to addresses that we never see
-        opener.add_handler(ProxyHandler())
-    opener.add_handler(transport)
-    deadline, over = time.monotonic() + rules.seconds, threading.Event()
-
-    def watch() -> None:
-        while not over.wait(cancellation.POLL_SECONDS):
-            if time.monotonic() >= deadline or cancellation.is_requested():
-                transport.hang_up()
-
-    threading.Thread(target=copy_context().run, args=[watch], daemon=True).start()
-    try:
-        yield opener
-    finally:
-        over.set()
-        cancellation.check()
-        if transport.hung_up:  # also without an error: a body of unstated length just ends
-            cause = f"the download took longer than the limit of {rules.seconds:g} s"
-            raise input_error(name, cause, "download the file yourself and pass the path")
-
-
 class _Transport(HTTPHandler, HTTPSHandler):
-    """urllib's http(s) transport, keeping its sockets where another thread can shut them."""
+    """urllib's http(s) transport, which checks addresses and lets another thread hang up."""
 
     def __init__(self, name: str, rules: Rules) -> None:
         super().__init__()
         self._name = name
         self._may_reach = rules.may_reach
-        self.hung_up = False
-        self._sockets: list[socket.socket] = []
+        self._socket: socket.socket | None = None
+        self.has_hung_up = False
 
     def do_open(self, http_class: Any, req: Request, **options: Any) -> HTTPResponse:
-        transport = self
+        def make_connection(host: str, **arguments: Any) -> HTTPConnection:
+            kind = _SecureConnection if http_class is HTTPSConnection else _Connection
+            connection = kind(host, **arguments)
+            connection.transport = self
+            return connection
 
-        class Connection(http_class):  # type: ignore[misc]
-            def connect(self) -> None:
-                self._create_connection = transport._connect
-                super().connect()
-                transport._sockets.append(self.sock)
-                if transport.hung_up:
-                    raise TimeoutError
+        return super().do_open(make_connection, req, **options)
 
-        return super().do_open(Connection, req, **options)
-
-    def _connect(self, target: tuple[str, int], timeout: float, _source: None) -> socket.socket:
-        """The name is resolved once, so it cannot point elsewhere between check and connection."""
-        host, port = target
-        addresses = [
-            str(entry[4][0]) for entry in socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-        ]
+    def resolve(self, host: str, port: int) -> list[str]:
+        """The host's addresses. Raises `InputError` unless the rules allow every one."""
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        addresses = [str(entry[4][0]) for entry in found]
         if self._may_reach and not all(self._may_reach(host, address) for address in addresses):
             cause = "leads to a loopback, private or link-local address"
             raise input_error(self._name, cause, "send it as a data URL, or have its host allowed")
-        for address in addresses[:-1]:
-            with suppress(OSError):
-                if not self.hung_up:
-                    return socket.create_connection((address, port), timeout)
-        return socket.create_connection((addresses[-1], port), timeout)
+        return addresses
+
+    def register(self, connected: socket.socket) -> None:
+        """Keep hold of the newest connection. TLS takes over `connected`, so hold a duplicate."""
+        earlier, self._socket = self._socket, connected.dup()
+        if earlier:
+            earlier.close()
+        if self.has_hung_up:
+            self.hang_up()
 
     def hang_up(self) -> None:
-        self.hung_up = True
-        for sock in self._sockets:
-            with suppress(OSError):  # already closed
-                sock.shutdown(socket.SHUT_RDWR)
+        """Shut the connection, and any that is made later."""
+        self.has_hung_up = True
+        if connected := self._socket:
+            with suppress(OSError), connected:  # The server may have hung up first.
+                connected.shutdown(socket.SHUT_RDWR)
+
+
+class _Connection(HTTPConnection):
+    """Connects to the very addresses that were checked: a second look-up might give others."""
+
+    transport: _Transport
+
+    def connect(self) -> None:
+        host = self.host
+        addresses = self.transport.resolve(host, self.port)
+        for number, address in enumerate(addresses, 1):
+            self.host = address
+            try:
+                super().connect()
+                break
+            except OSError:
+                if number == len(addresses) or self.transport.has_hung_up:
+                    raise
+        self.host = host  # The certificate is checked against the name.
+        self.transport.register(self.sock)
+
+
+class _SecureConnection(HTTPSConnection, _Connection):
+    """Adds TLS to the socket that `_Connection` connects."""

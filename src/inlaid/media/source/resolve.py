@@ -12,6 +12,7 @@ from typing import IO, Any, TypeAlias
 import PIL.Image
 from numpy.typing import ArrayLike
 
+from inlaid import cancellation
 from inlaid.media.errors import input_error, reason, shorten
 from inlaid.media.source.content import Content
 from inlaid.media.source.data_url import decode_data_url
@@ -111,6 +112,10 @@ def _from_path(path: Path, name: str) -> Content:
     if not stat.S_ISFIFO(mode):
         kind = "a folder" if stat.S_ISDIR(mode) else "a device"
         raise input_error(name, f"is {kind}", "pass a file or a pipe")
+    return cancellation.call_blocking(lambda: _from_pipe(path, name))
+
+
+def _from_pipe(path: Path, name: str) -> Content:
     with path.open("rb") as pipe:
         return Content.spool(name, _chunks(pipe, name))
 

@@ -1,48 +1,51 @@
 """A clip made of an animated GIF, WebP, PNG or AVIF."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
 from itertools import accumulate, count
+from typing import TypeVar
 
 import PIL.Image
 
 from inlaid.errors import InlaidError, InputError
-from inlaid.media import budget, limits, peak_memory
+from inlaid.media import budget, isolation, limits, peak_memory
 from inlaid.media.errors import warn
+from inlaid.media.image import decode_time
 from inlaid.media.image.display import upright
 from inlaid.media.image.metadata import ANIMATED_FORMATS, metadata_of
 from inlaid.media.image.opener import open_image
 from inlaid.media.source import Content, Reader
 from inlaid.media.video.clip import Clip, Frame
 
+T = TypeVar("T")
+
 _TOO_BRIEF_MS, DEFAULT_MS = 10, 100  # browsers lengthen a frame this brief to that
 _GIF_TRAILER = b";"
 
 
 class Animation(Clip):
-    """Each frame is drawn over the one before, so timing them means decoding them all once."""
+    """Each frame is drawn over the one before, so timing the frames means decoding them all."""
 
     def __init__(self, content: Content) -> None:
-        reader = Reader(content)
-        with open_image(reader) as image:
-            *starts, end = accumulate(_durations_ms(image, reader), initial=0.0)
+        self._content = content
+        with open_image(Reader(content)) as image:
+            limits.check_pixels(content.name, *image.size, limits.FRAME_PIXELS)
+            self._in_child = decode_time.needs_child(image, content.size)
+            nbytes = peak_memory.of_image(image, is_animation=True)
+        budget.claim(nbytes + isolation.PROCESS_BYTES * self._in_child, is_video=True)
+        *starts, end = accumulate(self._decode(_durations_ms), initial=0.0)
         limits.check_duration(content.name, end / 1000)
         super().__init__([start / 1000 for start in starts], end / 1000)
-        self._content = content
 
     def _frames(self, indices: list[int]) -> Generator[Frame]:
-        reader = Reader(self._content)
-        with open_image(reader) as image:
-            metadata_of(image)  # while the image still has its file
-            first = _first_frame(image)
-            for index in indices:
-                while image.tell() < first + index:  # one long seek could not be cancelled
-                    reader.check_time()
-                    image.seek(image.tell() + 1)
-                    image.load()
-                frame = Frame(float(self.times[index]), upright(image, self._content.name))
-                reader.check_time()
-                with reader.paused():
-                    yield frame
+        with closing(self._decode(_pictures, indices)) as pictures:
+            for index, picture in zip(indices, pictures, strict=True):
+                yield Frame(float(self.times[index]), picture)
+
+    def _decode(self, decoder: Callable[..., Generator[T]], *arguments: object) -> Generator[T]:
+        if self._in_child:
+            return isolation.run(decoder, self._content, *arguments)
+        return decoder(self._content, *arguments)
 
 
 def is_animated(content: Content) -> bool:
@@ -59,7 +62,29 @@ def _first_frame(image: PIL.Image.Image) -> int:
     return 1 if image.info.get("default_image") else 0
 
 
-def _durations_ms(image: PIL.Image.Image, reader: Reader) -> Iterator[float]:
+def _pictures(content: Content, indices: list[int]) -> Generator[PIL.Image.Image]:
+    reader = Reader(content)
+    with open_image(reader) as image:
+        metadata_of(image)  # while the image still has its file
+        first = _first_frame(image)
+        for index in indices:
+            while image.tell() < first + index:  # one long seek could not be cancelled
+                reader.check_time()
+                image.seek(image.tell() + 1)
+                image.load()
+            picture = upright(image, content.name)
+            reader.check_time()
+            with reader.paused():
+                yield picture
+
+
+def _durations_ms(content: Content) -> Generator[float]:
+    reader = Reader(content)
+    with open_image(reader) as image:
+        yield from _time_frames(image, reader)
+
+
+def _time_frames(image: PIL.Image.Image, reader: Reader) -> Iterator[float]:
     name, first = reader.content.name, _first_frame(image)
     for frames in count():
         reader.check_time()
