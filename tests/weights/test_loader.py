@@ -26,7 +26,6 @@ def test_shards_read_in_small_blocks_give_the_same_model(llama, llama_copy, monk
     (llama_copy / "model.safetensors").unlink()
     llama.reference.save_pretrained(llama_copy, max_shard_size="100KB")
     monkeypatch.setattr(tensors, "BLOCK_VALUES", 1000)
-    monkeypatch.setattr(tensors, "MAPPED_VALUES", 3000)
     assert answer(llama_copy).logprobs == expected.logprobs
 
     shard = sorted(llama_copy.glob("model-*"))[2]

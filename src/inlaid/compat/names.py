@@ -202,5 +202,17 @@ NAMES = {
         "Communicator.total": "all_reduce",
         "Share.links": "communicator",
     },
-    "weights.view": {"Weights.narrowing": "row_parallel", "Weights.widening": "column_parallel"},
+    "weights.source": {
+        "Source.blocks": "compat.sources:blocks",
+        "Source.changed": "compat.sources:changed",
+    },
+    "weights.tensors": {
+        "StateDict": "weights.pickled:StateDict",
+        "read_pickled": "weights.pickled:read_pickled",
+    },
+    "weights.view": {
+        "Weights.narrowing": "row_parallel",
+        "Weights.read": "reader",
+        "Weights.widening": "column_parallel",
+    },
 }

@@ -105,7 +105,10 @@ class EngineConfig:
         if family.is_compiled:
             return family.load(self.ops)
         build = partial(self._build, share or self.share)
-        return load(build, self.ops, self.precisions, self.checkpoint, family.rename)
+        surveyed = None if self.is_divided else self.manifest  # The manifest is of the whole.
+        return load(
+            build, self.ops, self.precisions, self.checkpoint, family.rename, manifest=surveyed
+        )
 
     def _survey(self, share: Share) -> tuple[Model, Manifest]:
         return survey(partial(self._build, share), self.ops, self.precisions, self._scheme)

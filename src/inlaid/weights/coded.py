@@ -2,19 +2,25 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
-import torch
-from torch import Tensor
+import numpy as np
+from numpy.typing import NDArray
 
 from inlaid.ops import Codes
+
+Array = NDArray[Any]
 
 
 @dataclass(frozen=True, eq=False)
 class Coded:
-    """Its rows run through every axis but the last. All blocks have these levels and groups."""
+    """How a tensor is quantized, and a reader of its `Codes` by range of rows.
 
-    levels: Tensor
-    group_of: Tensor
+    Rows run through every axis but the last. All blocks have these levels and groups.
+    """
+
+    levels: NDArray[np.float32]  # The value of each code.
+    group_of: NDArray[np.int32]  # The group of each input.
     groups: int
     has_zeros: bool
     read: Callable[[int, int], Iterator[Codes]] = lambda first, end: iter(())
@@ -27,16 +33,16 @@ class Coded:
         """Whether the rows of both can make one matrix."""
         return (
             (self.groups, self.has_zeros) == (other.groups, other.has_zeros)
-            and torch.equal(self.levels, other.levels)
-            and torch.equal(self.group_of, other.group_of)
+            and np.array_equal(self.levels, other.levels)
+            and np.array_equal(self.group_of, other.group_of)
         )
 
     def from_row(self, first: int) -> "Coded":
         return replace(self, read=lambda a, b: self.read(first + a, first + b))
 
     def columns(self, first: int, end: int) -> "Coded":
-        used, places = self.group_of[first:end].unique(return_inverse=True)
-        group_of = places.int()
+        used, places = np.unique(self.group_of[first:end], return_inverse=True)
+        group_of = places.astype(np.int32)
 
         def cut(x: Codes) -> Codes:
             zeros = None if x.zeros is None else x.zeros[:, used]
@@ -46,14 +52,14 @@ class Coded:
             self, group_of=group_of, groups=len(used), read=lambda a, b: map(cut, self.read(a, b))
         )
 
-    def reordered(self, rows: int, reorder: Callable[[Tensor], Tensor]) -> "Coded":
-        """`reorder` moves the rows of whatever it is given."""
+    def reordered(self, rows: int, reorder: Callable[[Array], Array]) -> "Coded":
+        """`reorder` permutes the rows of an array, and is applied to codes, scales and zeros."""
 
         def read(first: int, end: int) -> Iterator[Codes]:
             blocks = list(self.read(0, rows))
 
-            def moved(field: str) -> Tensor:
-                return reorder(torch.cat([getattr(block, field) for block in blocks]))[first:end]
+            def moved(field: str) -> Array:
+                return reorder(np.vstack([getattr(block, field) for block in blocks]))[first:end]
 
             zeros = moved("zeros") if self.has_zeros else None
             yield Codes(moved("codes"), self.levels, self.group_of, moved("scales"), zeros)
@@ -62,6 +68,6 @@ class Coded:
 
     def __mul__(self, factor: float) -> "Coded":
         def read(first: int, end: int) -> Iterator[Codes]:
-            return (replace(x, scales=x.scales * factor) for x in self.read(first, end))
+            return (replace(x, scales=x.scales * np.float32(factor)) for x in self.read(first, end))
 
         return replace(self, read=read)

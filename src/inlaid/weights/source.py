@@ -2,19 +2,20 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from math import prod
 from typing import NamedTuple
 
-import torch
-from torch import Tensor
+import numpy as np
+from numpy.typing import DTypeLike
 
-from inlaid.weights.coded import Coded
+from inlaid.weights.coded import Array, Coded
 
 Shape = tuple[int, ...]
 
 
 class Factors(NamedTuple):
-    """An adapter adds `b @ a` to a matrix."""
+    """LoRA's two matrices. The adapter adds `b @ a` to the weights."""
 
     a: "Source"
     b: "Source"
@@ -22,15 +23,22 @@ class Factors(NamedTuple):
 
 @dataclass(frozen=True)
 class Source:
+    """Its values are read as numpy arrays, in the float type in which they are stored."""
+
     shape: Shape
-    read: Callable[[int, int], Iterator[Tensor]]  # Consecutive blocks of a range of the first axis.
+    read: Callable[[int, int], Iterator[Array]]  # Consecutive blocks of a range of the first axis.
     coded: Coded | None = None  # The same values in 4 bits, until a change needs them as floats.
-    # Of a stored matrix, for as long as its adapters' factors can follow it through each change.
+    # A stored matrix's name and its served adapters' factors. `mapped` drops both.
     name: str = ""
     updates: Mapping[str, Factors] = field(default_factory=dict)
 
-    def blocks(self) -> Iterator[Tensor]:
+    def arrays(self) -> Iterator[Array]:
+        """Consecutive blocks of rows. They may be views of the file: copy to keep."""
         return self.read(0, self.shape[0])
+
+    def whole(self, dtype: DTypeLike = np.float32) -> Array:
+        """Reads all of the tensor into a new array."""
+        return _joined(self.arrays(), self.shape, dtype)
 
     def rows(self, first: int, end: int) -> "Source":
         return Source(
@@ -55,35 +63,39 @@ class Source:
         return self.rows(0, middle), self.rows(middle, self.shape[0])
 
     def unstacked(self) -> list["Source"]:
-        """One for each place on the first axis, such as the experts of a packed tensor."""
+        """A source for each index of the first axis, such as the experts of a packed tensor."""
         slabs = (self.rows(index, index + 1) for index in range(self.shape[0]))
         return [
-            replace(slab.changed(lambda x: x[0], *self.shape[1:]), coded=slab.coded)
+            replace(slab.mapped(lambda x: x[0], *self.shape[1:]), coded=slab.coded)
             for slab in slabs
         ]
 
-    def changed(self, change: Callable[[Tensor], Tensor], *shape: int) -> "Source":
-        """`change` gets the tensor whole, and gives one of `shape`; by default, of the same."""
+    def mapped(self, change: Callable[[Array], Array], *shape: int) -> "Source":
+        """`change` maps the whole tensor, in its stored type, to `shape`; by default its own."""
 
-        def read(first: int, end: int) -> Iterator[Tensor]:
-            blocks = list(self.blocks())
-            yield change(blocks[0] if len(blocks) == 1 else torch.cat(blocks))[first:end]
+        def read(first: int, end: int) -> Iterator[Array]:
+            blocks = self.arrays()
+            whole = next(blocks)
+            if len(whole) < self.shape[0]:
+                whole = _joined(chain([whole], blocks), self.shape, whole.dtype)
+            next(blocks, None)  # A reader reports a block's progress when it is asked for the next.
+            yield change(whole)[first:end]
 
         return Source(shape or self.shape, read)
 
     def transposed(self) -> "Source":
-        return self.changed(lambda x: x.T, *reversed(self.shape))
+        return self.mapped(lambda x: x.T, *reversed(self.shape))
 
     def evens_then_odds(self, group: int) -> "Source":
-        """Reorders each `group` rows."""
+        """Within each `group` rows, puts the even rows before the odd ones."""
 
-        def reorder(x: Tensor) -> Tensor:
-            return x.unflatten(0, (-1, group // 2, 2)).transpose(1, 2).flatten(0, 2)
+        def reorder(x: Array) -> Array:
+            return x.reshape(-1, group // 2, 2, *x.shape[1:]).swapaxes(1, 2).reshape(x.shape)
 
         coded = self.coded if len(self.shape) == 2 else None
         return replace(
             self,
-            read=self.changed(reorder).read,
+            read=self.mapped(reorder).read,
             coded=coded and coded.reordered(self.shape[0], reorder),
             updates=self._with_outputs(lambda b: b.evens_then_odds(group)),
         )
@@ -93,7 +105,7 @@ class Source:
             return self
         return Source(
             self.shape,
-            lambda a, b: (x.float() * factor for x in self.read(a, b)),
+            lambda a, b: (np.multiply(x, factor, dtype=np.float32) for x in self.read(a, b)),
             self.coded and self.coded * factor,
             self.name,
             self._with_outputs(lambda b: b * factor),
@@ -104,5 +116,14 @@ class Source:
 
 
 def zeros(*shape: int) -> Source:
-    """In place of a tensor that a checkpoint does without."""
-    return Source(shape, lambda first, end: iter([torch.zeros(end - first, *shape[1:])]))
+    """Stands in for a tensor that a checkpoint does not have, such as a bias."""
+    return Source(shape, lambda first, end: iter([np.zeros((end - first, *shape[1:]), np.float32)]))
+
+
+def _joined(blocks: Iterator[Array], shape: Shape, dtype: DTypeLike) -> Array:
+    """Holds one block at a time, since each keeps its part of the file open and resident."""
+    whole, row = np.empty(shape, dtype), 0
+    for block in blocks:
+        whole[row : row + len(block)] = block
+        row += len(block)
+    return whole

@@ -1,52 +1,74 @@
-"""Reads the tensors of a checkpoint a block at a time."""
+"""Reads the tensors of safetensors files as numpy arrays, a block of rows at a time."""
 
-import pickle
-import re
-import zipfile
+import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from contextlib import contextmanager
 from math import prod
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
+import ml_dtypes
+import numpy as np
 from safetensors import SafetensorError, safe_open
-from torch import Tensor
 
 from inlaid.errors import one_line
 from inlaid.weights.checkpoint import Checkpoint
-from inlaid.weights.coded import Coded
+from inlaid.weights.coded import Array, Coded
 
 BLOCK_VALUES = 2 << 20
-# Mapped pages count as the process's memory, so a file is mapped anew after this many values.
-MAPPED_VALUES = 8 << 20
-FLOAT_TYPES = {
-    torch.float64: "F64",
-    torch.float32: "F32",
-    torch.half: "F16",
-    torch.bfloat16: "BF16",
+# By the names in a safetensors header.
+FLOAT_TYPES = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
+TYPES = FLOAT_TYPES | {
+    "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "F8_E5M2": ml_dtypes.float8_e5m2,
+    "I64": np.int64,
+    "I32": np.int32,
+    "I8": np.int8,
+    "U8": np.uint8,
 }
 
 
 class Stored(NamedTuple):
+    """What a file's header says of one tensor."""
+
     name: str
     shape: tuple[int, ...]
     dtype: str
     file: Path = Path()
+    offset: int = 0  # In bytes, from the start of the file.
+
+    def read(self, rows: slice = slice(None), *index: slice) -> Array:
+        """Maps those rows of the file. Their pages stay resident only while the array lives."""
+        if self.dtype not in TYPES:
+            raise ValueError(f"{self.name} has the unsupported type {self.dtype}")
+        dtype, shape, offset = np.dtype(TYPES[self.dtype]), self.shape, self.offset
+        if shape:
+            first, end, _ = rows.indices(shape[0])
+            shape = end - first, *shape[1:]
+            offset += first * prod(shape[1:]) * dtype.itemsize
+        if not (count := prod(shape)):
+            return np.empty(shape, dtype)
+        # The format does not promise alignment, so a tensor that lacks it is copied.
+        values = np.require(np.memmap(self.file, dtype, "c", offset, count), None, ["A", "E"])
+        return values.reshape(shape)[:, *index] if index else values.reshape(shape)
 
 
 class Tensors(ABC):
+    """The tensors of a checkpoint, whatever format holds them."""
+
     tensors: list[Stored]
 
     @abstractmethod
-    def blocks(self, tensor: Stored, first: int, end: int) -> Iterator[Tensor]:
+    def blocks(self, tensor: Stored, first: int, end: int) -> Iterator[Array]:
         """Consecutive slices of `[first:end]`. They may be views of the file: copy to keep."""
 
     def coded(self, tensor: Stored) -> Coded | None:
+        """The tensor's codes, if it is stored in 4 bits."""
         return None
 
     def is_filler(self, tensor: Stored) -> bool:
-        """Whether a model that has no place for it loses nothing."""
+        """Whether the tensor has no effect, so that a model without a place for it may skip it."""
         return False
 
 
@@ -55,68 +77,40 @@ class TensorFiles(Tensors):
         self._checkpoint = checkpoint
         self.tensors = []
         for path in checkpoint.weight_files():
-            self._map(path)
-            for name in self._handle.offset_keys():
-                view = self._handle.get_slice(name)
-                self.tensors.append(Stored(name, tuple(view.get_shape()), view.get_dtype(), path))
+            with self._explaining(path):
+                self.tensors += read_header(path)
 
-    def blocks(self, tensor: Stored, first: int, end: int) -> Iterator[Tensor]:
+    def blocks(self, tensor: Stored, first: int, end: int) -> Iterator[Array]:
         return (self.read(tensor, rows) for rows in in_blocks(first, end, prod(tensor.shape[1:])))
 
-    def read(self, tensor: Stored, *index: slice) -> Tensor:
-        if tensor.file != self._path or self._values_read > MAPPED_VALUES:
-            self._map(tensor.file)
-        handle, name = self._handle, tensor.name
-        block: Tensor = handle.get_slice(name)[index] if index else handle.get_tensor(name)
-        self._values_read += block.numel()
-        return block
+    def read(self, tensor: Stored, *index: slice) -> Array:
+        with self._explaining(tensor.file):
+            return tensor.read(*index)
 
-    def _map(self, path: Path) -> None:
+    @contextmanager
+    def _explaining(self, path: Path) -> Iterator[None]:
         try:
-            self._handle: Any = safe_open(path, framework="pt")
-        except (SafetensorError, OSError, RuntimeError) as error:
+            yield
+        except (SafetensorError, OSError, ValueError) as error:
             raise self._checkpoint.unreadable(path.name, one_line(error)) from None
-        self._path, self._values_read = path, 0
 
 
-class StateDict(Tensors):
-    """The tensors of a `.pt` file: those under `key`, if it has that key."""
+def read_header(path: Path) -> list[Stored]:
+    """The tensors of a safetensors file, in the order of their data.
 
-    def __init__(self, checkpoint: Checkpoint, name: str, key: str | None = None) -> None:
-        path = checkpoint.require(name)
-        try:
-            saved = read_pickled(path)
-        except ValueError as error:
-            raise checkpoint.unreadable(name, str(error)) from None
-        self._values = saved.get(key, saved)
-        if not isinstance(self._values, Mapping):
-            raise checkpoint.unreadable(name, f"its {key!r} is no dictionary of tensors")
-        self.tensors = [
-            Stored(str(entry), tuple(x.shape), FLOAT_TYPES.get(x.dtype, str(x.dtype)), path)
-            for entry, x in self._values.items()
-            if isinstance(x, Tensor)
-        ]
-
-    def blocks(self, tensor: Stored, first: int, end: int) -> Iterator[Tensor]:
-        yield self._values[tensor.name].detach()[first:end]
+    The library validates the file. Its numpy reader copies every slice and has no FP8, and it does
+    not tell offsets, so those come from the header.
+    """
+    with safe_open(path, "numpy") as validated, path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        entries, start = {name: header[name] for name in validated.offset_keys()}, file.tell()
+    return [
+        Stored(name, tuple(entry["shape"]), entry["dtype"], path, start + entry["data_offsets"][0])
+        for name, entry in entries.items()
+    ]
 
 
 def in_blocks(first: int, end: int, row_values: int) -> Iterator[slice]:
+    """Cuts a range of rows into blocks of about `BLOCK_VALUES` values."""
     rows = max(1, BLOCK_VALUES // row_values)
     return (slice(start, min(start + rows, end)) for start in range(first, end, rows))
-
-
-def read_pickled(path: Path) -> Mapping[Any, Any]:
-    """A dictionary that `torch.save` wrote on any device. No code in the file is run."""
-    try:
-        saved = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-    except OSError as error:
-        raise ValueError(error.strerror or one_line(error)) from None
-    except Exception as error:  # A damaged pickle can raise anything.
-        refused = isinstance(error, pickle.UnpicklingError)
-        if refused and (found := re.search(r"GLOBAL ([\w.]+)", str(error))):
-            raise ValueError(f"it holds a {found[1]}, and only plain data is loaded") from None
-        raise ValueError("it is damaged, or was not written by torch.save") from None
-    if not isinstance(saved, Mapping):
-        raise ValueError("it holds no dictionary")
-    return saved

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from inlaid.layers.decoder import Batch, DecoderConfig, Layer
@@ -49,7 +48,8 @@ class InklingLayer(Layer):
         filters = [weights.own_rows(stored(name, kv)) for name in ("attn.k", "attn.v")]
         filters += [stored(name, width) for name in ("attn", "mlp")]
         self.filters = [  # [taps, channels]
-            weights.keep(source.changed(_by_tap, own.taps, source.shape[0])) for source in filters
+            weights.keep(source.mapped(lambda x: x[:, 0].T, own.taps, source.shape[0]))
+            for source in filters
         ]
         self.window = max(self.window, own.taps)
         self.window_page_bytes += 4 * (own.taps - 1) * sum(source.shape[0] for source in filters)
@@ -87,7 +87,3 @@ class InklingLayer(Layer):
         mixed = ops.attend(q, cache, layout, scale=self.scale, window=window, bias=bias, gain=gain)
         x = convolved(2, self.project(mixed, self.out), residual=x)
         return convolved(3, self.mlp(x, self.mlp_norm), residual=x)
-
-
-def _by_tap(weight: Tensor) -> Tensor:
-    return torch.squeeze(weight, 1).T

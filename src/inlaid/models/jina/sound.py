@@ -14,7 +14,7 @@ from inlaid.layers.encoder import Encoding
 from inlaid.models.whisper.trunk import HOP, SAMPLE_RATE, Trunk, TrunkConfig, log_mel
 from inlaid.ops import Matrix
 from inlaid.prompt import Span, digest_of
-from inlaid.weights import Source, Weights
+from inlaid.weights import Weights
 from inlaid.weights.settings import with_defaults
 
 MAX_SAMPLES = 30 * SAMPLE_RATE
@@ -112,12 +112,8 @@ def _projector(weights: Weights, name: str, width: int, inputs: int) -> Matrix:
     first = weights.source("audio_tower.proj.weight", between, inputs)
     first_bias = weights.source("audio_tower.proj.bias", between)
     second = weights.source(f"{name}.weight", width, between)
-    matrix = second.changed(lambda x: x.float() @ _whole(first), width, inputs)
-    bias = weights.source(f"{name}.bias", width).changed(
-        lambda x: x.float() + _whole(second) @ _whole(first_bias)
+    matrix = second.mapped(lambda x: x.astype(np.float32) @ first.whole(), width, inputs)
+    bias = weights.source(f"{name}.bias", width).mapped(
+        lambda x: x.astype(np.float32) + second.whole() @ first_bias.whole()
     )
     return weights.pack(matrix, bias=[bias])
-
-
-def _whole(source: Source) -> Tensor:
-    return torch.cat(list(source.blocks())).float()

@@ -63,7 +63,7 @@ class MingTalker(Family):
         files, own = vocoder.VocoderFiles(self._checkpoint), weights.part("vocoder")
         outline, nbytes = files.survey(own.ops, own.precision)
         own.manifest.nbytes += nbytes
-        sound = files.load(own.ops, own.precision) if own.read else outline
+        sound = files.load(own.ops, own.precision) if own.reader else outline
         book = codes.CodeBook(self._checkpoint)
         speech_ids = self._stated.get("audio_vocab_size") or book.size
         first = self._stated.get("text_vocab_size") or self.config.vocab_size - speech_ids

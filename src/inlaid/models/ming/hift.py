@@ -3,8 +3,10 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
 from inlaid.layers.encoder import Encoding
@@ -14,6 +16,10 @@ from inlaid.weights import Weights
 SAMPLE_RATE = 24000
 PITCH_LAYERS = 5
 MAX_MAGNITUDE = 100
+
+
+def _normalized(kernel: NDArray[np.float32]) -> NDArray[np.float32]:
+    return kernel / np.linalg.norm(kernel, axis=(1, 2), keepdims=True).clip(1e-12)
 
 
 class Filter:
@@ -36,8 +42,8 @@ class Filter:
         channels = (inputs, self.outputs) if spreading else (self.outputs, inputs)
         kernel = weights.source(name, *channels, taps)
         if normed:
-            lengths = weights.tensor("weight_g", channels[0], 1, 1)
-            kernel = kernel.changed(lambda v: F.normalize(v.to(lengths), dim=(1, 2)) * lengths)  # type: ignore[arg-type]
+            lengths = weights.array("weight_g", channels[0], 1, 1)
+            kernel = kernel.mapped(lambda v: _normalized(v.astype(np.float32)) * lengths)
         self.kernel, self.bias = weights.keep(kernel), weights.tensor("bias", self.outputs)
         self.stride, self.dilation, self.spreading = stride, dilation, spreading
         self.padding = (taps - stride) * dilation // 2

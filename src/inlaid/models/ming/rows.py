@@ -32,7 +32,7 @@ class Convolution:
         self.padding = (0, 0, 0, taps - 1) if ahead else (0, 0, taps - 1, 0)
         kernel = weights.source(f"{name}.weight", outputs, inputs, taps)
         self.matrix = weights.pack(
-            kernel.changed(lambda x: x.mT, outputs, taps, inputs),
+            kernel.mapped(lambda x: x.mT, outputs, taps, inputs),
             bias=[weights.source(f"{name}.bias", outputs)],
         )
 

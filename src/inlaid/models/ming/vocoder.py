@@ -15,7 +15,7 @@ from inlaid.models.ming.settings import read_settings
 from inlaid.models.ming.voices import MAX_REFERENCE_CODES, Voice
 from inlaid.ops import Ops, Precision
 from inlaid.weights import Checkpoint, Manifest, Weights, load
-from inlaid.weights.tensors import StateDict
+from inlaid.weights.pickled import StateDict
 
 T = TypeVar("T")
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from inlaid.errors import InputError
-from inlaid.weights.tensors import read_pickled
+from inlaid.weights.pickled import read_pickled
 
 ENGLISH, CHINESE = "eng_v2", "luna_v2"
 PUBLISHED_AT = (

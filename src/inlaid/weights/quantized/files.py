@@ -1,17 +1,15 @@
-"""A quantized checkpoint's tensors, by the names and in the shapes that they had before."""
+"""A quantized checkpoint's tensors, by their names and shapes from before quantization."""
 
 import re
 from collections.abc import Iterator
 
-from torch import Tensor
-
 from inlaid.errors import CheckpointError, one_line
 from inlaid.weights.checkpoint import Checkpoint
-from inlaid.weights.coded import Coded
+from inlaid.weights.coded import Array, Coded
 from inlaid.weights.quantized.scheme import Parts, Scheme
 from inlaid.weights.tensors import Stored, TensorFiles, Tensors
 
-# For engines that keep activations, keys and values in the checkpoint's format. This one does not.
+# Scales for activations, keys and values, which are not kept in the checkpoint's format here.
 UNUSED = re.compile(
     r"\.((activation|input|output|kv|[kqv]|prob)_(scale|zero_point)"
     r"|input_global_scale|input_scale_ub|input_amax|original_shape)$"
@@ -33,7 +31,7 @@ class QuantizedFiles(Tensors):
         self.tensors = list(parts.left.values())
         self.tensors += [Stored(name, x.shape, "F32") for name, x in self._sources.items()]
 
-    def blocks(self, tensor: Stored, first: int, end: int) -> Iterator[Tensor]:
+    def blocks(self, tensor: Stored, first: int, end: int) -> Iterator[Array]:
         if source := self._sources.get(tensor.name):
             return source.read(first, end)
         return self._files.blocks(tensor, first, end)

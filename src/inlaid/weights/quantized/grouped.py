@@ -4,11 +4,10 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from inlaid.ops import Codes
-from inlaid.weights.coded import Coded
+from inlaid.weights.coded import Array, Coded
 from inlaid.weights.quantized.scheme import FLOATS, Parts, Scheme, in_groups, source_of, unpacked
 from inlaid.weights.source import Shape, Source
 from inlaid.weights.tensors import Stored, in_blocks
@@ -17,7 +16,7 @@ WORDS = ("I32",)
 AWQ_FIELDS = [0, 4, 1, 5, 2, 6, 3, 7]  # Where in its word each of 8 neighbouring outputs lies.
 
 # From a range of outputs to their codes, scales and zeros: `[outputs, inputs or groups]` each.
-Reader = Callable[[slice], tuple[Tensor, Tensor, Tensor]]
+Reader = Callable[[slice], tuple[Array, Array, Array]]
 
 
 class Grouped(Scheme):
@@ -35,7 +34,7 @@ class Grouped(Scheme):
         return self._coding(shape[1]) if len(shape) == 2 and self.bits <= 4 else None
 
     def _coding(self, inputs: int) -> Coded:
-        levels = torch.arange(max(16, 1 << self.bits), dtype=torch.float32)
+        levels = np.arange(max(16, 1 << self.bits), dtype=np.float32)
         return in_groups(levels, inputs, self.group_size, has_zeros=True)
 
     def _ordered(self, parts: Parts, name: str, inputs: int) -> Coded:
@@ -43,7 +42,7 @@ class Grouped(Scheme):
         coding = self._coding(inputs)
         if name not in parts.left:
             return coding
-        group_of = parts.read(parts.take(name, WORDS, (inputs,))).clone()
+        group_of = parts.read(parts.take(name, WORDS, (inputs,))).copy()
         if not 0 <= group_of.min() <= group_of.max() < coding.groups:
             raise ValueError(f"{name} names a group past the {coding.groups} that there are")
         return replace(coding, group_of=group_of)
@@ -53,14 +52,14 @@ class Grouped(Scheme):
 
     def _across(
         self, parts: Parts, tensor: Stored, outputs: slice, order: list[int] | None = None
-    ) -> Tensor:
-        """`[outputs, n]`, of a tensor that is stored as `[n, words of outputs]`."""
+    ) -> Array:
+        """Unpacks `[outputs, n]` from a tensor that is stored as `[n, words of outputs]`."""
         first, skipped = divmod(outputs.start, self.per_word)
         words = parts.read(tensor, slice(None), slice(first, self._words(outputs.stop)))
-        values = unpacked(words, self.bits)
-        if order:
-            values = values.unflatten(1, (-1, len(order)))[..., order].flatten(1)
-        return values[:, skipped : skipped + outputs.stop - outputs.start].T
+        shifts = self.bits * np.array(order or range(self.per_word), np.int32)
+        fields = (np.ascontiguousarray(words.T)[:, None] >> shifts[:, None]).astype(np.uint8)
+        fields &= (1 << self.bits) - 1
+        return fields.reshape(-1, len(words))[skipped : skipped + outputs.stop - outputs.start]
 
 
 class Gptq(Grouped):
@@ -79,7 +78,7 @@ class Gptq(Grouped):
         scales = parts.take(f"{at}.scales", FLOATS, (coding.groups, outputs))
         zeros = parts.take(f"{at}.qzeros", WORDS, (coding.groups, self._words(outputs)))
 
-        def read(rows: slice) -> tuple[Tensor, Tensor, Tensor]:
+        def read(rows: slice) -> tuple[Array, Array, Array]:
             return (
                 unpacked(parts.read(weight, slice(None), rows).T, self.bits),
                 parts.read(scales, slice(None), rows).T,
@@ -104,7 +103,7 @@ class Awq(Grouped):
         scales = parts.take(f"{at}.scales", FLOATS, (coding.groups, outputs))
         zeros = parts.take(f"{at}.qzeros", WORDS, (coding.groups, words))
 
-        def read(rows: slice) -> tuple[Tensor, Tensor, Tensor]:
+        def read(rows: slice) -> tuple[Array, Array, Array]:
             return (
                 self._across(parts, weight, rows, AWQ_FIELDS),
                 parts.read(scales, slice(None), rows).T,
@@ -115,7 +114,7 @@ class Awq(Grouped):
 
 
 class PackQuantized(Grouped):
-    """Either of the two, as compressed-tensors stores them."""
+    """GPTQ or AWQ weights, as compressed-tensors stores them."""
 
     def find(self, parts: Parts) -> list[str]:
         return parts.prefixes("_packed")
@@ -129,9 +128,9 @@ class PackQuantized(Grouped):
         if f"{name}_zero_point" in parts.left:
             zeros = parts.take(f"{name}_zero_point", WORDS, (self._words(outputs), coding.groups))
 
-        def read(rows: slice) -> tuple[Tensor, Tensor, Tensor]:
+        def read(rows: slice) -> tuple[Array, Array, Array]:
             factors = parts.read(scales, rows)
-            middle = torch.full_like(factors, 1 << self.bits - 1)
+            middle = np.full(factors.shape, 1 << self.bits - 1)
             return (
                 unpacked(parts.read(weight, rows), self.bits)[:, :inputs],
                 factors,
@@ -146,6 +145,7 @@ def _source(outputs: int, coding: Coded, reader: Reader) -> Source:
 
     def read(first: int, end: int) -> Iterator[Codes]:
         for codes, scales, zeros in map(reader, in_blocks(first, end, inputs)):
-            yield Codes(codes, coding.levels, coding.group_of, scales.float(), zeros.float())
+            scales, zeros = (x.astype(np.float32, "C") for x in (scales, zeros))
+            yield Codes(codes, coding.levels, coding.group_of, scales, zeros)
 
     return source_of((outputs, inputs), replace(coding, read=read))

@@ -4,17 +4,25 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-import torch
+import numpy as np
 
 from inlaid.ops import Codes
 from inlaid.weights.coded import Coded
-from inlaid.weights.quantized.scheme import FLOATS, Parts, Scheme, in_groups, source_of, unpacked
+from inlaid.weights.quantized.scheme import (
+    FLOATS,
+    Parts,
+    Scheme,
+    in_groups,
+    source_of,
+    unpacked,
+    widened,
+)
 from inlaid.weights.source import Shape, Source
 from inlaid.weights.tensors import in_blocks
 
 GROUP = 16
-MAGNITUDES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
-LEVELS = torch.cat([MAGNITUDES, -MAGNITUDES])
+MAGNITUDES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
+LEVELS = np.concatenate([MAGNITUDES, -MAGNITUDES])
 
 
 class Naming(NamedTuple):
@@ -28,7 +36,7 @@ class Naming(NamedTuple):
 
 NAMINGS = (
     Naming("", "_scale", "_scale_2"),  # ModelOpt
-    Naming("", ".scale", ".scale2"),  # Inkling
+    Naming("", ".scale", ".scale2"),  # Checkpoints with packed experts
     Naming("_packed", "_scale", "_global_scale", divides=True),  # compressed-tensors
 )
 
@@ -57,10 +65,11 @@ def _source(parts: Parts, name: str, naming: Naming) -> Source:
     def read(first: int, end: int) -> Iterator[Codes]:
         for expert in range(first // outputs, -(-end // outputs)):
             start, slab = expert * outputs, [slice(expert, expert + 1)] if experts else []
-            factor = parts.read(factors).flatten()[expert].float()
+            factor = parts.read(factors).astype(np.float32).ravel()[expert]
             factor = 1 / factor if naming.divides else factor
             for rows in in_blocks(max(first - start, 0), min(end - start, outputs), 2 * pairs):
-                codes, units = (parts.read(x, *slab, rows).flatten(0, -2) for x in (weight, scales))
-                yield Codes(unpacked(codes, 4), LEVELS, coding.group_of, units.float() * factor)
+                codes = unpacked(parts.read(weight, *slab, rows).reshape(-1, pairs), 4)
+                units = widened(parts.read(scales, *slab, rows)).reshape(len(codes), -1)
+                yield Codes(codes, LEVELS, coding.group_of, units * factor)
 
     return source_of((*experts, outputs, 2 * pairs), replace(coding, read=read))

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping
 from math import prod
 from typing import Any
 
-import torch
-from torch import Tensor
+import numpy as np
 
-from inlaid.weights.quantized.scheme import FLOATS, Parts, Scheme
+from inlaid.weights.coded import Array
+from inlaid.weights.quantized.scheme import FLOATS, Parts, Scheme, widened
 from inlaid.weights.source import Source
 from inlaid.weights.tensors import in_blocks
 
@@ -42,27 +42,28 @@ class Scaled(Scheme):
         ):
             raise ValueError(f"{scales.name} is {list(scales.shape)}, unfit for {list(shape)}")
 
-        def spread(table: Tensor, rows: slice) -> Tensor:
-            """From a value for each block to what broadcasts over those rows of the weights."""
-            values = table.view(counts)[torch.arange(rows.start, rows.stop) // sizes[0]]
+        def spread(table: Array, rows: slice) -> Array:
+            """Expands a value for each block, so that it broadcasts over those rows of weights."""
+            values = table.reshape(counts)[np.arange(rows.start, rows.stop) // sizes[0]]
             for axis in range(1, len(shape)):
                 if counts[axis] > 1:
-                    values = values.index_select(axis, torch.arange(shape[axis]) // sizes[axis])
+                    values = values.take(np.arange(shape[axis]) // sizes[axis], axis)
             return values
 
-        def read(first: int, end: int) -> Iterator[Tensor]:
-            factors = parts.read(scales).float()
+        def read(first: int, end: int) -> Iterator[Array]:
+            factors = parts.read(scales).astype(np.float32)
             for rows in in_blocks(first, end, prod(shape[1:])):
-                values = parts.read(weight, rows).float()
+                values = widened(parts.read(weight, rows))
                 if zeros:
-                    values -= spread(parts.read(zeros).float(), rows)
-                yield values * spread(factors, rows)
+                    values -= spread(parts.read(zeros).astype(np.float32), rows)
+                values *= spread(factors, rows)
+                yield values
 
         return Source(shape, read)
 
 
 def _block_size(length: int, count: int, stated: int) -> int:
-    """Of `count` blocks along an axis, or 0 if there cannot be that many."""
+    """The size of each of `count` blocks along an axis, or 0 if there cannot be that many."""
     if stated and count == -(-length // stated):
         return stated
     return length // count if count and length % count == 0 else 0

@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
-import torch
-from torch import Tensor
+import numpy as np
 
-from inlaid.weights.lora_config import LoraConfig
+from inlaid.weights.coded import Array
+from inlaid.weights.lora.config import LoraConfig
 from inlaid.weights.source import Factors, Shape, Source
+from inlaid.weights.tensors import FLOAT_TYPES
 
 PREFIX = "base_model.model."
 FACTOR = re.compile(
@@ -25,13 +26,13 @@ class Base(NamedTuple):
     """The model's own tensors, by the names that its family builds with."""
 
     tensors: Mapping[str, Source] = {}
-    ties: Mapping[str, str] = {}  # Pairs that are one parameter to PEFT, both ways round.
+    ties: Mapping[str, str] = {}  # Tied tensors, each mapped to the other.
 
 
 @dataclass
 class Pairing:
     stored: Mapping[str, Shape]  # The adapter's tensors.
-    read: Callable[[str, Shape, int, int], Iterator[Tensor]]  # Rows of one, viewed in a shape.
+    read: Callable[[str, Shape, int, int], Iterator[Array]]  # A tensor's rows, in a given shape.
     config: LoraConfig
     wanted: Mapping[str, Shape]  # The model's tensors that the adapter may change.
     rename: Callable[[str], str | None]
@@ -82,7 +83,7 @@ class Pairing:
             self.replacements.setdefault(self.base.ties[target], saved)
 
     def _shape_of(self, target: str) -> Shape:
-        """As it is stored, since a head may be stored without its padding."""
+        """The target's stored shape, since a head may be stored without its padding."""
         original = self.base.tensors.get(target)
         return original.shape if original else self.wanted.get(target, ())
 
@@ -114,12 +115,15 @@ def _factor_shapes(module: str, shape: Shape, rank: int, is_table: bool) -> dict
 
 
 def _is_copy(saved: Source, original: Source) -> bool:
-    """Whether it is the original, or what became of that in a model that was loaded in 16 bits."""
-    types, first = [torch.float32, torch.bfloat16, torch.float16], 0
-    for block in original.blocks():
-        rows = torch.cat(list(saved.read(first, first + len(block))))
-        types = [dtype for dtype in types if torch.equal(block.to(dtype).float(), rows)]
-        if not types:
-            return False
-        first += len(block)
-    return True
+    """Whether `saved` equals `original`, exactly or after a model was loaded in 16 bits."""
+
+    def is_equal_in(dtype: str) -> bool:
+        first = 0
+        for block in original.arrays():
+            rows = saved.rows(first, first + len(block)).whole()
+            if not np.array_equal(block.astype(FLOAT_TYPES[dtype]).astype(np.float32), rows):
+                return False
+            first += len(block)
+        return True
+
+    return any(map(is_equal_in, ("F32", "BF16", "F16")))

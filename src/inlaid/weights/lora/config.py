@@ -17,8 +17,8 @@ VARIANTS = (
     "use_dora",
     "use_qalora",
 )
-# These leave an adapter that fits only the base weights as they changed them.
-REWRITING_STARTS = ("astra", "corda", "loftq", "lora_ga", "olora", "pissa")
+# Initializations that change the base weights, so that the adapter fits only the changed ones.
+REWRITING_INITS = ("astra", "corda", "loftq", "lora_ga", "olora", "pissa")
 DEFAULT_RANK, DEFAULT_ALPHA = 8, 8.0  # PEFT's.
 
 
@@ -33,7 +33,7 @@ class LoraConfig:
         for name in VARIANTS:
             if config.get(name):
                 raise ValueError(f"{name} is not supported")
-        if str(start := config.get("init_lora_weights")).lower().startswith(REWRITING_STARTS):
+        if str(start := config.get("init_lora_weights")).lower().startswith(REWRITING_INITS):
             raise ValueError(
                 f"init_lora_weights is {start!r}; have PEFT convert it to a plain LoRA"
             )
@@ -48,7 +48,7 @@ class LoraConfig:
         return rank, alpha / (math.sqrt(rank) if is_stabilized else rank)
 
     def unties(self, tensor: str) -> bool:
-        """Whether it is in `modules_to_save`, which PEFT trains as copies of their own."""
+        """Whether the tensor is in `modules_to_save`, which PEFT trains as untied copies."""
         return any(f"{module}." in tensor for module in self._config.get("modules_to_save") or ())
 
     def _for_module(self, module: str, key: str, exceptions: str, default: float) -> Any:

@@ -6,32 +6,31 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
-import torch
-import torch.nn.functional as F
-from safetensors import SafetensorError, safe_open
-from torch import Tensor
+import numpy as np
+from safetensors import SafetensorError
 
 from inlaid.errors import CheckpointError, one_line
 from inlaid.weights.checkpoint import Checkpoint
+from inlaid.weights.coded import Array
 from inlaid.weights.hub import HubRepository
-from inlaid.weights.lora_config import LoraConfig
-from inlaid.weights.lora_pairing import FACTOR, Base, Pairing
+from inlaid.weights.lora.config import LoraConfig
+from inlaid.weights.lora.pairing import FACTOR, Base, Pairing
 from inlaid.weights.source import Factors, Shape, Source, zeros
-from inlaid.weights.tensors import in_blocks
+from inlaid.weights.tensors import Stored, in_blocks, read_header
 
 CONFIG, TENSORS = "adapter_config.json", "adapter_model.safetensors"
 
 
 class Lora:
-    """No file is fetched or read before `match`."""
+    """An adapter's tensors are fetched on first use, and `match` pairs them with the model's."""
 
     def __init__(self, name: str, require: Callable[[str], Path]) -> None:
         """`require` gives the path of one of the adapter's files."""
         self.name = name
-        self.changes_encoders = False  # Known once it is loaded.
+        self.changes_encoders = False  # Known once the model is loaded.
         self._require = require
         # By the name of the model's tensor.
         self._factors: dict[str, Factors] = {}
@@ -39,7 +38,7 @@ class Lora:
 
     @classmethod
     def open(cls, adapter: str | os.PathLike[str]) -> "Lora":
-        """From a folder, or by its id on the Hub."""
+        """Opens a folder, or a repository on the Hub."""
         name = os.fspath(adapter)
         folder = Path(name).expanduser()
         hub = None if name and os.path.isdir(folder) else HubRepository(name, CONFIG)  # noqa: PTH112
@@ -59,14 +58,13 @@ class Lora:
         )
 
     def stamp(self) -> str:
-        """Changes whenever its files may have."""
+        """A fingerprint that changes whenever the adapter's files may have."""
         paths = [self._require(file).resolve() for file in (CONFIG, TENSORS)]
         return repr([(str(path), path.stat().st_mtime_ns) for path in paths])
 
     def count_values(self) -> int:
-        """Of its factors, which are all that is kept beside a model."""
-        shapes = self._shapes()
-        return sum(math.prod(shapes[name]) for name in shapes if FACTOR.fullmatch(name))
+        """The number of values in the factors, which are all that a served adapter keeps."""
+        return sum(math.prod(x.shape) for x in self._stored.values() if FACTOR.fullmatch(x.name))
 
     def match(
         self,
@@ -76,7 +74,7 @@ class Lora:
         merges: bool = True,
     ) -> dict[str, list[str]]:
         """Pairs its tensors with the model's, and lists by kind of fault those that do not fit."""
-        stored = self._shapes()
+        stored = {name: tensor.shape for name, tensor in self._stored.items()}
         with self._reading(CONFIG) as path:
             config = LoraConfig(json.loads(path.read_bytes()))
             pairing = Pairing(stored, self._read, config, wanted, rename, base or Base(), merges)
@@ -88,31 +86,33 @@ class Lora:
         return self._factors.get(name)
 
     def merged(self, name: str, source: Source) -> Source:
-        """In fp32, whatever the types in which the two are stored."""
+        """The model's tensor `name` with the update added, in fp32 whatever is stored."""
         source = self._replacements.get(name, source)
         if (factors := self.factors(name)) is None:
             return source
 
-        def read(first: int, end: int) -> Iterator[Tensor]:
-            a, b = (torch.cat(list(factor.blocks())) for factor in factors)
+        def read(first: int, end: int) -> Iterator[Array]:
+            a, b = (factor.whole() for factor in factors)
             for block in source.read(first, end):
-                rows = b[first : first + len(block)]
-                yield block.float().flatten(1).addmm(rows, a).view(block.shape)
+                update = (b[first : first + len(block)] @ a).reshape(block.shape)
+                yield np.add(update, block, out=update, dtype=np.float32)
                 first += len(block)
 
         return Source(source.shape, read)
 
-    def _shapes(self) -> dict[str, Shape]:
-        with self._reading(TENSORS) as path, safe_open(path, "pt") as file:
-            return {name: tuple(file.get_slice(name).get_shape()) for name in file.offset_keys()}
+    @cached_property
+    def _stored(self) -> dict[str, Stored]:
+        with self._reading(TENSORS) as path:
+            return {tensor.name: tensor for tensor in read_header(path)}
 
-    def _read(self, name: str, shape: Shape, first: int, end: int) -> Iterator[Tensor]:
+    def _read(self, name: str, shape: Shape, first: int, end: int) -> Iterator[Array]:
         for rows in in_blocks(first, end, math.prod(shape[1:])):
-            with self._reading(TENSORS) as path, safe_open(path, "pt") as file:
-                values = file.get_slice(name)[rows].float()
-                if not values.isfinite().all():  # Even times 0, it would reach others' requests.
+            with self._reading(TENSORS):
+                values = self._stored[name].read(rows).astype(np.float32)
+                # A NaN would reach requests for other adapters, whose rows multiply it by 0.
+                if not np.isfinite(values).all():
                     raise ValueError(f"{name} is not finite")
-            yield values.view(-1, *shape[1:])
+            yield values.reshape(-1, *shape[1:])
 
     @contextmanager
     def _reading(self, file: str) -> Iterator[Path]:
@@ -128,8 +128,8 @@ class Lora:
 def fused_factors(
     adapter: str, sources: Sequence[Source]
 ) -> tuple[list[Source], list[Source]] | None:
-    """The rows of `a` and of `b` for a matrix that is made of several. Each part's `b` is zero
-    against the other parts' rows of `a`."""
+    """One adapter's factors for a matrix that fuses `sources`: their `a` stacked, and their `b`
+    in a block diagonal. None if the adapter changes none of them."""
     updates = [source.updates.get(adapter) for source in sources]
     if not (firsts := [update.a for update in updates if update]):
         return None
@@ -139,6 +139,7 @@ def fused_factors(
             seconds.append(zeros(source.shape[0], rank))
             continue
         after = rank - before - update.a.shape[0]
-        seconds.append(update.b.changed(partial(F.pad, pad=(before, after)), source.shape[0], rank))
+        pad = partial(np.pad, pad_width=[(0, 0), (before, after)])
+        seconds.append(update.b.mapped(pad, source.shape[0], rank))
         before = rank - after
     return firsts, seconds
