@@ -1,7 +1,10 @@
 """The shared Hub cache, with the real client against a Hub that is a function in this process."""
 
 import hashlib
+import os
 import socket
+import subprocess
+import sys
 from functools import partial
 from types import SimpleNamespace
 
@@ -11,7 +14,7 @@ import pytest
 from huggingface_hub.utils import _http
 
 from inlaid.errors import CheckpointError
-from inlaid.weights import Checkpoint
+from inlaid.weights import Checkpoint, hub_cache
 from inlaid.weights.lora import Lora
 
 NAME, OLD, NEW = "owner/model", "a" * 40, "b" * 40
@@ -97,6 +100,32 @@ def test_a_first_download_is_reused_offline_until_another_program_updates_it(rem
     remote.commits = [OLD, NEW]
     hub.hf_hub_download(NAME, "config.json")
     assert model_commit() == NEW
+
+
+def test_the_cache_is_read_as_the_client_reads_it(remote):
+    """If this fails, the client has changed its format, and every start has become slower."""
+    assert hub_cache.cached_snapshot(NAME) is None
+    folder = hub.snapshot_download(NAME, allow_patterns="config.json")
+    snapshot = hub_cache.cached_snapshot(NAME)
+    assert str(snapshot) == folder
+    assert hub_cache.cached_listing(snapshot) == set(FILES)
+    assert hub_cache.cached_snapshot(NAME.replace("/", "--")) is None
+
+
+def test_a_cached_model_opens_without_importing_the_client_or_torch(remote, tmp_path):
+    model_commit()
+    program = f"""import sys, inlaid.weights
+inlaid.weights.Checkpoint({NAME!r}).weight_files()
+print(*{{"httpx2", "huggingface_hub.file_download", "torch"}} & sys.modules.keys())"""
+    env = os.environ | {"HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": "1"}
+    assert subprocess.check_output([sys.executable, "-c", program], env=env).strip() == b""
+
+
+def test_a_list_of_files_in_another_format_is_left_to_the_client(remote, monkeypatch):
+    Checkpoint(NAME)
+    monkeypatch.setattr("inlaid.weights.hub.cached_listing", lambda snapshot: None)
+    remote.requests = 0
+    assert (Checkpoint(NAME).has("model.safetensors"), remote.requests) == (True, 0)
 
 
 def test_a_cache_without_a_list_of_files_opens_offline(remote):

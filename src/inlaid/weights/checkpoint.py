@@ -14,6 +14,7 @@ from inlaid.weights.settings import misfit
 SINGLE_FILE = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
 MODEL_SUFFIXES = (".axmodel", ".bin", ".jinja", ".json", ".model", ".onnx", ".safetensors")
+# transformers' keys for the tokens that stand for media, in the config of any model.
 PLACEHOLDER_IDS = {"image_token_id", "image_token_index", "video_token_id", "audio_token_id"}
 
 
@@ -39,7 +40,7 @@ class Checkpoint:
                 raise self.invalid("config.json", misfit(key, token_id, "a token id"))
 
     def revision(self) -> str:
-        """Changes whenever the model's files may have."""
+        """A fingerprint that changes whenever the model's files may have."""
         if self._hub:
             return f"{self.name}@{self._hub.commit}"
         folder = self._folder.resolve()
@@ -48,11 +49,12 @@ class Checkpoint:
         return hashlib.sha256(repr(stamps).encode()).hexdigest()
 
     def has(self, name: str) -> bool:
-        """Without fetching it."""
+        """Whether the checkpoint has a file. Nothing is fetched."""
         name = self._root + name
         return self._hub.has(name) if self._hub else (self._folder / name).is_file()
 
     def find(self, name: str) -> Path | None:
+        """A file's local path, after fetching it if need be."""
         name = self._root + name
         if self._hub:
             return self._hub.fetch(name)
@@ -74,7 +76,7 @@ class Checkpoint:
             raise self.unreadable(name, one_line(error)) from None
 
     def read_json(self, name: str) -> dict[str, Any]:
-        """Empty if the checkpoint has no such file."""
+        """A JSON object, which is empty if the checkpoint has no such file."""
         text = self.read_text(name)
         try:
             value = {} if text is None else json.loads(text)

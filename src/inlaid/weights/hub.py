@@ -4,37 +4,31 @@ Files are fetched as they are needed, so a model that will be refused costs only
 is cached takes no network, and stays at its commit until `hf download` updates it.
 """
 
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
 
-import huggingface_hub as hub
-from huggingface_hub import errors
-from huggingface_hub.utils.tqdm import tqdm
+import huggingface_hub as hub  # Its functions are imported on first use, which is slow.
 
 from inlaid import notices
 from inlaid.errors import CheckpointError, one_line
-
-
-class _NoBar(tqdm):
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options | {"disable": True})  # type: ignore[no-untyped-call]
+from inlaid.weights.hub_cache import cached_listing, cached_snapshot
 
 
 class HubRepository:
     def __init__(self, name: str, config_file: str = "config.json") -> None:
         self._name = name
         self._config_file = config_file
-        self._listing: set[str] | None = None
-        with self._explaining(config_file):
-            config = hub.try_to_load_from_cache(name, config_file)
-            if isinstance(config, str):
-                self._snapshot = Path(config).parent  # Named after its commit.
-                self._listing = self._cached_listing()
-            if self._listing is None:
-                self._open(is_cached=isinstance(config, str))
+        snapshot = cached_snapshot(name)
+        is_cached = bool(snapshot and (snapshot / config_file).is_file())
+        self._snapshot = snapshot or Path()  # Named after its commit.
+        self._listing = cached_listing(self._snapshot) if is_cached else None
+        if self._listing is None:
+            with self._explaining(config_file):
+                self._listing = self._client_listing() if is_cached else None
+                if self._listing is None:
+                    self._open(is_cached)
 
     @property
     def commit(self) -> str:
@@ -52,11 +46,13 @@ class HubRepository:
             return Path(hub.hf_hub_download(self._name, file, revision=self.commit))
 
     def _open(self, is_cached: bool) -> None:
-        """Takes the commit that `refs/main` names. `is_cached` says whether its config is here.
+        """Takes the commit that `refs/main` names. `is_cached` says whether the config is here.
 
         Asking for the branch would point that ref at the newest commit, for every program that
         shares the cache. So the branch is asked for only if there is no such ref yet.
         """
+        from huggingface_hub import errors
+
         commit = None
         with suppress(errors.RevisionResolutionError):
             commit = hub.resolve_revision(self._name, local_files_only=True).resolved
@@ -83,20 +79,20 @@ class HubRepository:
             )
 
     def _list(self, revision: str | None) -> None:
-        """Caches the config and the list of files. With no Hub in reach there may be no list."""
-        folder = hub.snapshot_download(
-            self._name, revision=revision, allow_patterns=self._config_file, tqdm_class=_NoBar
+        """Fetches a revision's config and list of files. Offline, there may be no list."""
+        from tqdm.auto import tqdm  # type: ignore[import-untyped]
+
+        no_bar = partial(tqdm, disable=True)
+        folder = hub.snapshot_download(  # type: ignore[call-overload]
+            self._name, revision=revision, allow_patterns=self._config_file, tqdm_class=no_bar
         )
         self._snapshot = Path(folder)
-        self._listing = self._cached_listing()
+        self._listing = self._client_listing()
 
-    def _cached_listing(self) -> set[str] | None:
-        # The client takes a third of a second to import what reads this file.
-        with suppress(OSError, ValueError):
-            tree = self._snapshot.parents[1] / "trees" / f"{self.commit}.json"
-            match json.loads(tree.read_bytes()):
-                case {"format_version": 1, "files": dict(files)}:
-                    return set(files)
+    def _client_listing(self) -> set[str] | None:
+        """The cached list of files, in whatever format the installed client keeps it."""
+        from huggingface_hub import errors
+
         try:
             return {f.path for f in hub.get_cached_repo_tree(self._name, revision=self.commit)}
         except errors.CachedRepoTreeNotFoundError:
@@ -104,6 +100,9 @@ class HubRepository:
 
     @contextmanager
     def _explaining(self, file: str) -> Iterator[None]:
+        """Turns the client's errors into ones that say what to do."""
+        from huggingface_hub import errors
+
         try:
             yield
             return

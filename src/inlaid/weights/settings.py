@@ -20,7 +20,7 @@ def section(config: Mapping[str, Any], key: str, *, required: bool = False) -> d
 
 
 def without_nulls(config: Mapping[str, Any]) -> dict[str, Any]:
-    """For settings in which null stands for the default, at any depth."""
+    """Drops nulls at any depth, for configs in which null stands for the default."""
     return {
         key: without_nulls(value) if isinstance(value, Mapping) else value
         for key, value in config.items()

@@ -49,9 +49,10 @@ class Stored(NamedTuple):
             offset += first * prod(shape[1:]) * dtype.itemsize
         if not (count := prod(shape)):
             return np.empty(shape, dtype)
+        mapped = np.memmap(str(self.file), dtype, "c", offset, count)  # numpy resolves a `Path`.
         # The format does not promise alignment, so a tensor that lacks it is copied.
-        values = np.require(np.memmap(self.file, dtype, "c", offset, count), None, ["A", "E"])
-        return values.reshape(shape)[:, *index] if index else values.reshape(shape)
+        values = np.require(mapped, requirements=["ALIGNED", "ENSUREARRAY"]).reshape(shape)
+        return values[:, *index] if index else values
 
 
 class Tensors(ABC):

@@ -100,7 +100,7 @@ def scheme_of(checkpoint: Checkpoint) -> Scheme | None:
 
 
 def _settings_of(checkpoint: Checkpoint) -> Mapping[str, Any]:
-    """`compression_config` is the older key of compressed-tensors."""
+    """The quantization settings, if any. `compression_config` is compressed-tensors' older key."""
     config = checkpoint.config
     text = config.get("text_config")
     for key, settings in [
@@ -118,7 +118,7 @@ def _settings_of(checkpoint: Checkpoint) -> Mapping[str, Any]:
 
 
 def _method_of(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> str:
-    """Older releases of ModelOpt and of bitsandbytes' integration did not write their name."""
+    """The `quant_method`, which older ModelOpt and bitsandbytes checkpoints only imply."""
     if method := settings.get("quant_method"):
         return str(method).lower()
     if "quant_algo" in settings or "quantization" in settings:

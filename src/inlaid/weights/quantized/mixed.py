@@ -21,7 +21,7 @@ class Group:
         self._patterns = [re.compile(t.removeprefix("re:")) for t in targets if t.startswith("re:")]
 
     def closeness(self, name: str) -> int:
-        """How specifically it targets a tensor: 3 by name, 2 by pattern, 1 by class, or 0."""
+        """How closely the group targets a tensor: 3 by name, 2 by pattern, 1 by class, or 0."""
         module = name.removesuffix(".weight")
         _, layers, rest = module.partition(".layers.")
         aliases = {module, *(body + layers + rest for body in BODIES if layers)}
