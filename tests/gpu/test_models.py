@@ -15,6 +15,7 @@ from tests.families.whisper import babble
 
 needs_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 GAP = 1e-4
+DOWNLOAD = "ops/portable.py: return as_array(x.cpu())"
 
 
 def family(name, folder):
@@ -38,7 +39,7 @@ def on_both(folder, use, cuda=None):
 
 def assert_waits_only_for_results(cuda):
     assert cuda.waits
-    others = [w for w in cuda.waits if not (w.startswith("execution/runner.py") and ".cpu()" in w)]
+    others = [w for w in cuda.waits if w != DOWNLOAD]
     assert not set(others)
 
 

@@ -80,7 +80,7 @@ def test_crops_are_the_patches_that_transformers_leaves_unmasked(aria, size, opt
     spans = spans_of(aria.folder, Image(picture), **options)
     for span, values, mask in zip(spans, expected.pixel_values, expected.pixel_mask, strict=True):
         height, width = (math.ceil(int(m.sum()) / patch) * patch for m in (mask[:, 0], mask[0]))
-        ours = span.payload.pixels.patches(1, torch.device("cpu")).permute(2, 0, 1)
+        ours = torch.from_numpy(span.payload.pixels.patchify(1)).permute(2, 0, 1)
         torch.testing.assert_close(ours, values[:, :height, :width], rtol=0, atol=1e-6)
         assert span.length == family.QUERIES[(len(mask) // patch) ** 2]
 

@@ -68,7 +68,11 @@ def prompt_of(engine, text, media):
 def patches_of(spans, frames=1):
     """As the reference's `pixel_values`, which repeat a frame that lacks a partner."""
     return torch.cat(
-        [p for span in spans for p in (span.payload.patches(torch.device("cpu")) * 2)[:frames]]
+        [
+            p
+            for span in spans
+            for p in (list(map(torch.from_numpy, span.payload.patchify())) * 2)[:frames]
+        ]
     )
 
 

@@ -3,6 +3,7 @@
 import shutil
 from importlib import import_module
 
+import numpy as np
 import pytest
 import torch
 
@@ -36,7 +37,8 @@ def test_rows_stand_for_their_tokens(tmp_path, name):
     import_module(f"tests.families.{name}").write(tmp_path)
     prompt = tiny.token_ids(40)
     with Engine(tmp_path, device="cpu") as engine:
-        rows = engine._core._runner._decoder.embed(torch.tensor(prompt))
+        model = engine._core._runner._model
+        rows = model.ops.download(model.decoder.embed(model.ops.upload(np.array(prompt))))
         plain, given = engine.generate(prompt, **OBSERVED), engine.generate(embeds=rows, **OBSERVED)
     assert (given.logprobs, given.cached_tokens) == (plain.logprobs, 0)
 

@@ -11,19 +11,20 @@ from inlaid.layers.decoder import Decoder
 from inlaid.media import load_image
 from inlaid.models import Model
 from inlaid.models.llama import Llama, decoder_config
+from inlaid.ops import Ops
 from inlaid.prompt import Placeholder, Processor, Span, digest_of
 from tests import tiny
 from tests.compare import OBSERVED, largest_gap, table
 
 WIDTH = tiny.TEXT["hidden_size"]
-AXES = torch.tensor([0, 1, 2, 1, 2, 0])
-PAD = torch.linspace(-1, 1, WIDTH)
+AXES = np.array([0, 1, 2, 1, 2, 0])
+PAD = np.linspace(-1, 1, WIDTH, dtype=np.float32)[None]
 GRID = np.stack(np.meshgrid([0], range(5), range(8), indexing="ij"), -1).reshape(-1, 3)
 
 
 def rows_for(shade):
     """The second half is added after the first layer."""
-    return torch.randn(len(GRID), 2 * WIDTH, generator=torch.Generator().manual_seed(shade))
+    return np.random.default_rng(shade).standard_normal((len(GRID), 2 * WIDTH), np.float32)
 
 
 class GridProcessor(Processor):
@@ -41,29 +42,35 @@ class GridProcessor(Processor):
         return replace(prompt, positions=np.concatenate([before, GRID + span.start, after]))
 
 
+@dataclass
 class ShadeEncoder:
+    ops: Ops
+
     def working_bytes(self, tokens):
         return 0
 
     def __call__(self, shade):
         yield
-        return rows_for(shade)
+        return self.ops.upload(rows_for(shade))
 
 
 @dataclass(frozen=True)
 class PaddedModel(Model):
     def embed_generated(self, rows):
-        return rows + PAD
+        return self.ops.add(rows, self.ops.upload(PAD))
 
 
 class Awkward(Llama):
+    uses_torch = False
+
     def __init__(self, checkpoint, options):
         config = decoder_config(checkpoint.config, "llama")
         self.config = replace(config, positional=replace(config.positional, axes=AXES))
         self.processor = GridProcessor()
 
     def build(self, weights):
-        return PaddedModel(Decoder(weights.part("decoder"), self.config), {"image": ShadeEncoder()})
+        decoder = Decoder(weights.part("decoder"), self.config)
+        return PaddedModel(decoder, {"image": ShadeEncoder(weights.ops)})
 
 
 @pytest.fixture
@@ -81,8 +88,8 @@ def folder(llama_copy, tmp_path, monkeypatch):
 def stepped_by_hand(model, before, after, answer, shade):
     inner, inlaid = model.model, slice(len(before), len(before) + len(GRID))
     x = inner.embed_tokens(torch.tensor([*before, *[0] * len(GRID), *after, *answer[:-1]]))
-    x[inlaid], deep = rows_for(shade).chunk(2, dim=1)
-    x[len(x) - len(answer) + 1 :] += PAD
+    x[inlaid], deep = torch.from_numpy(rows_for(shade)).chunk(2, dim=1)
+    x[len(x) - len(answer) + 1 :] += torch.from_numpy(PAD)
     positions = torch.arange(len(x))[:, None].repeat(1, 3)
     positions[inlaid] = torch.from_numpy(GRID) + len(before)
     positions[inlaid.stop :] -= len(GRID) - 8

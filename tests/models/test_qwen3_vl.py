@@ -56,7 +56,7 @@ def reference_inputs(text=TEXT, processor=None):
 
 def pixel_values(prompt, modality):
     canvases = [
-        span.payload.patches(torch.device("cpu"))
+        list(map(torch.from_numpy, span.payload.patchify()))
         for span in prompt.spans
         if span.modality == modality
     ]

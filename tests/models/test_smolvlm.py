@@ -28,7 +28,7 @@ def prompt_of(engine, text, media):
 
 def tiles_of(prompt):
     """As the reference's `pixel_values`."""
-    tiles = [span.payload.patches(tiny.TILE, torch.device("cpu")) for span in prompt.spans]
+    tiles = [torch.from_numpy(span.payload.patchify(tiny.TILE)) for span in prompt.spans]
     return torch.stack(tiles).view(1, -1, 3, tiny.TILE, tiny.TILE)
 
 
@@ -121,7 +121,7 @@ def test_smaller_tiles_stretch_the_position_table(smolvlm):
     with Engine(smolvlm.folder, precision="fp32", processor_options=options) as engine:
         reply = engine.generate("<image>", media, **OBSERVED)
         prompt = prompt_of(engine, "<image>", media)
-    pixels = prompt.spans[0].payload.patches(32, torch.device("cpu")).view(1, 1, 3, 32, 32)
+    pixels = torch.from_numpy(prompt.spans[0].payload.patchify(32)).view(1, 1, 3, 32, 32)
     expected = reference_table(smolvlm.reference, reply, prompt.token_ids, pixel_values=pixels)
     assert largest_gap(table(reply), expected) < 2e-4
 

@@ -7,12 +7,12 @@ from dataclasses import replace
 
 import pytest
 
+from inlaid.config.recording import RecordingConfig
 from inlaid.models import model_types
 from inlaid.models.inkling.sound import Dmel
 from inlaid.models.pixels import Normalization
 from inlaid.prompt import ChatTemplate, Tokenizer
 from inlaid.verify import families, reference
-from inlaid.verify.recording import RecordingConfig
 from tests import tiny
 from tests.families import ernie
 from tests.verify.test_agreement import rewrite_tensors

@@ -49,6 +49,7 @@ def embed(
     import numpy as np
 
     from inlaid.config import EngineConfig
+    from inlaid.config.recording import RecordingConfig
     from inlaid.search import vectors_of
     from inlaid.tasks.embed import Embedder
 
@@ -76,7 +77,7 @@ def embed(
     options = {name: value for name, value in fitting.items() if value is not None}
     config_class = EngineConfig
     if save_token_npy:
-        from inlaid.verify.recording import RecordingConfig
+        from inlaid.config.recording import RecordingConfig
 
         config_class = RecordingConfig
     plan = partial(config_class, processor_options=options)
@@ -85,8 +86,8 @@ def embed(
         if save_token_npy and isinstance(config, RecordingConfig):
             vector, prompt = embedder.one(media_flags.open(rows[0][1]))
             done, (tokens,) = [(rows[0], vector)], config.rows_of([prompt])
-            width = config.config.width  # Further columns are for later layers.
-            contents[save_token_npy] = output.as_npy(np.asarray(tokens)[None, :, :width])
+            width = config.spec.width  # Further columns are for later layers.
+            contents[save_token_npy] = output.as_npy(tokens[None, :, :width])
         else:
             done = [(rows[index], vector) for index, vector in vectors_of(sources, embedder, skip)]
     if not done:

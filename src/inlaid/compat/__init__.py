@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 from importlib.machinery import ModuleSpec
+from operator import attrgetter
 from pkgutil import resolve_name
 from types import ModuleType
 from typing import Any
@@ -23,9 +24,11 @@ class _Forwarded:
         self._target = target
 
     def __get__(self, instance: object, owner: type) -> Any:
-        if ":" not in self._target:
-            return getattr(owner if instance is None else instance, self._target)
-        return resolve_name(PREFIX + self._target).__get__(instance, owner)
+        if ":" in self._target:
+            return resolve_name(PREFIX + self._target).__get__(instance, owner)
+        if instance is None and "." in self._target:  # The path begins at an instance's attribute.
+            return self
+        return attrgetter(self._target)(owner if instance is None else instance)
 
     def __set__(self, instance: object, value: object) -> None:
         if ":" not in self._target:

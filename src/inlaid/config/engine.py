@@ -9,8 +9,8 @@ from typing import Any
 from inlaid.config import placement
 from inlaid.config.adapters import Adapters, LoraOption
 from inlaid.errors import CheckpointError, InputError, one_line
-from inlaid.models import Model, identify
-from inlaid.ops import BYTES, Ops, Precision, select_backend
+from inlaid.models import EncoderModel, Model, identify
+from inlaid.ops import BYTES, Ops, Precision, require_torch, select_backend
 from inlaid.scheduling.machine import default_threads
 from inlaid.scheduling.memory import format_size, plan_memory, plan_within
 from inlaid.weights import Manifest, Share, Weights, load, survey
@@ -43,7 +43,7 @@ class EngineConfig:
         self.share = share = placement.read_share(*degrees, process)
         self.is_divided = share.processes > 1
         self.threads = placement.threads_for(share, choose_threads(threads))
-        self.ops = select_backend(placement.device_for(share, device), self.threads).with_tensors()
+        self.ops = select_backend(placement.device_for(share, device), self.threads)
         self.checkpoint, family = identify(model)
         self.adapters = Adapters(lora)
         if family.is_compiled and (self.adapters or self.is_divided):
@@ -55,11 +55,15 @@ class EngineConfig:
         }
         try:
             self.family = family(self.checkpoint, options)
+            if self.family.uses_torch or self.is_divided:
+                require_torch(f"the family {family.__name__}")
+                self.ops = self.ops.with_tensors()
             outline, self.manifest = self._survey(Share())
-            self.config, self.choices = outline.decoder.config, outline.decoder.choices
+            self.spec, self.choices = outline.spec, outline.spec.choices
             weights = self.manifest.nbytes
             if self.is_divided:
-                placement.require_divisible(self.config, share)
+                decoder = outline.decoder.config if isinstance(outline, Model) else None
+                placement.require_divisible(decoder, share)
                 firsts = range(0, share.processes, share.ranks)
                 surveys = [self._survey(replace(share, process=first)) for first in firsts]
                 outline, weights = surveys[0][0], max(manifest.nbytes for _, manifest in surveys)
@@ -100,7 +104,7 @@ class EngineConfig:
         merged = self.adapters.merged
         return self.checkpoint.revision() + (merged.stamp() if merged else "")
 
-    def load(self, share: Share | None = None) -> Model:
+    def load(self, share: Share | None = None) -> Model | EncoderModel:
         family = self.family
         if family.is_compiled:
             return family.load(self.ops)
@@ -110,11 +114,16 @@ class EngineConfig:
             build, self.ops, self.precisions, self.checkpoint, family.rename, manifest=surveyed
         )
 
-    def _survey(self, share: Share) -> tuple[Model, Manifest]:
+    def _survey(self, share: Share) -> tuple[Model | EncoderModel, Manifest]:
         return survey(partial(self._build, share), self.ops, self.precisions, self._scheme)
 
-    def _build(self, share: Share, weights: Weights) -> Model:
-        return self.family.build(self.adapters.applied(replace(weights, share=share)))
+    def _build(self, share: Share, weights: Weights) -> Model | EncoderModel:
+        model = self.family.build(self.adapters.applied(replace(weights, share=share)))
+        if self.family.uses_torch:
+            from inlaid.compat.tensors import with_tensor_positions
+
+            with_tensor_positions(model)
+        return model
 
 
 def choose_threads(threads: int | None) -> int:

@@ -4,10 +4,9 @@ import os
 from collections.abc import Iterable
 from math import gcd
 
-import torch
-
 from inlaid.errors import InputError
 from inlaid.layers.decoder import DecoderConfig
+from inlaid.ops import require_torch
 from inlaid.weights import Share
 
 
@@ -22,8 +21,8 @@ def read_share(ranks: int, stages: int, process: int) -> Share:
     return Share(ranks, stages, process)
 
 
-def require_divisible(config: DecoderConfig, share: Share) -> None:
-    if not (layers := len(config.attention)):
+def require_divisible(config: DecoderConfig | None, share: Share) -> None:
+    if not (config and (layers := len(config.attention))):
         raise InputError("this model has no decoder to divide; run it in one process")
     heads = gcd(*(layer.kv_heads for layer in config.attention))
     if heads % share.ranks:
@@ -40,7 +39,7 @@ def require_divisible(config: DecoderConfig, share: Share) -> None:
 
 
 def neighbours(share: Share) -> int:
-    """How many of its processes run on this machine."""
+    """How many of the model's processes run on this machine."""
     if share.processes > 1 and in_torchrun():
         return int(os.environ["LOCAL_WORLD_SIZE"])
     return share.processes
@@ -52,10 +51,13 @@ def threads_for(share: Share, threads: int) -> int:
 
 
 def device_for(share: Share, device: str) -> str:
-    """Each process takes the next GPU."""
-    if share.processes == 1 or device == "cpu":
+    """The device of one process. On a machine with GPUs, each process takes the next one."""
+    if share.processes == 1:
         return device
-    if device == "auto" and not torch.cuda.is_available():
+    require_torch("a model in several processes")
+    import torch
+
+    if device == "cpu" or (device == "auto" and not torch.cuda.is_available()):
         return "cpu"
     if device not in ("auto", "cuda"):
         raise InputError(f"several processes run on 'cpu' or 'cuda', not on {device!r}")

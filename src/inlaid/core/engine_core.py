@@ -1,4 +1,16 @@
-"""The engine's thread. It alone touches the scheduler, the caches and the model."""
+"""The engine's loop, and the life of a request in it. One thread runs the loop, and it alone
+touches the scheduler, the caches and the model.
+
+1. Submit. `submit` puts a task in the inbox from any thread, and `_begin` gives its sequence to the
+   scheduler.
+2. Step. `_step` asks the scheduler for a plan. `_decode` runs the plan's chunks on the model, and
+   `_encode` then gives one encoder a slice of time.
+3. Deliver. A sequence's logits go to its task, which appends a token and returns an event. `_send`
+   passes that to the task's sink, which wakes the caller.
+4. End. `_end` frees a sequence's pages when its task has finished, or `cancel` was called.
+5. Fail. `_fail` ends a task with an error. If a step of several sequences fails, each runs alone in
+   the next step, so that only the culprit's request fails.
+"""
 
 import atexit
 import logging
@@ -11,19 +23,18 @@ from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from inlaid import progress
 from inlaid.core.turns import give_way, turn
 from inlaid.errors import InlaidError, one_line
-from inlaid.execution.encoding import SLICE_SECONDS, EncoderCache
+from inlaid.execution.encoding import SLICE_SECONDS, EncoderRunner
 from inlaid.execution.executor import ModelExecutor
-from inlaid.execution.runner import ModelRunner
-from inlaid.models import Model
+from inlaid.execution.runner import ModelRunner, PoolingRunner
+from inlaid.models import EncoderModel, Model
 from inlaid.prompt import Span
 from inlaid.scheduling.memory import MemoryPlan
-from inlaid.scheduling.scheduler import Chunk, Scheduler
+from inlaid.scheduling.scheduler import STEP_TOKENS, Chunk, Scheduler
 from inlaid.scheduling.sequence import Sequence
 
 if TYPE_CHECKING:
@@ -55,27 +66,31 @@ Sink = Callable[[Any], None]
 
 class EngineCore:
     def __init__(
-        self, model: Model, plan: MemoryPlan, threads: int, workers: "WorkerGroup | None" = None
+        self, model: Model | EncoderModel, plan: MemoryPlan, workers: "WorkerGroup | None" = None
     ) -> None:
-        window, causal = model.decoder.window, model.decoder.config.causal
+        state, causal = model.spec.state, model.spec.causal
         self.scheduler = Scheduler(
-            plan.pages, max_running=plan.sequences, window=window, causal=causal
+            plan.pages, STEP_TOKENS, plan.sequences, state.window, causal, state.rewind_unit
         )
-        self.encoded = EncoderCache(model.encoders, plan.encoder_cache, model.decoder.ops)
-        pages = plan.pages, self.scheduler.windows.pool.size
-        self._runner = ModelRunner(
-            model, ModelExecutor(model, *pages), self.encoded, workers, give_way
-        )
-        if workers:
-            workers.begin(*pages)
-        self.speaker = model.speaker  # For callers' threads to compose with.
-        self._release = model.release
-        self._threads = threads
+        self._ops = model.ops
+        self._encoders = EncoderRunner(model.encoders, plan.encoder_cache, model.ops)
+        self.encoded = self._encoders.cache
+        self._runner: ModelRunner | PoolingRunner
+        if isinstance(model, Model):
+            pages = plan.pages, self.scheduler.windows.pool.size
+            executor = ModelExecutor(model, *pages)
+            self._runner = ModelRunner(model, executor, self._encoders, workers, give_way)
+            if workers:
+                workers.begin(*pages)
+        else:
+            self._runner = PoolingRunner(model.ops, self._encoders)
+        # Callers' threads compose speech prompts with it.
+        self.speaker = model.speaker if isinstance(model, Model) else None
         self._active: dict[Sequence, tuple[Task[object], Sink]] = {}
-        # Of active tasks that have left the scheduler. Oldest first.
+        # The epilogues of active tasks, which have left the scheduler. Oldest first.
         self._epilogues: dict[Sequence, Generator[None, None, object]] = {}
         self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()  # None closes.
-        self._suspects: set[Sequence] = set()
+        self._suspects: set[Sequence] = set()  # Their step failed, so each runs alone next.
         self._is_serving = True
         self._logged: set[str] = set()
         self.retried_steps = 0
@@ -83,7 +98,7 @@ class EngineCore:
         self.closed = threading.Event()
         self._closing = threading.RLock()  # So that nothing is submitted behind the None.
         self._thread = threading.Thread(target=self._serve, name=THREAD_NAME, daemon=True)
-        _open_workers.add(self)
+        _open_cores.add(self)
         self._thread.start()
 
     def submit(self, task: Task[object], sink: Sink) -> None:
@@ -109,16 +124,16 @@ class EngineCore:
     def close(self, seconds: float | None = None) -> None:
         """Stop, and wait until the model is freed, for at most `seconds`.
 
-        An engine's thread does not wait: it may hold the turn on the cores that this one needs.
+        Another engine's thread does not wait, since it may hold the turn that this one needs.
         """
         self.stop()
         if threading.current_thread().name != THREAD_NAME:
             self._thread.join(seconds)
 
     def _serve(self) -> None:
-        """Handlers on this thread catch `BaseException`, since a panic in a Rust library is one."""
+        """The loop. Its handlers catch `BaseException`, since a panic in a Rust library is one."""
         try:
-            torch.set_num_threads(self._threads)
+            self._ops.enter_thread()
             while self._read_inbox():
                 try:
                     with turn():
@@ -142,11 +157,10 @@ class EngineCore:
             self._tell(sink, InlaidError(self.failure or CLOSED_EARLY))
         self._active.clear()
         self._epilogues.clear()
-        self._release()
         self._runner.close()
-        del self._runner, self.encoded
+        del self._runner, self._encoders, self.encoded, self._ops
         self.speaker = None
-        _open_workers.discard(self)
+        _open_cores.discard(self)
 
     def _read_inbox(self) -> bool:
         while not self._active or not self._inbox.empty():
@@ -162,9 +176,8 @@ class EngineCore:
         batches: dict[object, list[Chunk]] = {}
         for chunk in plan.chunks:
             alone = chunk.sequence in suspects
-            batches.setdefault(chunk.sequence if alone else self._runner.kind(chunk), []).append(
-                chunk
-            )
+            key = chunk.sequence if alone else self._runner.kind(chunk)
+            batches.setdefault(key, []).append(chunk)
         started = time.perf_counter()
         for chunks in batches.values():
             self._decode(chunks)
@@ -204,7 +217,7 @@ class EngineCore:
 
     def _encode(self, span: Span | None, owed: float) -> None:
         try:
-            if not self.encoded.advance(span, owed):
+            if not self._encoders.advance(span, owed):
                 return
         except BaseException as error:
             self._fail(list(self._waiting_for(span)), error)
@@ -215,7 +228,7 @@ class EngineCore:
             self._active[sequence][0].report("Reading", own.end - 1, len(sequence.prompt.token_ids))
 
     def _conclude(self, sequence: Sequence) -> None:
-        """One epilogue is under way at a time, so that only one holds working memory."""
+        """Gives an epilogue a slice of time. Only the oldest runs, so only one holds memory."""
         deadline = time.perf_counter() + SLICE_SECONDS
         try:
             while time.perf_counter() < deadline:
@@ -278,11 +291,11 @@ class EngineCore:
             self._send(sequence, failure)
 
 
-_open_workers: set[EngineCore] = set()
+_open_cores: set[EngineCore] = set()
 
 
 @atexit.register
 def _close_all() -> None:
     """The interpreter must not end while a kernel runs."""
-    for worker in list(_open_workers):
-        worker.close()
+    for core in list(_open_cores):
+        core.close()

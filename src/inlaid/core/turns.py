@@ -1,4 +1,4 @@
-"""Engines in one process take turns on the cores. At once, each would wait on stalled threads."""
+"""Engines in one process take turns on the cores. At once, both would only run slower."""
 
 import threading
 from collections import deque

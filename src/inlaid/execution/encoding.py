@@ -1,40 +1,31 @@
-"""Runs encoders a slice of time at a time, and keeps their rows by content."""
+"""Runs encoders a slice of time at a time, so that other requests can go on in between."""
 
 import time
-from collections import OrderedDict
-from collections.abc import Container, Mapping
-
-from torch import Tensor
+from collections.abc import Mapping
 
 from inlaid.errors import InlaidError
 from inlaid.layers.encoder import Encoding
 from inlaid.models import Encoder
-from inlaid.ops import Ops
+from inlaid.ops import Buffer, Ops
 from inlaid.prompt import Span
+from inlaid.scheduling import encoder_cache
 
-# How long an encode runs before other streams get a token, and newcomers a look.
+# How long an encode runs before other streams get a token, and new requests are admitted.
 SLICE_SECONDS, LONGEST_SLICE_SECONDS = 0.03, 0.1
 
 
-class EncoderCache:
+class EncoderRunner:
     def __init__(self, encoders: Mapping[str, Encoder], capacity: int, ops: Ops) -> None:
+        self.cache = encoder_cache.EncoderCache[Buffer](capacity)
         self._ops = ops
         self._encoders = encoders
-        self._capacity = capacity
-        self._rows: OrderedDict[bytes, Tensor] = OrderedDict()  # Least recently used first.
         self._paused: tuple[Span, Encoding] | None = None
-        self.nbytes = 0
-        self.encodes = 0
 
-    def __contains__(self, digest: object) -> bool:
-        return digest in self._rows
-
-    def rows(self, span: Span) -> Tensor:
-        self._rows.move_to_end(span.digest)
-        return self._rows[span.digest]
+    def rows(self, span: Span) -> Buffer:
+        return self.cache[span.digest]
 
     def advance(self, span: Span | None, owed: float = 0.0) -> bool:
-        """Work on `span`, dropping any other encode. True once its rows are in the cache.
+        """Works on `span`, and drops any other encode. True once its rows are in the cache.
 
         `owed` is the time that the decoder has just had. Given less, encodes starve under load.
         """
@@ -55,20 +46,10 @@ class EncoderCache:
         self._paused = span, encoding
         return False
 
-    def trim(self, needed: Container[bytes]) -> None:
-        """What the next steps need stays, even past the capacity, so every request can go on."""
-        for digest in list(self._rows):
-            if self.nbytes <= self._capacity:
-                return
-            if digest not in needed:
-                self.nbytes -= self._rows.pop(digest).nbytes
-
-    def _keep(self, span: Span, rows: Tensor) -> None:
+    def _keep(self, span: Span, rows: Buffer) -> None:
         if len(rows) != span.length:
             raise InlaidError(
                 f"the {span.modality} encoder gave {len(rows)} rows for {span.length} "
                 "placeholders; the checkpoint's processor and model configs disagree"
             )
-        self._rows[span.digest] = rows.clone()  # Out of the back end's working space.
-        self.nbytes += rows.nbytes
-        self.encodes += 1
+        self.cache.add(span.digest, self._ops.clone(self._ops.upload(rows)))

@@ -1,54 +1,57 @@
-"""Turns a plan's chunks into a step, inlays their media, and has it run."""
+"""Turns the scheduler's chunks into a step, inlays their media, and has the step run."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from itertools import accumulate
 from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
-from inlaid.execution.encoding import EncoderCache
+from inlaid.execution.encoding import EncoderRunner
 from inlaid.execution.executor import ModelExecutor, Places, Step
 from inlaid.models import Model, Pooling
-from inlaid.ops import PAGE_TOKENS, upload
+from inlaid.ops import PAGE_TOKENS, Buffer, Ops
 from inlaid.prompt import ROWS
 from inlaid.scheduling.scheduler import STEP_TOKENS, Chunk
+from inlaid.scheduling.sequence import Sequence
 from inlaid.scheduling.windows import window_table
 
 if TYPE_CHECKING:
     from inlaid.execution.parallel.group import WorkerGroup
+
+Output = NDArray[np.float32]  # A sequence's logits, or its pooled row.
 
 
 class ModelRunner:
     def __init__(
         self,
         model: Model,
-        stage: ModelExecutor,
-        encoded: EncoderCache,
+        executor: ModelExecutor,
+        encoders: EncoderRunner,
         workers: "WorkerGroup | None",
-        give_way: Callable[[], None],
+        give_way: Callable[[], None] | None = None,
     ) -> None:
-        self._model = model
-        self._decoder = model.decoder
-        self._device = model.decoder.ops.device
-        self._stage = stage
-        self._encoded = encoded
+        """`give_way` is called between the layers of a step that is longer than usual."""
+        self._model, self._ops, self._spec = model, model.ops, model.spec
+        self._executor = executor
+        self._encoders = encoders
         self._workers = workers
         self._give_way = give_way
+        # For a mean, the sum of the rows of a sequence's earlier chunks.
+        self._sums: WeakKeyDictionary[Sequence, NDArray[np.float64]] = WeakKeyDictionary()
 
     def kind(self, chunk: Chunk) -> tuple[str, Pooling | None]:
         """What chunks must have in common to run together: a decoder, and a use of its rows."""
         adapter = chunk.sequence.prompt.adapter
         return adapter if adapter in self._model.adapted else "", chunk.sequence.pooling
 
-    def run(self, chunks: list[Chunk]) -> Iterable[NDArray[np.float32]]:
-        """For each chunk that is its sequence's last: logits, valid until the next run, or the
-        pooled row. All chunks are of one `kind`."""
+    def run(self, chunks: list[Chunk]) -> Iterable[Output]:
+        """An output for each chunk that is its sequence's last, valid until the next run. All
+        chunks are of one `kind`."""
         decoder, pooling = self.kind(chunks[0])
-        if self._decoder.config.cross_tokens and not (chunks := self._remember(decoder, chunks)):
+        if self._spec.state.cross_tokens and not (chunks := self._write_cross(decoder, chunks)):
             return ()
         step = self._step(decoder, chunks)
         if all(s.remaining == 1 and start >= len(s.prompt.token_ids) for s, start, _ in chunks):
@@ -57,97 +60,119 @@ class ModelRunner:
 
         step = self._inlay(replace(step, work="states" if pooling else "logits"), chunks)
         if pooling == "mean":
-            return _means(chunks, self._result(step))
+            return self._means(chunks, self._result(step))
         ends = accumulate(end - start for _, start, end in chunks)
         outputs = [end - 1 for end, chunk in zip(ends, chunks, strict=True) if chunk.is_last]
-        return self._result(replace(step, outputs=self._tensor(outputs)))
+        return self._result(replace(step, outputs=self._integers(outputs)))
 
     def close(self) -> None:
-        self._stage.close()
+        self._executor.close()
+        self._model.release()
         if self._workers:
             self._workers.close()
 
-    def _run(self, step: Step) -> Tensor:
+    def _run(self, step: Step) -> Buffer:
         pause = self._give_way if len(step.rows) > STEP_TOKENS else None
         if self._workers:
-            return self._workers.run(self._stage, step, pause)
-        return self._stage.run(step, pause)
+            return self._workers.run(self._executor, step, pause)
+        return self._executor.run(step, pause)
 
     def _result(self, step: Step) -> NDArray[np.float32]:
-        return self._run(step).cpu().numpy()
+        return self._ops.download(self._run(step))
 
-    def _remember(self, decoder: str, chunks: list[Chunk]) -> list[Chunk]:
-        """Rows to attend across to only leave their keys in the cache. Returns the other rows."""
-        slots = self._decoder.config.cross_slots
+    def _write_cross(self, decoder: str, chunks: list[Chunk]) -> list[Chunk]:
+        """Caches the keys of the encoder rows in `chunks`, and returns the chunks' other tokens."""
+        first = self._spec.state.text_start
         for sequence, start, end in chunks:
-            if (count := min(end, slots) - start) > 0:
-                rows = self._encoded.rows(sequence.prompt.spans[0])[start : start + count]
+            if (count := min(end, first) - start) > 0:
+                rows = self._encoders.rows(sequence.prompt.spans[0])[start : start + count]
                 places = Places([count], [start + count], [sequence.pages])
                 self._run(Step("remember", decoder, rows, places))
-        return [Chunk(s, max(start, slots), end) for s, start, end in chunks if end > slots]
+        return [Chunk(s, max(start, first), end) for s, start, end in chunks if end > first]
 
     def _step(self, name: str, chunks: list[Chunk]) -> Step:
-        decoder, device = self._model.decoder_for(name), self._device
+        decoder, upload, state = self._model.decoder_for(name), self._ops.upload, self._spec.state
         counts = [end - start for _, start, end in chunks]
-        crossed, slots = decoder.config.cross_tokens, decoder.config.cross_slots
-        ends, pages = [chunk.end - slots for chunk in chunks], [s.pages for s, _, _ in chunks]
-        windows = [window_table(s, end) for s, _, end in chunks if decoder.window]
+        crossed, first = state.cross_tokens, state.text_start
+        ends, pages = [chunk.end - first for chunk in chunks], [s.pages for s, _, _ in chunks]
+        windows = [window_table(s, end) for s, _, end in chunks if state.window]
         token_ids = [token for s, start, end in chunks for token in s.token_ids[start:end]]
-        positions = [sequence.positions(start, end) for sequence, start, end in chunks]
-        if (axes := max(columns.shape[1] for columns in positions)) > 1:
-            positions = [np.broadcast_to(columns, (len(columns), axes)) for columns in positions]
-        places = torch.from_numpy(np.concatenate(positions).astype(np.int64) - slots)
+        columns = [sequence.positions(start, end) for sequence, start, end in chunks]
+        if (axes := max(own.shape[1] for own in columns)) > 1:
+            columns = [np.broadcast_to(own, (len(own), axes)) for own in columns]
+        positions = np.concatenate(columns).astype(np.int64) - first
         adapters = [sequence.prompt.adapter for sequence, _, _ in chunks]
 
-        def factors(adapter: str) -> Tensor:
+        def factors(adapter: str) -> Buffer:
             applies = np.array([[own == adapter] for own in adapters], np.float32)
-            return upload(applies.repeat(counts, axis=0), device)
+            return upload(applies.repeat(counts, axis=0))
 
         return Step(
             work="logits",
             decoder=name,
-            rows=decoder.placed(decoder.embed(self._tensor(token_ids)), upload(places, device)),
-            places=Places(counts, ends, [own[slots // PAGE_TOKENS :] for own in pages]),
+            rows=decoder.placed(decoder.embed(self._integers(token_ids)), upload(positions)),
+            places=Places(counts, ends, [own[first // PAGE_TOKENS :] for own in pages]),
             window_places=Places(counts, ends, windows) if windows else None,
             cross_places=Places(counts, [crossed] * len(chunks), pages) if crossed else None,
-            positional=tuple(upload(table, device) for table in decoder.config.positional(places)),
+            positional=tuple(map(upload, decoder.config.positional(positions))),
             adapters={adapter: factors(adapter) for adapter in sorted({*adapters} - {"", name})},
         )
 
     def _inlay(self, step: Step, chunks: list[Chunk]) -> Step:
-        rows, width = step.rows, self._decoder.config.width
-        deepstack: list[Tensor] = []
-        modalities = np.zeros(len(rows), np.int64)
+        """Writes each span's rows over the embeddings of its placeholders."""
+        ops, rows, width = self._ops, step.rows, self._spec.width
+        deepstack: list[Buffer] = []
+        token_types = np.zeros(len(rows), np.int64)
         row = 0
         for sequence, start, end in chunks:
             prompt, shift = sequence.prompt, row - start  # A token's row is its index + shift.
             for span in prompt.spans_in(start, end):
                 first, last = max(span.start, start), min(span.end, end)
-                whole = span.payload if span.modality == ROWS else self._encoded.rows(span)
-                part = upload(whole[first - span.start : last - span.start], rows.device)
-                while len(deepstack) + 1 < part.shape[1] // width:
-                    deepstack.append(torch.zeros_like(rows))
-                for target, columns in zip([rows, *deepstack], part.split(width, 1), strict=False):
-                    target[first + shift : last + shift] = columns
+                whole = span.payload if span.modality == ROWS else self._encoders.rows(span)
+                parts = ops.upload(whole[first - span.start : last - span.start]).split(width, 1)
+                deepstack += [ops.zeros(*rows.shape) for _ in parts[1 + len(deepstack) :]]
+                for target, part in zip([rows, *deepstack], parts, strict=False):
+                    ops.copy(target[first + shift : last + shift], part)
             if prompt.modalities is not None:
                 given = prompt.modalities[start:end]
-                modalities[row : row + len(given)] = given
-            generated = slice(max(start, len(prompt.token_ids)) + shift, end + shift)
-            rows[generated] = self._model.embed_generated(rows[generated])
+                token_types[row : row + len(given)] = given
+            if len(generated := rows[max(start, len(prompt.token_ids)) + shift : end + shift]):
+                ops.copy(generated, self._model.embed_generated(generated))
             row = end + shift
-        marked = torch.from_numpy(modalities) if modalities.any() else None
-        return replace(step, deepstack=deepstack, modalities=marked)
+        marked = token_types if token_types.any() else None
+        return replace(step, deepstack=deepstack, token_types=marked)
 
-    def _tensor(self, integers: list[int]) -> Tensor:
-        return upload(np.asarray(integers, np.int64), self._device)
+    def _means(self, chunks: list[Chunk], rows: NDArray[np.float32]) -> list[Output]:
+        means = []
+        for chunk in chunks:
+            sequence, start, end = chunk
+            own, rows = np.split(rows, [end - start])
+            self._sums[sequence] = own.sum(0, np.float64) + (self._sums[sequence] if start else 0)
+            if chunk.is_last:
+                means.append(np.asarray(self._sums[sequence] / end, np.float32))
+        return means
+
+    def _integers(self, values: list[int]) -> Buffer:
+        return self._ops.upload(np.asarray(values, np.int64))
 
 
-def _means(chunks: list[Chunk], rows: NDArray[np.float32]) -> list[NDArray[np.float32]]:
-    means = []
-    for chunk in chunks:
-        sequence, start, end = chunk
-        own, rows = np.split(rows, [end - start])
-        sequence.row_sum = own.sum(0, np.float64) + (sequence.row_sum if start else 0)
-        if chunk.is_last:
-            means.append(np.asarray(sequence.row_sum / end, np.float32))
-    return means
+class PoolingRunner:
+    """Runs an `EncoderModel`. Its prompts come whole, with all their spans already encoded."""
+
+    def __init__(self, ops: Ops, encoders: EncoderRunner) -> None:
+        self._ops, self._encoders = ops, encoders
+
+    def kind(self, chunk: Chunk) -> tuple[()]:
+        return ()
+
+    def run(self, chunks: list[Chunk]) -> Iterable[Output]:
+        return [self._pooled(chunk.sequence) for chunk in chunks]
+
+    def close(self) -> None:
+        pass
+
+    def _pooled(self, sequence: Sequence) -> Output:
+        parts = [self._encoders.rows(span) for span in sequence.prompt.spans]
+        rows = self._ops.download(self._ops.concatenate(parts))
+        pooled = rows.mean(0, np.float64) if sequence.pooling == "mean" else rows[-1]
+        return np.array(pooled, np.float32)

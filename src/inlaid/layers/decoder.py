@@ -1,25 +1,25 @@
-"""The one decoder. It holds no request's state: all of that arrives in a `Batch`."""
+"""The decoder that all families share. It holds no request's state, which arrives in a `Batch`."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Protocol
 
-import torch
-from torch import Tensor
+import numpy as np
+from numpy.typing import NDArray
 
 from inlaid.layers.feedforward import Feedforward, Ranks
+from inlaid.layers.state import CrossAttentionSpec, KeyValueSpec, StateSpec, StateTotals
 from inlaid.ops import (
-    PAGE_TOKENS,
     Activation,
     AttentionMetadata,
+    Buffer,
     Cache,
     Heads,
     Matrix,
     Norm,
     Ops,
     Rotation,
-    pages_for,
     unquantized,
 )
 from inlaid.weights import Share, Source, Weights
@@ -49,8 +49,8 @@ class DecoderConfig:
     width: int
     mlp_width: int
     attention: Sequence[AttentionConfig]  # One for each layer.
-    # From positions, `[tokens, axes]` on the host, to what layers need: usually a `Rotation`.
-    positional: Callable[[Tensor], tuple[Tensor, ...]]
+    # From positions, `[tokens, axes]`, to the tables that layers need: usually rotary ones.
+    positional: Callable[[NDArray[np.int64]], tuple[NDArray[np.float32], ...]]
     eps: float
     activation: Activation = "silu"
     mlp_bias: bool = False
@@ -61,42 +61,36 @@ class DecoderConfig:
     residual_scale: float = 1.0
     logit_scale: float = 1.0
     causal: bool = True  # If not, a token sees its whole prompt, which must then run in one step.
-    # Every prompt begins with this many encoder rows, which layers attend across to.
-    cross_tokens: int = 0
-
-    @property
-    def cross_slots(self) -> int:
-        """They fill whole pages of the cache, and the text's positions begin after those."""
-        return pages_for(self.cross_tokens) * PAGE_TOKENS
+    cross_tokens: int = 0  # The encoder rows that each layer attends to, besides the text.
 
 
 @dataclass(frozen=True)
 class Batch:
     """The tokens of one step, from any number of sequences, end to end."""
 
-    rows: Tensor  # [tokens, width], with media already inlaid.
-    layout: AttentionMetadata
-    window_layout: (
-        AttentionMetadata  # Of the pages that are held only while they are near a sequence's end.
-    )
-    cross_layout: AttentionMetadata
-    positional: tuple[Tensor, ...]
+    ops: Ops = field(kw_only=True)
+    rows: Buffer  # [tokens, width], with media already inlaid.
+    metadata: AttentionMetadata
+    window_metadata: AttentionMetadata  # For state with a window, which has pages of its own.
+    cross_metadata: AttentionMetadata
+    positional: tuple[Buffer, ...]
     caches: Mapping[int, Any]  # By layer, what its `new_cache` made.
-    outputs: Tensor | None = None  # The rows whose results are wanted; None for all.
-    modalities: Tensor | None = None  # [tokens], on the host; None if all are text, as in decode.
-    deepstack: Sequence[Tensor] = ()  # [tokens, width] to add after each of the first layers.
-    pause: Callable[[], None] | None = None  # Between the layers of a long step.
+    outputs: Buffer | None = None  # The rows whose results are wanted; None for all.
+    # Each token's modality, on the host. None if all are text, as they are in a decode step.
+    token_types: NDArray[np.int64] | None = None
+    deepstack: Sequence[Buffer] = ()  # [tokens, width] to add after each of the first layers.
+    pause: Callable[[], None] | None = None  # To call between the layers of a long step.
 
-    def wanted(self, rows: Tensor) -> Tensor:
-        return rows if self.outputs is None else rows[self.outputs]
+    def wanted(self, rows: Buffer) -> Buffer:
+        return rows if self.outputs is None else self.ops.gather(rows, self.outputs)
 
 
 class Mlp(Protocol):
-    """With its norm and its residual."""
+    """The second half of a block: a norm, an MLP or experts, and the residual."""
 
     working_floats: int  # For each token.
 
-    def __call__(self, x: Tensor, batch: Batch, /) -> Tensor: ...
+    def __call__(self, x: Buffer, batch: Batch, /) -> Buffer: ...
 
 
 class GatedMlp:
@@ -108,48 +102,51 @@ class GatedMlp:
         )
         self.working_floats = self.feedforward.working_floats
 
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+    def __call__(self, x: Buffer, batch: Batch) -> Buffer:
         return self.feedforward(x, self.norm, residual=x)
 
 
 class Layer:
-    """What the runtime knows of a layer: how much it keeps of a sequence, and for how long."""
+    """A decoder layer with attention. A subclass that keeps more adds to `state_specs`."""
 
     def __init__(self, weights: Weights, config: DecoderConfig, index: int) -> None:
         self.ops, self.ranks = weights.ops, Ranks(weights)
         self.attention = attention = config.attention[index]
         kv_heads = attention.kv_heads // weights.share.ranks
         self.heads = Heads(kv_heads, attention.head_size, unquantized(weights.precision))
-        # Of the queries, keys and values that this process computes.
         kv = kv_heads * attention.head_size
+        # The widths of the queries, keys and values that this process computes.
         self.widths = [kv * attention.heads // attention.kv_heads, kv, kv]
         self.scale = attention.scale or attention.head_size**-0.5
-        self.window = attention.window or 0
-        self.page_bytes = 0 if attention.window else self.heads.page_bytes
-        self.window_page_bytes = self.heads.page_bytes if attention.window else 0
+        self.state_specs: list[StateSpec] = [KeyValueSpec(self.heads, attention.window or 0)]
+        if config.cross_tokens:
+            self.state_specs.append(CrossAttentionSpec(config.cross_tokens))
         self.working_floats = 8 * config.width  # For each token.
 
     def new_cache(self, pages: int, window_pages: int) -> Any:
-        return self.ops.new_cache(self.heads, window_pages if self.attention.window else pages)
+        """The storage of the layer's state: one spec's, or a list of several."""
+        made = [s.allocate(self.ops, window_pages if s.window else pages) for s in self.state_specs]
+        stores = [store for store in made if store is not None]
+        return stores[0] if len(stores) == 1 else stores
 
-    def layout_of(self, batch: Batch) -> AttentionMetadata:
-        return batch.window_layout if self.attention.window else batch.layout
+    def metadata_of(self, batch: Batch) -> AttentionMetadata:
+        return batch.window_metadata if self.attention.window else batch.metadata
 
-    def project(self, mixed: Tensor, out: Matrix, residual: Tensor | None = None) -> Tensor:
-        """The product that ends attention. `out` is of `weights.row_parallel()`."""
+    def project(self, mixed: Buffer, out: Matrix, residual: Buffer | None = None) -> Buffer:
+        """Attention's output projection. `out` comes from `weights.row_parallel()`."""
         return self.ranks.all_reduce(
             self.ops.linear(mixed, out, residual=self.ranks.once(residual))
         )
 
-    def remember(self, rows: Tensor, layout: AttentionMetadata, cache: Any) -> None:
-        """Store the keys and values of rows that it attends across to."""
+    def remember(self, rows: Buffer, metadata: AttentionMetadata, cache: Any) -> None:
+        """For cross-attention: writes the keys and values of encoder rows to the cache."""
         raise NotImplementedError
 
-    def __call__(self, x: Tensor, batch: Batch, cache: Any) -> Tensor:
+    def __call__(self, x: Buffer, batch: Batch, cache: Any) -> Buffer:
         raise NotImplementedError
 
-    def conclude(self, x: Tensor, batch: Batch, cache: Any) -> Tensor:
-        """As the last layer: every row is cached, but only `batch.outputs` are wanted."""
+    def conclude(self, x: Buffer, batch: Batch, cache: Any) -> Buffer:
+        """Runs as the last layer: every row is cached, but only `batch.outputs` are returned."""
         return batch.wanted(self(x, batch, cache))
 
 
@@ -187,34 +184,33 @@ class Block(Layer):
         self.mlp = mlp(weights, config, index)
         self.working_floats += self.mlp.working_floats
 
-    def __call__(self, x: Tensor, batch: Batch, cache: Cache) -> Tensor:
+    def __call__(self, x: Buffer, batch: Batch, cache: Cache) -> Buffer:
         return self.mlp(self.project(self._attend(x, batch, cache), self.out, x), batch)
 
-    def conclude(self, x: Tensor, batch: Batch, cache: Cache) -> Tensor:
+    def conclude(self, x: Buffer, batch: Batch, cache: Cache) -> Buffer:
         # Experts' banks and adapters' factors are chosen by rows of the whole batch.
-        if batch.modalities is not None or self.ops.is_adapting:
+        if batch.token_types is not None or self.ops.is_adapting:
             return super().conclude(x, batch, cache)
         mixed, x = batch.wanted(self._attend(x, batch, cache)), batch.wanted(x)
         return self.mlp(self.project(mixed, self.out, x), batch) if len(x) else x
 
-    def _attend(self, x: Tensor, batch: Batch, cache: Cache) -> Tensor:
-        ops, layout, rotation = self.ops, self.layout_of(batch), Rotation(*batch.positional)
-        q, k, v = ops.linear(x, self.qkv, norm=self.norm).split_with_sizes(self.widths, dim=1)
+    def _attend(self, x: Buffer, batch: Batch, cache: Cache) -> Buffer:
+        ops, metadata, rotation = self.ops, self.metadata_of(batch), Rotation(*batch.positional)
+        q, k, v = ops.linear(x, self.qkv, norm=self.norm).split(self.widths, dim=1)
         ops.write_cache(
-            q, k, v, cache, layout, rotation=rotation, q_norm=self.q_norm, k_norm=self.k_norm
+            q, k, v, cache, metadata, rotation=rotation, q_norm=self.q_norm, k_norm=self.k_norm
         )
         return ops.attend(
-            q, cache, layout, scale=self.scale, causal=self.causal, window=self.attention.window
+            q, cache, metadata, scale=self.scale, causal=self.causal, window=self.attention.window
         )
 
 
 class BareDecoder:
-    """What the runtime knows of a decoder. As it stands it has no layers, and gives back the rows
-    that were inlaid: all that a model of encoders alone needs."""
+    """A decoder's interface, and its loop over layers. One whose layers run outside the ops, as on
+    an NPU, has none here and overrides `states`."""
 
     layers: Sequence[Layer] = ()
     share = Share()
-    window = 0
     head: Matrix | None = None  # Without one, it makes vectors but no tokens.
 
     def __init__(self, ops: Ops, config: DecoderConfig) -> None:
@@ -235,28 +231,33 @@ class BareDecoder:
         """The layers that this process runs. The others are there without their weights."""
         return self.stages[self.share.stage]
 
+    @property
+    def state_totals(self) -> StateTotals:
+        stages = [self.layers[own.start : own.stop] for own in self.stages]
+        return StateTotals.of([[s for layer in own for s in layer.state_specs] for own in stages])
+
     def working_bytes(self, tokens: int, outputs: int) -> int:
         widest = max([2 * self.config.width, *(layer.working_floats for layer in self.layers)])
         return 4 * (tokens * widest + outputs * self.choices)
 
-    def embed(self, token_ids: Tensor) -> Tensor:
-        return torch.zeros(len(token_ids), self.config.width, device=token_ids.device)
+    def embed(self, token_ids: Buffer) -> Buffer:
+        return self.ops.zeros(len(token_ids), self.config.width)
 
-    def placed(self, rows: Tensor, positions: Tensor) -> Tensor:
-        """For a decoder that adds its positions to the embeddings."""
+    def placed(self, rows: Buffer, positions: Buffer) -> Buffer:
+        """Adds position embeddings to `rows`, in a decoder that has them."""
         return rows
 
-    def states(self, batch: Batch) -> Tensor:
+    def states(self, batch: Batch) -> Buffer:
         """The rows of `batch.outputs`, after the final norm."""
         return self._through_layers(batch)
 
-    def __call__(self, batch: Batch) -> Tensor:
+    def __call__(self, batch: Batch) -> Buffer:
         """The logits of `batch.outputs`."""
         raise NotImplementedError
 
-    def _through_layers(self, batch: Batch) -> Tensor:
-        """Rows go from stage to stage, and their outputs back to the process that leads. In the
-        others, the result has no rows."""
+    def _through_layers(self, batch: Batch) -> Buffer:
+        """Rows go from one pipeline stage to the next, and the outputs back to the first process.
+        In the other processes the result has no rows."""
         x, share, communicator = batch.rows, self.share, self.share.communicator
         last = (share.stages - 1) * share.ranks  # The first process of the last stage.
         if communicator and share.stage:
@@ -265,7 +266,8 @@ class BareDecoder:
             layer, is_last = self.layers[index], index == len(self.layers) - 1
             x = (layer.conclude if is_last else layer)(x, batch, batch.caches[index])
             if index < len(batch.deepstack):
-                x += batch.wanted(batch.deepstack[index]) if is_last else batch.deepstack[index]
+                added = batch.deepstack[index]
+                x = self.ops.add(x, batch.wanted(added) if is_last else added)
             if batch.pause:
                 batch.pause()
         if communicator and share.process < last:
@@ -306,7 +308,6 @@ class Decoder(BareDecoder):
             layer(own.at(f"layers.{i}").held(i in self.held), config, i)
             for i in range(len(config.attention))
         ]
-        self.window = max(layer.window for layer in self.layers)
         self.norm = self.final_norm(own)
         if head is None:
             return
@@ -320,20 +321,20 @@ class Decoder(BareDecoder):
     def final_norm(self, weights: Weights) -> Norm:
         return weights.rms_norm("norm", self.config.width, self.config.eps)
 
-    def embed(self, token_ids: Tensor) -> Tensor:
-        rows = self.embeddings.index_select(0, token_ids).float()
+    def embed(self, token_ids: Buffer) -> Buffer:
+        rows = self.ops.gather(self.embeddings, token_ids)
         if self.config.embedding_scale != 1:
-            rows *= self.config.embedding_scale
+            rows = self.ops.scale(rows, self.config.embedding_scale)
         return self.ops.norm(rows, self.embedding_norm) if self.embedding_norm else rows
 
-    def states(self, batch: Batch) -> Tensor:
+    def states(self, batch: Batch) -> Buffer:
         x = self._through_layers(batch)
         return self.ops.norm(x, self.norm) if len(x) else x
 
-    def __call__(self, batch: Batch) -> Tensor:
+    def __call__(self, batch: Batch) -> Buffer:
         assert self.head
         x = self._through_layers(batch)
         if not len(x):
-            return x.new_empty(0, self.choices)
+            return self.ops.empty(0, self.choices)
         with self.ops.adapting_rows(batch.wanted):
             return self.ops.linear(x, self.head, norm=self.norm)

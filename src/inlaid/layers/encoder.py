@@ -1,4 +1,4 @@
-"""The one stack of pre-norm encoder blocks, for pictures and sound alike."""
+"""The stack of pre-norm encoder blocks that all towers share, for pictures and sound alike."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -6,12 +6,10 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-import torch
-from torch import Tensor
-
 from inlaid.ops import (
     Activation,
     AttentionMetadata,
+    Buffer,
     Heads,
     Matrix,
     Ops,
@@ -22,8 +20,8 @@ from inlaid.ops import (
 from inlaid.weights import Weights
 from inlaid.weights.source import zeros
 
-# Yields wherever other requests may run, and returns the rows.
-Encoding = Generator[None, None, Tensor]
+# An encoder at work. It yields wherever other requests may run, and returns its rows.
+Encoding = Generator[None, None, Buffer]
 
 MIN_SLICE_ROWS, SLICE_ROWS = 192, 1536
 SLICE_SCORES = 4 << 20  # Queries times keys.
@@ -46,7 +44,7 @@ class EncoderConfig:
 
 
 def projections(weights: Weights, names: str, width: int, key_bias: bool) -> Matrix:
-    """Those of `q_proj`, `k_proj` and `v_proj` that `names` spells, fused."""
+    """Fuses some of `q_proj`, `k_proj` and `v_proj`: those whose letters are in `names`."""
     biases = [
         weights.source(f"{name}_proj.bias", width) if key_bias or name != "k" else zeros(width)
         for name in names
@@ -86,10 +84,10 @@ class EncoderStack:
 
     def __call__(
         self,
-        x: Tensor,
+        x: Buffer,
         lengths: Sequence[int],
         rotation: Rotation | None = None,
-        after_block: Callable[[int, Sequence[Tensor]], None] | None = None,
+        after_block: Callable[[int, Sequence[Buffer]], None] | None = None,
     ) -> Encoding:
         """`x` holds sequences of `lengths` end to end; each attends to all of itself.
 
@@ -122,7 +120,7 @@ class EncoderStack:
             del keys
             if after_block:
                 after_block(number, parts)
-        return parts[0] if len(parts) == 1 else torch.cat(parts)
+        return parts[0] if len(parts) == 1 else ops.concatenate(parts)
 
 
 class Slice(NamedTuple):

@@ -1,18 +1,20 @@
-"""The one mixture of experts. A family says where its tensors are, and how it routes."""
+"""The shared mixture of experts. A family says where its tensors are, and how it routes."""
 
 from collections.abc import Sequence
 from itertools import chain
 from typing import Any
 
-from torch import Tensor
+import numpy as np
 
 from inlaid.layers.decoder import Batch
 from inlaid.layers.feedforward import Feedforward, Ranks
-from inlaid.ops import Experts, Norm, upload
+from inlaid.ops import Buffer, Experts, Norm
 from inlaid.weights import Source, Weights
 
 
 class Bank:
+    """A router and its experts."""
+
     def __init__(
         self,
         weights: Weights,
@@ -25,7 +27,7 @@ class Bank:
         the rest of `Experts`."""
         self.ops, self.ranks = weights.ops, Ranks(weights)
         weights = weights.merged_only()
-        self.router = weights.exact().pack(router)  # A changed choice changes much.
+        self.router = weights.exact().pack(router)  # Rounding could change which expert runs.
         # A bank multiplies in one type, even if it was published in several.
         if any(source.coded for source in chain(*ups, downs)):
             weights = weights.unquantized()
@@ -37,11 +39,11 @@ class Bank:
         pair_floats = experts.up[0].outputs + 2 * self.router.inputs
         self.working_floats = (experts.chosen + experts.shared) * pair_floats
 
-    def partial(self, x: Tensor, norm: Norm, residual: Tensor | None) -> Tensor:
+    def partial(self, x: Buffer, norm: Norm, residual: Buffer | None) -> Buffer:
         logits = self.ops.linear(x, self.router, norm=norm)
         return self.ops.experts(x, logits, self.experts, norm=norm, residual=residual)
 
-    def __call__(self, x: Tensor, norm: Norm) -> Tensor:
+    def __call__(self, x: Buffer, norm: Norm) -> Buffer:
         return self.ranks.all_reduce(self.partial(x, norm, None))
 
 
@@ -57,15 +59,17 @@ class Mixture:
         self.ranks = banks[0].ranks
         self.working_floats = max(bank.working_floats for bank in banks)
 
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+    def __call__(self, x: Buffer, batch: Batch) -> Buffer:
         y = self.ranks.once(x)
         if self.shared:
             y = self.shared.partial(x, self.norm, y)
-        if batch.modalities is None:
+        if batch.token_types is None:
             return self.ranks.all_reduce(self.banks[0].partial(x, self.norm, y))
-        out = x.new_empty(x.shape)
+        ops = batch.ops
+        out = ops.empty(*x.shape)
         for modality, bank in enumerate(self.banks):
-            if len(found := (batch.modalities == modality).nonzero()):
-                rows = upload(found[:, 0], x.device)
-                out[rows] = bank.partial(x[rows], self.norm, None if y is None else y[rows])
+            if len(found := np.flatnonzero(batch.token_types == modality)):
+                rows = ops.upload(found)
+                residual = None if y is None else ops.gather(y, rows)
+                ops.scatter(out, rows, bank.partial(ops.gather(x, rows), self.norm, residual))
         return self.ranks.all_reduce(out)

@@ -5,10 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-from torch import Tensor
+import numpy as np
+from numpy.typing import NDArray
 
-from inlaid.ops import Rotation
 from inlaid.weights.settings import section, setting, with_defaults, without_nulls
 
 # The numbers that a scaling may state. Its type decides which of them it needs.
@@ -18,25 +17,29 @@ SCALING_NUMBERS = (
 )
 
 
+Floats = NDArray[np.float32]
+
+
 @dataclass(frozen=True, eq=False)
-class Rotary:
-    frequencies: Tensor  # [head size / 2]
+class RotaryEmbedding:
+    frequencies: Floats  # [head size / 2]
     amplitude: float = 1.0
-    axes: Tensor | None = None  # The axis of the position that each frequency follows.
+    axes: NDArray[np.int64] | None = None  # The axis of the position that each frequency follows.
 
-    def __call__(self, positions: Tensor) -> Rotation:
-        """`positions` is `[rows, axes]`; a single column stands for all axes."""
+    def __call__(self, positions: NDArray[np.int64]) -> tuple[Floats, Floats]:
+        """Cosines and sines. `positions` is `[rows, axes]`; a single column stands for all axes."""
+        positions = np.asarray(positions)
         if positions.shape[1] > 1:
-            positions = positions[:, self.axes]
-        angles = positions.float() * self.frequencies.to(positions.device)
-        cos, sin = angles.cos(), angles.sin()
-        if self.amplitude != 1:
-            cos, sin = cos * self.amplitude, sin * self.amplitude
-        return Rotation(cos, sin)
+            positions = positions.take(np.asarray(self.axes), axis=1)
+        angles = positions.astype(np.float32) * np.asarray(self.frequencies)
+        amplitude = np.float32(self.amplitude)
+        return np.cos(angles) * amplitude, np.sin(angles) * amplitude
 
 
-def geometric_frequencies(head_size: int, base: float) -> Tensor:
-    return 1.0 / base ** (torch.arange(0, head_size, 2, dtype=torch.float32) / head_size)
+def inverse_frequencies(head_size: int, base: float) -> Floats:
+    """Each step is rounded to fp32 as the references do, since long contexts magnify it."""
+    exponents = np.arange(0, head_size, 2, dtype=np.float32) / head_size
+    return np.reciprocal((base ** exponents.astype(np.float64)).astype(np.float32))
 
 
 def rope_parameters(config: Mapping[str, Any], base: float = 10_000.0) -> dict[str, Any]:
@@ -58,35 +61,37 @@ def rope_parameters(config: Mapping[str, Any], base: float = 10_000.0) -> dict[s
     )
 
 
-def rotary_from_config(config: Mapping[str, Any], head_size: int) -> Rotary:
+def rotary_from_config(config: Mapping[str, Any], head_size: int) -> RotaryEmbedding:
     rope = rope_parameters(config)
     base = rope["rope_theta"]
-    frequencies = geometric_frequencies(head_size, base)
+    frequencies = inverse_frequencies(head_size, base)
     trained = rope.get("original_max_position_embeddings", config["max_position_embeddings"])
 
     match kind := rope["rope_type"]:
         case "default" | "dynamic":  # They differ only past max_position_embeddings.
-            return Rotary(frequencies)
+            return RotaryEmbedding(frequencies)
         case "linear":
-            return Rotary(frequencies / rope["factor"])
+            return RotaryEmbedding(frequencies / rope["factor"])
         case "llama3":
             turns = trained * frequencies / (2 * math.pi)
             low, high = rope["low_freq_factor"], rope["high_freq_factor"]
-            return Rotary(_slow_down(frequencies, rope["factor"], (high - turns) / (high - low)))
+            return RotaryEmbedding(
+                _slow_down(frequencies, rope["factor"], (high - turns) / (high - low))
+            )
         case "yarn":
             factor = rope.get("factor") or config["max_position_embeddings"] / trained
             return _yarn(frequencies, rope, base, trained, factor)
     raise ValueError(f"the rotary scaling {kind!r} is not supported")
 
 
-def _slow_down(frequencies: Tensor, factor: float, share: Tensor) -> Tensor:
+def _slow_down(frequencies: Floats, factor: float, share: Floats) -> Floats:
     """From unchanged where `share` is 0 or less, to `factor` times slower where it is 1 or more."""
-    return torch.lerp(frequencies, frequencies / factor, share.clamp(0, 1))
+    return frequencies + (frequencies / factor - frequencies) * share.clip(0, 1)
 
 
 def _yarn(
-    frequencies: Tensor, rope: Mapping[str, Any], base: float, trained: int, factor: float
-) -> Rotary:
+    frequencies: Floats, rope: Mapping[str, Any], base: float, trained: int, factor: float
+) -> RotaryEmbedding:
     pairs = len(frequencies)
 
     def pair_that_makes(turns: float) -> float:
@@ -100,7 +105,9 @@ def _yarn(
     if rope.get("truncate", True):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, 2 * pairs - 1)
-    share = (torch.arange(pairs) - first) / (last - first or 1e-3)
+    share = (np.arange(pairs, dtype=np.float32) - first) / (last - first or 1e-3)
     both = rope.get("mscale") and rope.get("mscale_all_dim")
     amplitude = gain(rope["mscale"]) / gain(rope["mscale_all_dim"]) if both else gain(1)
-    return Rotary(_slow_down(frequencies, factor, share), rope.get("attention_factor") or amplitude)
+    return RotaryEmbedding(
+        _slow_down(frequencies, factor, share), rope.get("attention_factor") or amplitude
+    )

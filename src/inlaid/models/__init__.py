@@ -3,12 +3,13 @@
 These names are imported at first use, so that the command line can read `defaults` at no cost.
 """
 
-from importlib import import_module
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from inlaid.models.family import Embedding, Encoder, Family, Model, Pooling, Role
+    from inlaid.models.family import Embedding, Family, Pooling, Role
     from inlaid.models.jina.compiled import prepare as prepare_for_npu
+    from inlaid.models.model import Encoder, EncoderModel, Model
     from inlaid.models.registry import BUILT_IN, GROUP, family_of, identify, model_types
     from inlaid.models.whisper.languages import NAMES as LANGUAGE_NAMES
 
@@ -18,6 +19,7 @@ __all__ = [
     "LANGUAGE_NAMES",
     "Embedding",
     "Encoder",
+    "EncoderModel",
     "Family",
     "Model",
     "Pooling",
@@ -28,15 +30,15 @@ __all__ = [
     "prepare_for_npu",
 ]
 
-_REGISTRY = ("BUILT_IN", "GROUP", "family_of", "identify", "model_types")
-_ELSEWHERE = {
-    "LANGUAGE_NAMES": ("whisper.languages", "NAMES"),
-    "prepare_for_npu": ("jina.compiled", "prepare"),
+_LAZY = {
+    **{name: f"family:{name}" for name in ("Embedding", "Family", "Pooling", "Role")},
+    **{name: f"model:{name}" for name in ("Encoder", "EncoderModel", "Model")},
+    "LANGUAGE_NAMES": "whisper.languages:NAMES",
+    "prepare_for_npu": "jina.compiled:prepare",
 }
 
 
 def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module, name = _ELSEWHERE.get(name, ("registry" if name in _REGISTRY else "family", name))
-    return getattr(import_module(f"{__name__}.{module}"), name)
+    return resolve_name(f"{__name__}.{_LAZY.get(name, f'registry:{name}')}")

@@ -4,19 +4,16 @@ import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from torch import Tensor
 
 from inlaid.errors import InputError
-from inlaid.layers.decoder import BareDecoder
-from inlaid.layers.encoder import Encoding
 from inlaid.media import Audio
 from inlaid.media.speech import Speech
 from inlaid.models.call_formats import KNOWN
+from inlaid.models.model import EncoderModel, Model
 from inlaid.ops import Ops, Precision
 from inlaid.prompt import Part, Processor, Prompt, PromptBuilder, Tokenizer, ToolCallFormat
 from inlaid.results import Transcript
@@ -32,15 +29,6 @@ PROCESSOR_KINDS = {
     **dict.fromkeys(("resample", "num_frames", "min_frames", "max_frames"), 1),
     "video_sampling": {},
 }
-
-
-class Encoder(Protocol):
-    def working_bytes(self, tokens: int, /) -> int:
-        """For the largest span of at most `tokens` that the processor makes."""
-
-    def __call__(self, payload: Any, /) -> Encoding:
-        """A span's rows, `[length, width]`. Each further `width` of columns is added to the
-        output of one more decoder layer."""
 
 
 class SpeechParams(NamedTuple):
@@ -76,23 +64,6 @@ class Synthesizer(Protocol):
         self, params: SpeechParams, prompts: PromptBuilder, /
     ) -> Sequence[Callable[[], SpeechChunk]]:
         """Splits the text, on the caller's thread. Each function builds one chunk when due."""
-
-
-@dataclass(frozen=True)
-class Model:
-    decoder: BareDecoder
-    encoders: Mapping[str, Encoder] = field(default_factory=dict)  # By modality.
-    # Decoders of the same shape with other weights, by `Prompt.adapter`.
-    adapted: Mapping[str, BareDecoder] = field(default_factory=dict)
-    speaker: Synthesizer | None = None
-    release: Callable[[], None] = lambda: None  # Frees what is not Python's, as the engine closes.
-
-    def decoder_for(self, adapter: str) -> BareDecoder:
-        return self.adapted.get(adapter, self.decoder)
-
-    def embed_generated(self, rows: Tensor) -> Tensor:
-        """What the decoder is fed for tokens that it generated, given their embeddings."""
-        return rows
 
 
 class Embedding(ABC):
@@ -174,8 +145,14 @@ class Family(ABC):
                 )
         self.processor = Processor()
 
+    @property
+    def uses_torch(self) -> bool:
+        """Whether its buffers are torch tensors, so that it may compute with torch outside decode
+        steps. They are for a family from another package, unless it sets this to False."""
+        return not type(self).__module__.startswith("inlaid.")
+
     @abstractmethod
-    def build(self, weights: Weights) -> Model: ...
+    def build(self, weights: Weights) -> Model | EncoderModel: ...
 
     def load(self, ops: Ops) -> Model:
         """Opens a compiled model. `build` then gives only its outline, for the memory plan."""

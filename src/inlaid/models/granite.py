@@ -8,8 +8,9 @@ from typing import Any
 from inlaid.layers.decoder import Block, Decoder, DecoderConfig, Mlp
 from inlaid.layers.mixture import Bank, Mixture
 from inlaid.models.call_formats import GRANITE, HERMES
-from inlaid.models.family import Family, Model
+from inlaid.models.family import Family
 from inlaid.models.llama import decoder_config
+from inlaid.models.model import Model
 from inlaid.weights import Checkpoint, Weights
 from inlaid.weights.settings import with_defaults
 

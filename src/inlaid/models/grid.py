@@ -1,16 +1,15 @@
-"""What families share that see a picture at its own size, as a grid of merged patches."""
+"""For families that see a picture at its own size, as a grid of merged patches."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-import torch
-from torch import Tensor
+from numpy.typing import NDArray
 
-from inlaid.layers.rotary import Rotary, geometric_frequencies
+from inlaid.layers.rotary import RotaryEmbedding, inverse_frequencies
 from inlaid.models.pixels import Pixels
-from inlaid.ops import Rotation, upload
+from inlaid.ops import Ops, Rotation
 from inlaid.prompt import Prompt, Span, digest_of
 
 
@@ -38,26 +37,27 @@ class Canvas:
         length = math.prod(self.grid) // self.merge**2
         return Span(modality, digest_of(digests, self.step), length, self)
 
-    def in_token_order(self, values: Tensor) -> Tensor:
-        """From `[rows, columns, width]` to `[patches, width]`, with each token's side by side."""
-        (rows, columns), merge = self.grid, self.merge
-        squares = values.view(rows // merge, merge, columns // merge, merge, -1)
-        return squares.transpose(1, 2).reshape(rows * columns, -1)
+    def places(self) -> NDArray[np.int64]:
+        """`[patches, 2]`: each patch's row and column, in token order."""
+        return token_order(*self.grid, self.merge)
 
-    def patches(self, device: torch.device) -> list[Tensor]:
-        """`[patches, 3 * size * size]` for each frame."""
-        return [
-            self.in_token_order(frame.patches(self.patch_size, device)) for frame in self.frames
-        ]
+    def patchify(self) -> list[NDArray[np.float32]]:
+        """`[patches, 3 * size * size]` for each frame, in token order."""
+        rows, columns = self.places().T
+        return [frame.patchify(self.patch_size)[rows, columns] for frame in self.frames]
 
-    def rotation(self, head_size: int, device: torch.device, base: float = 10_000.0) -> Rotation:
+    def rotary_tables(self, ops: Ops, head_size: int, base: float) -> Rotation:
         """Half of a head's pairs turn with the patch's row, and half with its column."""
-        frequencies = geometric_frequencies(head_size // 2, base)
-        rotary = Rotary(
-            frequencies.repeat(2), axes=torch.arange(2).repeat_interleave(len(frequencies))
-        )
-        places = torch.stack(torch.meshgrid(*map(torch.arange, self.grid), indexing="ij"), dim=-1)
-        return Rotation(*(upload(table, device) for table in rotary(self.in_token_order(places))))
+        frequencies = inverse_frequencies(head_size // 2, base)
+        axes = np.arange(2).repeat(len(frequencies))
+        rotary = RotaryEmbedding(np.tile(frequencies, 2), axes=axes)
+        return Rotation(*map(ops.upload, rotary(self.places())))
+
+
+def token_order(rows: int, columns: int, merge: int) -> NDArray[np.int64]:
+    """The row and column of each patch of a grid, with each token's square of them side by side."""
+    places = np.indices((rows, columns)).reshape(2, rows // merge, merge, columns // merge, merge)
+    return places.transpose(1, 3, 2, 4, 0).reshape(-1, 2)
 
 
 def with_grid_positions(prompt: Prompt) -> Prompt:

@@ -7,7 +7,8 @@ from inlaid.layers.activations import activation_named
 from inlaid.layers.decoder import AttentionConfig, Decoder, DecoderConfig
 from inlaid.layers.rotary import rotary_from_config
 from inlaid.models.call_formats import GRANITE, HERMES, LLAMA3
-from inlaid.models.family import Family, Model
+from inlaid.models.family import Family
+from inlaid.models.model import Model
 from inlaid.models.qwen_embedding import TextEmbedding, in_body, only_embeds
 from inlaid.weights import Checkpoint, Weights
 from inlaid.weights.settings import with_defaults

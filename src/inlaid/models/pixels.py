@@ -1,4 +1,4 @@
-"""Pictures on their way to an encoder. They stay bytes until their turn comes."""
+"""Pictures on their way to an encoder. They stay bytes, a quarter of the size, until it runs."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -6,13 +6,10 @@ from itertools import product
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from PIL import Image as Pillow
-from torch import Tensor
 
 from inlaid import cancellation
-from inlaid.ops import upload
 from inlaid.prompt import digest_of
 
 _BAND_PIXELS = 1 << 24
@@ -70,11 +67,12 @@ class Pixels:
     def digest(self) -> bytes:
         return digest_of(self.values, self.normalization)
 
-    def patches(self, size: int, device: torch.device) -> Tensor:
-        """`[rows, columns, 3 * size * size]`, each ordered as a convolution's weights are."""
-        mean, std = (
-            upload(channels, device)[:, None, None]
-            for channels in (self.normalization.mean, self.normalization.std)
-        )
-        squares = upload(self.values, device).unfold(0, size, size).unfold(1, size, size)
-        return squares.contiguous().float().sub_(mean).div_(std).flatten(2)
+    def patchify(self, size: int) -> NDArray[np.float32]:
+        """`[rows, columns, 3 * size * size]`, each patch ordered as a convolution's weights are."""
+        rows, columns = (side // size for side in self.values.shape[:2])
+        covered = self.values[: rows * size, : columns * size]
+        squares = covered.reshape(rows, size, columns, size, 3).transpose(0, 2, 4, 1, 3)
+        patches = squares.astype(np.float32, order="C").reshape(rows, columns, 3, -1)
+        patches -= np.array(self.normalization.mean, np.float32)[:, None]
+        patches /= np.array(self.normalization.std, np.float32)[:, None]
+        return patches.reshape(rows, columns, -1)

@@ -1,7 +1,7 @@
 """The kernels' buffer: a numpy array that shows only its views."""
 
 from itertools import accumulate, pairwise
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,9 @@ class CpuBuffer:
 
     def __init__(self, array: NDArray[Any]) -> None:
         self._array = array
+
+    def __array__(self, *options: object, **more: object) -> NoReturn:
+        raise TypeError("a buffer's values can be read only through Ops.download")
 
     def __repr__(self) -> str:
         return f"CpuBuffer(shape={self.shape})"

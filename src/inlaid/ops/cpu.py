@@ -340,7 +340,9 @@ class CpuOps(KernelOps[CpuBuffer]):
 
     def upload(self, values: NDArray[Any] | CpuBuffer) -> CpuBuffer:
         return (
-            values if isinstance(values, CpuBuffer) else CpuBuffer(np.require(values, None, "CW"))
+            values
+            if isinstance(values, CpuBuffer)
+            else CpuBuffer(np.require(values, None, ["C", "W"]))
         )
 
     def _wrap(self, array: NDArray[Any]) -> CpuBuffer:

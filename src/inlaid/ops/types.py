@@ -88,9 +88,7 @@ class Codes:
         return len(self.codes)
 
     def decoded(self) -> NDArray[np.float32]:
-        levels = self.levels[
-            self.codes.astype(np.intp) if isinstance(self.codes, np.ndarray) else self.codes.long()
-        ]
+        levels = self.levels[self.codes]
         if self.zeros is not None:
             levels -= self.zeros[:, self.group_of]
         return levels * self.scales[:, self.group_of]

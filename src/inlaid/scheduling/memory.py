@@ -5,10 +5,8 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-import torch
-
 from inlaid.errors import InputError
-from inlaid.models import Model
+from inlaid.models import EncoderModel, Model
 from inlaid.ops import PAGE_TOKENS, pages_for
 from inlaid.scheduling.machine import available_memory
 from inlaid.scheduling.scheduler import MAX_RUNNING, STEP_TOKENS
@@ -24,7 +22,7 @@ MEDIA_CACHE_BYTES = 64 << 20
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    """In bytes, on top of Python, torch, and media that is being decoded."""
+    """In bytes, on top of Python and of media that is being decoded."""
 
     budget: int
     weights: int
@@ -46,23 +44,27 @@ class MemoryPlan:
 
 
 def plan_memory(
-    model: Model, weights: int, memory: int | str | None, processes: int = 1
+    model: Model | EncoderModel, weights: int, memory: int | str | None, processes: int = 1
 ) -> MemoryPlan:
     """If the model does not fit, the plan is the least that it would need. Where several
-    `processes` on this machine hold it, it is for the fullest."""
+    `processes` on this machine hold the model, the plan is for the fullest of them."""
     if memory is not None:
         return plan_within(model, weights, parse_size(memory), fill=True)
-    return plan_within(model, weights, _default_budget(model.decoder.ops.device, processes))
+    if (free := model.ops.free_memory()) is None:
+        free = available_memory() // processes
+    return plan_within(model, weights, int(free * SHARE_OF_AVAILABLE))
 
 
-def plan_within(model: Model, weights: int, budget: int, fill: bool = False) -> MemoryPlan:
+def plan_within(
+    model: Model | EncoderModel, weights: int, budget: int, fill: bool = False
+) -> MemoryPlan:
     """With `fill`, the caches take all that is left; otherwise they stop at their default size."""
 
     def plan(span: int) -> MemoryPlan:
         return _divide(model, weights, budget, span, fill)
 
     # No span is longer than the context, so working space for a longer one would be wasted.
-    spans = range(model.decoder.config.context)
+    spans = range(model.spec.context)
     return plan(bisect_left(spans, True, key=lambda span: plan(span).context <= span))
 
 
@@ -86,34 +88,35 @@ def share_budget(
     return plans
 
 
-def _divide(model: Model, weights: int, budget: int, span: int, fill: bool) -> MemoryPlan:
-    """With room for `span` tokens at once, wherever they cannot be split."""
-    decoder = model.decoder
-    encodes = [encoder.working_bytes(span) for encoder in model.encoders.values()]
-    # An encode pauses while the decoder steps, so both hold their activations at once.
-    step = STEP_TOKENS if decoder.config.causal else max(STEP_TOKENS, span)
-    working = decoder.working_bytes(step, MAX_RUNNING) + max(encodes, default=0)
-    working += model.speaker.working_bytes() if model.speaker else 0
+def _divide(
+    model: Model | EncoderModel, weights: int, budget: int, span: int, fill: bool
+) -> MemoryPlan:
+    """The plan with working space for `span` tokens at once, in an encoder or an unsplit step."""
+    spec = model.spec
+    working = max((encoder.working_bytes(span) for encoder in model.encoders.values()), default=0)
+    if isinstance(model, Model):
+        # An encode pauses while the decoder steps, so both hold their activations at once.
+        step = STEP_TOKENS if spec.causal else max(STEP_TOKENS, span)
+        working += model.decoder.working_bytes(step, MAX_RUNNING)
+        working += model.speaker.working_bytes() if model.speaker else 0
 
     spare = max(0, budget - weights - working)
     media_cache = min(MEDIA_CACHE_BYTES, spare // 8) if model.encoders else 0
 
     # Windows get room for as many sequences as half of what is left will hold.
-    stages = [decoder.layers[own.start : own.stop] for own in decoder.stages]
-    window_page = max(sum(layer.window_page_bytes for layer in stage) for stage in stages)
     sizes = {
-        n: window_page * Windows.pages_needed(decoder.window, n, STEP_TOKENS)
+        n: spec.state.window_page_bytes * Windows.pages_needed(spec.state.window, n, STEP_TOKENS)
         for n in range(1, MAX_RUNNING + 1)
     }
     sequences = max((n for n, size in sizes.items() if size <= spare // 2), default=1)
 
     # The encoder cache has a row for each token of the KV cache.
-    kv_page = max(sum(layer.page_bytes for layer in stage) for stage in stages)
-    encoder_page = PAGE_TOKENS * decoder.config.width * 4 if model.encoders else 0
-    context = decoder.config.context
+    kv_page = spec.state.page_bytes
+    encoder_page = PAGE_TOKENS * spec.width * 4 if model.encoders else 0
+    context = spec.context
     pages = (spare - media_cache - sizes[sequences]) // max(1, kv_page + encoder_page)
     most = MAX_RUNNING * context if fill else max(context, DEFAULT_CACHE_TOKENS)
-    least = min(context, decoder.config.cross_slots + MIN_CACHE_TOKENS)
+    least = min(context, spec.state.text_start + MIN_CACHE_TOKENS)
     pages = max(min(pages, pages_for(most)), pages_for(least))
     return MemoryPlan(
         budget=budget,
@@ -139,12 +142,3 @@ def parse_size(size: int | str, name: str = "memory") -> int:
 
 def format_size(size: int) -> str:
     return f"{size / 2**30:,.2f} GiB" if size >= 2**30 else f"{size / 2**20:,.1f} MiB"
-
-
-def _default_budget(device: torch.device, processes: int) -> int:
-    free = (
-        torch.cuda.mem_get_info(device)[0]
-        if device.type == "cuda"
-        else available_memory() // processes
-    )
-    return int(free * SHARE_OF_AVAILABLE)

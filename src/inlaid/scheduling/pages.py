@@ -1,4 +1,4 @@
-"""Who holds which page of the KV cache, and which prefix each full page stands for."""
+"""The pages of the KV cache and the prefix cache: who holds each page, and which prefix it has."""
 
 from collections import OrderedDict
 from collections.abc import Iterable
@@ -43,7 +43,7 @@ class PagePool:
         self._holders[page] = self._holders.get(page, 0) + 1
 
     def publish(self, page: int, key: bytes) -> None:
-        """Offer a page that is full, and computed, to later sequences."""
+        """Puts a page that is full and computed into the prefix cache."""
         if key not in self._page_of:
             self._page_of[key], self._key_of[page] = page, key
 

@@ -1,4 +1,4 @@
-"""Decides what each step computes. It touches no tensor: a plan is plain data."""
+"""Decides what each step computes. A plan is plain data."""
 
 from collections import Counter
 from collections.abc import Callable, Container
@@ -14,12 +14,14 @@ from inlaid.scheduling.windows import Windows
 
 STEP_TOKENS = 512
 MAX_RUNNING = 64
-# An owner with more slots than this is large. Beside others, a step decodes only this many of its
-# sequences.
+# While other owners run, a step decodes at most this many sequences of each. An owner with more
+# running sequences than this counts as large.
 SHARED_DECODES = 16
 
 
 class Chunk(NamedTuple):
+    """The tokens of one sequence that one step computes."""
+
     sequence: Sequence
     start: int
     end: int
@@ -32,7 +34,7 @@ class Chunk(NamedTuple):
 
 class Plan(NamedTuple):
     chunks: list[Chunk]
-    encode: Span | None  # To be advanced beside the step.
+    encode: Span | None  # The span whose encoder runs after the chunks.
 
 
 class Scheduler:
@@ -43,8 +45,11 @@ class Scheduler:
         max_running: int = MAX_RUNNING,
         window: int = 0,
         causal: bool = True,
+        rewind_unit: int = PAGE_TOKENS,
     ) -> None:
-        """Unless `causal`, a prompt is neither split nor begun from another's pages."""
+        """Unless `causal`, a prompt is neither split nor begun from cached pages. `window` and
+        `rewind_unit` come from the state that the model's layers keep."""
+        self._rewind_unit = rewind_unit
         self.causal = causal
         self.pool = PagePool(pages)
         self.step_tokens = step_tokens
@@ -101,10 +106,10 @@ class Scheduler:
         self.waiting.appendleft(sequence)
 
     def rewind(self, sequence: Sequence) -> None:
-        """After a step that failed midway, only full pages can be trusted."""
-        trusted = sequence.computed // PAGE_TOKENS if self._can_resume(sequence) else 0
-        sequence.computed = trusted * PAGE_TOKENS
-        self.windows.forget_from(sequence, trusted + 1)
+        """Rolls back a step that failed midway, as far as the layers' state requires."""
+        kept = sequence.computed if self._can_resume(sequence) else 0
+        sequence.computed = kept - kept % self._rewind_unit
+        self.windows.forget_from(sequence, sequence.computed // PAGE_TOKENS + 1)
 
     def upcoming(self, sequence: Sequence) -> list[Span]:
         """The spans that must be encoded before the sequence's next chunk can run."""
@@ -115,7 +120,7 @@ class Scheduler:
         return [span for span in spans if span.modality != ROWS]
 
     def _can_resume(self, sequence: Sequence) -> bool:
-        """Whether its first pages stand for its first tokens. A mean needs every row anew."""
+        """Whether cached pages can stand in for its first tokens. A mean needs every row."""
         return self.causal and sequence.pooling != "mean"
 
     def _grow_running(self) -> None:
@@ -141,7 +146,7 @@ class Scheduler:
             if max(self._slots.values(), default=0) > self._slots[first.owner] + 1:
                 self.preempt(self._victim())
                 continue
-            # New owners whose prompts fit may pass it, until all who came before it have ended.
+            # New owners whose prompts fit may pass `first`, until all older sequences have ended.
             if any(sequence.arrival < first.arrival for sequence in self.running):
                 for sequence in others:
                     if not self._slots[sequence.owner] and not sequence.preempted:
@@ -178,7 +183,7 @@ class Scheduler:
         return found[: self.windows.resumable(sequence, len(found))]
 
     def _reuse_prefix(self, sequence: Sequence) -> None:
-        """Done at every step, so that equal prompts which arrive together share their work."""
+        """Skips cached pages. At every step, so that equal prompts that arrive together share."""
         if not (found := self._cached_pages(sequence)):
             return
         first = sequence.computed // PAGE_TOKENS
@@ -202,12 +207,12 @@ class Scheduler:
         sequence.pages, sequence.computed = [], 0
 
     def _divide_step(self, ready: list[Sequence]) -> list[Chunk]:
-        """Decodes first. Then half for the oldest prompt, so that none starves, and the rest for
-        the shortest, so that none waits behind a long one."""
+        """Decodes get their tokens first. The oldest prompt gets half of the rest, so that none
+        starves. Then come the shortest prompts, so that none waits behind a long one."""
         grants = dict.fromkeys(self._choose_decodes([s for s in ready if s.remaining == 1]), 1)
         prompts = [sequence for sequence in ready if sequence.remaining > 1]
-        # Whoever is being answered waits for the whole step, so it is then half as long. One prompt
-        # gets only half of that, since the tokens of a long one cost more.
+        # A decoding sequence waits for the whole step, so a step with decodes is half as long. One
+        # prompt gets only half of that, since the tokens of a long prompt cost more.
         left = min(self.step_tokens - len(grants), self.step_tokens // (2 if grants else 1))
         half = (left + 1) // 2
         each = half if grants else left
@@ -221,7 +226,7 @@ class Scheduler:
         return [Chunk(s, s.computed, s.computed + size) for s, size in grants.items()]
 
     def _choose_decodes(self, decoding: list[Sequence]) -> list[Sequence]:
-        """An owner with too many for a shared step advances those that are furthest behind."""
+        """Of a large owner's sequences, only those that have generated least are decoded."""
         if len(self._slots) < 2 or max(self._slots.values()) <= SHARED_DECODES:
             return decoding
         ranks = _ranks(decoding, key=lambda sequence: sequence.generated)
@@ -248,8 +253,8 @@ class Scheduler:
         return chunks
 
     def _choose_span(self, blocked: dict[Sequence, Span]) -> Span | None:
-        """Finish the encode that was begun. Then take turns between the oldest prompt and the
-        shortest of the smallest owner, for the same reasons."""
+        """The encode that was begun is finished first. Then the oldest prompt takes turns with the
+        shortest prompt of the smallest owner, so that neither starves nor waits long."""
         begun = self._encoding
         if begun and any(span.digest == begun.digest for span in blocked.values()):
             return begun

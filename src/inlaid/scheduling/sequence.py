@@ -12,20 +12,20 @@ from inlaid.prompt import Prompt
 
 
 class Sequence:
-    """Prefill, a prefix hit, decode and recovery from preemption all just narrow that gap."""
+    """Prefill, a prefix hit, decode and recovery from preemption all bring `computed` closer to
+    the number of `token_ids`."""
 
     def __init__(self, prompt: Prompt, pooling: Pooling | None = None) -> None:
-        """With `pooling`, it ends at its prompt's end, in a vector."""
+        """With `pooling`, the sequence generates nothing: its prompt's rows become a vector."""
         self.prompt = prompt
         self.pooling = pooling
         # Shared by the sequences of one call, such as its `n` answers. Owners share the engine.
         self.owner = object()
         self.arrival = 0  # Its number in the order in which the scheduler got its sequences.
-        self.row_sum: NDArray[np.float64] | float = 0.0  # Of the tokens computed, for a mean.
         self.token_ids = list(prompt.token_ids)
         self.computed = 0
         self.pages: list[int] = []
-        self.window_pages: dict[int, int] = {}  # By their place in the sequence.
+        self.window_pages: dict[int, int] = {}  # By their index among its pages.
         self.cached_tokens = 0
         self.preempted = False
         self._keys: list[bytes] = []
@@ -50,7 +50,7 @@ class Sequence:
         return np.concatenate([inside, counted[len(inside) :].repeat(given.shape[1], axis=1)])
 
     def page_key(self, page: int) -> bytes:
-        """Stands for everything up to the end of a full page that its contents depend on."""
+        """The prefix cache's key for a full page: a hash of all that its contents depend on."""
         while len(self._keys) <= page:
             start = len(self._keys) * PAGE_TOKENS
             end = start + PAGE_TOKENS

@@ -1,7 +1,7 @@
 """Pages that a sequence holds only while they are near its end.
 
-Layers with a sliding window keep their keys here, and convolutions their state. A page that falls
-out of the window is released, but stays published like any other until its room is needed.
+They hold all state that has a window: a sliding window's keys, a convolution's inputs. A page that
+falls out of the window is released, but stays in the prefix cache until its room is needed.
 """
 
 from inlaid.ops import PAGE_TOKENS, pages_for
@@ -10,7 +10,7 @@ from inlaid.scheduling.sequence import Sequence
 
 
 class Windows:
-    """With a `window` of 0, it holds nothing and stands in nobody's way."""
+    """The pool of such pages. With a `window` of 0 it is empty, and its methods do nothing."""
 
     def __init__(self, window: int, sequences: int, step_tokens: int) -> None:
         self._window = window
@@ -18,16 +18,17 @@ class Windows:
 
     @staticmethod
     def pages_needed(window: int, sequences: int, step_tokens: int) -> int:
-        """So many that they never run out. A window and a chunk each straddle a page."""
+        """Enough pages never to run out. A window and a chunk may each straddle a page."""
         return sequences * (pages_for(window) + 2) + pages_for(step_tokens) if window else 0
 
     def cover(self, sequence: Sequence, end: int) -> None:
+        """Gives the sequence pages for the tokens up to `end`."""
         for place in range(sequence.computed // PAGE_TOKENS, pages_for(end) if self._window else 0):
             if place not in sequence.window_pages:
                 sequence.window_pages[place] = self.pool.allocate()
 
     def advance(self, sequence: Sequence, start: int) -> None:
-        """The tokens from `start` on have been computed."""
+        """Publishes the pages filled since token `start`, and releases those out of the window."""
         current = sequence.computed // PAGE_TOKENS
         for place, page in list(sequence.window_pages.items()):
             if start // PAGE_TOKENS <= place < current:
@@ -72,7 +73,7 @@ class Windows:
 
 
 def window_table(sequence: Sequence, end: int) -> list[int]:
-    """For a layout. Page 0 stands in for those out of the window, which are never read."""
+    """The sequence's page table. Page 0 stands in for pages out of the window, which go unread."""
     table = [0] * pages_for(end)
     for place, page in sequence.window_pages.items():
         table[place] = page

@@ -42,7 +42,7 @@ class Embedder:
         recipe.check_task(task)
         if role not in (None, *get_args(Role)):
             raise InputError(f"role must be 'query' or 'document', not {role!r:.40}")
-        width = service.config.config.width
+        width = service.config.spec.width
         is_whole = isinstance(dimensions, Integral) and not isinstance(dimensions, bool)
         if dimensions is not None and not (is_whole and 1 <= dimensions <= width):
             raise InputError(

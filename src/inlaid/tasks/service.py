@@ -3,33 +3,27 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 from inlaid import cancellation, notices
 from inlaid.config import EngineConfig
 from inlaid.core.engine_core import EngineCore
 from inlaid.errors import CheckpointError
-from inlaid.execution.parallel.group import WorkerGroup
-from inlaid.prompt import (
-    ChatTemplate,
-    ExpansionCache,
-    PromptBuilder,
-    Tokenizer,
-)
+from inlaid.prompt import ChatTemplate, ExpansionCache, PromptBuilder, Tokenizer
 from inlaid.sampling.grammar import Vocabulary
+
+if TYPE_CHECKING:
+    from inlaid.execution.parallel.group import WorkerGroup
 
 
 class Service:
-    def __init__(self, engine_config: EngineConfig) -> None:
-        engine_config.require_fit()
-        self.config = engine_config
-        checkpoint, config, plan = (
-            engine_config.checkpoint,
-            engine_config.config,
-            engine_config.plan,
-        )
-        processor = engine_config.family.processor
+    def __init__(self, config: EngineConfig) -> None:
+        config.require_fit()
+        self.config = config
+        checkpoint, spec, plan = config.checkpoint, config.spec, config.plan
+        processor = config.family.processor
         self.tokenizer = Tokenizer(checkpoint, [p.text for p in processor.placeholders.values()])
-        formats = engine_config.family.possible_call_formats()
+        formats = config.family.possible_call_formats()
         self.template = ChatTemplate(checkpoint, self.tokenizer, processor.placeholders, formats)
         self.expansions = ExpansionCache(processor, plan.media_cache)
         self.prompts = PromptBuilder(
@@ -38,17 +32,17 @@ class Service:
             processor,
             self.expansions,
             plan.context,
-            config.vocab_size,
-            config.width,
-            answers=bool(engine_config.choices),
+            spec.vocab_size,
+            spec.width,
+            answers=bool(config.choices),
         )
         self.generation_config = checkpoint.read_json("generation_config.json")
         self.eos_ids = self._find_eos_ids()
-        self.vocabulary = Vocabulary(self.tokenizer, engine_config.choices, self.eos_ids)
-        self.workers = workers = WorkerGroup(engine_config) if engine_config.is_divided else None
+        self.vocabulary = Vocabulary(self.tokenizer, config.choices, self.eos_ids)
+        self.workers = workers = _start_workers(config) if config.is_divided else None
         try:
-            model = engine_config.load(workers.share if workers else None)
-            self.core = EngineCore(model, plan, engine_config.threads, workers)
+            model = config.load(workers.share if workers else None)
+            self.core = EngineCore(model, plan, workers)
         except BaseException:
             if workers:
                 workers.close()
@@ -88,3 +82,9 @@ class Service:
             f"model {self.config.checkpoint.name!r}: eos_token_id must be a token id or a list "
             f"of them, not {given!r:.40}; mend it in generation_config.json or config.json"
         )
+
+
+def _start_workers(config: EngineConfig) -> "WorkerGroup":
+    from inlaid.execution.parallel.group import WorkerGroup  # It imports torch.
+
+    return WorkerGroup(config)

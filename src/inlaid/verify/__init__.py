@@ -5,13 +5,13 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Any
 
+from inlaid.config.recording import RecordingConfig
 from inlaid.errors import CheckpointError, InlaidError, InputError, one_line
 from inlaid.media import Media
 from inlaid.verify import stages
 from inlaid.verify.cases import Case, made_up
 from inlaid.verify.families import adapter_of
 from inlaid.verify.observation import observe
-from inlaid.verify.recording import RecordingConfig
 
 REMEDY = 'run pip install "inlaid[verify]"'
 

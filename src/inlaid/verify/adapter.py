@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
-import torch
 import transformers
 from torch import Tensor
 
@@ -17,7 +16,6 @@ from inlaid.weights import Checkpoint
 Inputs = dict[str, Any]  # The keywords of the model's `forward`.
 
 hf: Any = transformers  # Its classes are looked up lazily, and are typed only in part.
-CPU = torch.device("cpu")
 SMALL_FILES = (
     "added_tokens.json",
     "chat_template.jinja",

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from inlaid.config.recording import RecordingConfig
 from inlaid.prompt import Prompt, Tools
 from inlaid.results import Reply
 from inlaid.tasks import generation
@@ -15,7 +16,6 @@ from inlaid.tasks.chat import prepare_chat, prepare_completion
 from inlaid.tasks.generation import Job
 from inlaid.tasks.service import Service
 from inlaid.verify.cases import Case
-from inlaid.verify.recording import RecordingConfig
 
 STEPS = 17  # The prefill's token, and 16 steps of decoding.
 
@@ -50,7 +50,7 @@ def observe(
     gc.collect()
 
     return [
-        Observation(prompt, rows, *answer)
+        Observation(prompt, torch.from_numpy(rows), *answer)
         for prompt, rows, answer in zip(
             prompts, engine_config.rows_of(prompts), answers, strict=True
         )

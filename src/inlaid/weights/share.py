@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
-from inlaid.ops import Buffer
 from inlaid.weights.source import Source
 
 Cut = Literal["outputs", "inputs"]  # The axis of a matrix that tensor parallelism divides.
@@ -13,12 +12,12 @@ Cut = Literal["outputs", "inputs"]  # The axis of a matrix that tensor paralleli
 class Communicator(Protocol):
     """Exchanges buffers with the other processes. Each call reads or writes `x` in place."""
 
-    def all_reduce(self, x: Buffer, /) -> None:
+    def all_reduce(self, x: Any, /) -> None:
         """Sums `x` over the ranks of this stage."""
 
-    def send(self, x: Buffer, process: int, /) -> None: ...
+    def send(self, x: Any, process: int, /) -> None: ...
 
-    def receive(self, x: Buffer, process: int, /) -> None: ...
+    def receive(self, x: Any, process: int, /) -> None: ...
 
 
 @dataclass(frozen=True)

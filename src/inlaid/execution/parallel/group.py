@@ -7,8 +7,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
-from torch import Tensor
-
 from inlaid.config import EngineConfig
 from inlaid.config.placement import in_torchrun
 from inlaid.errors import InlaidError, InputError, one_line
@@ -16,6 +14,7 @@ from inlaid.execution.executor import ModelExecutor, Step
 from inlaid.execution.parallel.communicator import TIMEOUT, Communicator, torchrun_store
 from inlaid.execution.parallel.launcher import LocalWorkers
 from inlaid.execution.parallel.worker import run_torchrun_worker
+from inlaid.ops import Buffer
 
 
 class WorkerGroup:
@@ -63,11 +62,13 @@ class WorkerGroup:
             self._communicator.send_object((pages, window_pages), *self._workers)
             self._require_success(self._communicator.receive_object)
 
-    def run(self, executor: ModelExecutor, step: Step, pause: Callable[[], None] | None) -> Tensor:
+    def run(self, executor: ModelExecutor, step: Step, pause: Callable[[], None] | None) -> Buffer:
         with self._in_step():
             assert self._communicator
-            self._communicator.send_object(step.moved(lambda x: x.cpu().numpy()), *self._workers)
-            return executor.run(step, pause).cpu()
+            self._communicator.send_object(step.moved(executor.ops.download), *self._workers)
+            result = executor.run(step, pause)
+            executor.ops.download(result)  # A GPU reports another process's failure only here.
+            return result
 
     def close(self) -> None:
         if self._local:

@@ -5,9 +5,7 @@ import pickle
 import sys
 import threading
 from dataclasses import replace
-from functools import partial
 
-import torch
 import torch.distributed as dist
 
 from inlaid.config import EngineConfig
@@ -15,7 +13,7 @@ from inlaid.config.placement import in_torchrun
 from inlaid.errors import InlaidError, one_line
 from inlaid.execution.executor import ModelExecutor
 from inlaid.execution.parallel.communicator import Communicator, torchrun_store
-from inlaid.ops import upload
+from inlaid.models import Model
 
 DRIVER = 0
 
@@ -28,19 +26,18 @@ def run_worker(store: dist.Store, process: int, local: bool) -> None:
         store.set(f"ready {process}", one_line(error))
         raise
     store.set(f"ready {process}", "")
-    torch.set_num_threads(config.threads)
+    config.ops.enter_thread()
     communicator = Communicator(store, config.share, config.ops.device, local)
     try:
-        executor = ModelExecutor(
-            config.load(replace(config.share, communicator=communicator)),
-            *communicator.receive_object(DRIVER),
-        )
+        model = config.load(replace(config.share, communicator=communicator))
+        assert isinstance(model, Model)
+        executor = ModelExecutor(model, *communicator.receive_object(DRIVER))
     except Exception as error:
         communicator.send_object(one_line(error), DRIVER)
         raise
     communicator.send_object("", DRIVER)
     while step := communicator.receive_object(DRIVER):
-        executor.run(step.moved(partial(upload, device=config.ops.device)))
+        executor.run(step.moved(config.ops.upload))
 
 
 def run_torchrun_worker() -> None:

@@ -8,7 +8,8 @@ from inlaid.errors import CheckpointError
 from inlaid.models.aria.processor import OPTION_NAMES, CropProcessor
 from inlaid.models.aria.text import TextConfig, build_decoder
 from inlaid.models.aria.tower import Tower, TowerConfig
-from inlaid.models.family import Family, Model
+from inlaid.models.family import Family
+from inlaid.models.model import Model
 from inlaid.ops import Precision
 from inlaid.weights import Checkpoint, Weights
 

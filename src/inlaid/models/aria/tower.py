@@ -4,12 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from torch import Tensor
-
 from inlaid.layers.encoder import SLICE_ROWS, EncoderConfig, Encoding
 from inlaid.models.pixels import Pixels
 from inlaid.models.siglip.trunk import Trunk, TrunkConfig
-from inlaid.ops import Heads, pages_for
+from inlaid.ops import Buffer, Heads, pages_for
 from inlaid.weights import Weights
 from inlaid.weights.settings import section, setting
 
@@ -99,18 +97,18 @@ class Projector:
         self.up = weights.linear({"feed_forward.linear_in": text_width}, width)
         self.down = weights.linear({"feed_forward.linear_out": text_width}, text_width)
 
-    def __call__(self, features: Tensor, queries: int) -> Encoding:
+    def __call__(self, features: Buffer, queries: int) -> Encoding:
         ops, pages = self.ops, list(range(pages_for(len(features))))
-        cache, layout, written = ops.new_cache(self.heads, len(pages)), ops.new_metadata(), 0
+        cache, metadata, written = ops.new_cache(self.heads, len(pages)), ops.new_metadata(), 0
         for part in features.split(SLICE_ROWS):
             k, v = ops.linear(part, self.kv, norm=self.kv_norm).chunk(2, dim=1)
             k, v = ops.linear(k, self.inner_k), ops.linear(v, self.inner_v)
             written += len(part)
-            layout.assign([len(part)], [written], [pages])
-            ops.write_cache(None, k, v, cache, layout)
+            metadata.assign([len(part)], [written], [pages])
+            ops.write_cache(None, k, v, cache, metadata)
             yield
         q = ops.linear(ops.linear(self.queries[:queries], self.q, norm=self.q_norm), self.inner_q)
-        layout.assign([queries], [written], [pages])
-        mixed = ops.attend(q, cache, layout, scale=self.heads.size**-0.5, causal=False)
+        metadata.assign([queries], [written], [pages])
+        mixed = ops.attend(q, cache, metadata, scale=self.heads.size**-0.5, causal=False)
         x = ops.linear(ops.linear(mixed, self.inner_out), self.out)
         return ops.mlp(x, self.up, self.down, norm=self.mlp_norm, activation="gelu_tanh")

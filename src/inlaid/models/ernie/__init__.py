@@ -11,7 +11,8 @@ from inlaid.models.ernie.config import ErnieConfig
 from inlaid.models.ernie.experts import banked_mixture
 from inlaid.models.ernie.processor import OPTION_NAMES, CanvasProcessor
 from inlaid.models.ernie.tower import Tower
-from inlaid.models.family import Family, Model
+from inlaid.models.family import Family
+from inlaid.models.model import Model
 from inlaid.ops import Precision
 from inlaid.weights import Checkpoint, Weights
 

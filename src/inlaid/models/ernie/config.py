@@ -4,12 +4,12 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
+import numpy as np
 
 from inlaid.layers.activations import activation_named
 from inlaid.layers.decoder import DecoderConfig
 from inlaid.layers.encoder import EncoderConfig
-from inlaid.layers.rotary import Rotary, geometric_frequencies, rope_parameters
+from inlaid.layers.rotary import RotaryEmbedding, inverse_frequencies, rope_parameters
 from inlaid.models.llama import decoder_config
 from inlaid.weights.settings import misfit, section, setting, with_defaults
 
@@ -187,12 +187,12 @@ def _decoder(text: Mapping[str, Any], tied: bool) -> DecoderConfig:
     if rows != columns or 2 * sum(shares) != size:
         raise ValueError(f"mrope_section {shares} does not fit heads of {size} channels")
     # Positions are (time, row, column). Rows and columns take turns, and time turns slowest.
-    axes = torch.tensor([1, 2] * rows + [0] * time)
-    frequencies = geometric_frequencies(size, rope["rope_theta"])
+    axes = np.array([1, 2] * rows + [0] * time)
+    frequencies = inverse_frequencies(size, rope["rope_theta"])
     return replace(
         plain,
         attention=[replace(layer, rotates_neighbours=True) for layer in plain.attention],
-        positional=Rotary(frequencies, axes=axes),
+        positional=RotaryEmbedding(frequencies, axes=axes),
         tied_head=tied,
     )
 

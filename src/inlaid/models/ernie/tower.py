@@ -1,18 +1,16 @@
 """From a still, or a pair of frames, to its rows in the prompt."""
 
-import torch
-from torch import Tensor
-
 from inlaid.layers.encoder import EncoderStack, Encoding
 from inlaid.models.ernie.config import ErnieConfig
 from inlaid.models.grid import Canvas
+from inlaid.ops import Buffer
 from inlaid.weights import Weights
 
 SLICE_TOKENS = 256  # Of the resampler, between two pauses.
 
 
-class Stage:
-    """One stage of the resampler: it mixes features that stand side by side."""
+class ResamplerMlp:
+    """Mixes the features of neighbouring patches or frames, which stand side by side in a row."""
 
     def __init__(self, weights: Weights, inputs: int, width: int, eps: float) -> None:
         self.ops = weights.ops
@@ -20,7 +18,7 @@ class Stage:
         self.down = weights.linear({"2": width}, width, bias=True)
         self.norm = weights.layer_norm("3", width, eps)
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Buffer) -> Buffer:
         return self.ops.norm(self.ops.mlp(x, self.up, self.down, activation="gelu"), self.norm)
 
 
@@ -29,20 +27,21 @@ class Resampler:
         self.ops = weights.ops
         vision, text = config.vision, config.text
         width, eps = vision.encoder.width * vision.merge**2, vision.encoder.eps
-        self.spatial = Stage(weights.at("spatial_linear"), width, width, eps)
+        self.spatial = ResamplerMlp(weights.at("spatial_linear"), width, width, eps)
         self.temporal = (
-            Stage(weights.at("temporal_linear"), 2 * width, width, eps)
+            ResamplerMlp(weights.at("temporal_linear"), 2 * width, width, eps)
             if vision.frames > 1
             else None
         )
         self.projector = weights.linear({"mlp": text.width}, width, bias=True)
         self.norm = weights.rms_norm("after_norm", text.width, text.eps)
 
-    def __call__(self, frames: list[Tensor]) -> Tensor:
+    def __call__(self, frames: list[Buffer]) -> Buffer:
         """Each frame is `[tokens, the features of a token's patches]`."""
         mixed = [self.spatial(frame) for frame in frames]
-        # A still is paired with itself.
-        x = self.temporal(torch.cat([mixed[0], mixed[-1]], dim=1)) if self.temporal else mixed[0]
+        x = mixed[0]
+        if self.temporal:  # A still is paired with itself.
+            x = self.temporal(self.ops.concatenate([x, mixed[-1]], dim=1))
         return self.ops.norm(self.ops.linear(x, self.projector), self.norm)
 
 
@@ -68,13 +67,13 @@ class Tower:
 
     def __call__(self, canvas: Canvas) -> Encoding:
         ops, config = self.ops, self.config
-        rotation = canvas.rotation(self.stack.heads.size, ops.device, config.rotary_base)
+        rotation = canvas.rotary_tables(ops, self.stack.heads.size, config.rotary_base)
         frames = []
-        for patches in canvas.patches(ops.device):  # Attention stays within a frame.
+        for patches in map(ops.upload, canvas.patchify()):  # Attention stays within a frame.
             x = yield from self.stack(ops.linear(patches, self.patches), [len(patches)], rotation)
-            frames.append(ops.norm(x, self.norm).reshape(len(x) // config.merge**2, -1))
+            frames.append(ops.norm(x, self.norm).view(len(x) // config.merge**2, -1))
         rows = []
         for start in range(0, len(frames[0]), SLICE_TOKENS):
             rows.append(self.resampler([frame[start : start + SLICE_TOKENS] for frame in frames]))
             yield
-        return torch.cat(rows)
+        return ops.concatenate(rows)

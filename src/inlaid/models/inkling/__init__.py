@@ -6,13 +6,14 @@ from typing import Any, ClassVar
 
 from inlaid.layers.decoder import Decoder
 from inlaid.models.call_formats import INKLING
-from inlaid.models.family import Encoder, Family, Model
+from inlaid.models.family import Family
 from inlaid.models.inkling.config import InklingConfig
 from inlaid.models.inkling.layer import InklingLayer
 from inlaid.models.inkling.patches import patchify
 from inlaid.models.inkling.processor import OPTION_NAMES, InklingProcessor
 from inlaid.models.inkling.sound import dmel
 from inlaid.models.inkling.towers import PatchTower, SoundTower
+from inlaid.models.model import Encoder, Model
 from inlaid.ops import Precision
 from inlaid.weights import Checkpoint, Weights
 

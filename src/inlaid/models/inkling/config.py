@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
+import numpy as np
+from numpy.typing import NDArray
 
 from inlaid.layers.activations import activation_named
 from inlaid.layers.decoder import AttentionConfig, DecoderConfig
@@ -56,9 +57,9 @@ class LogGain:
     floor: int | None
     alpha: float
 
-    def __call__(self, positions: Tensor) -> tuple[Tensor]:
-        stretch = (positions + 1) / (self.floor or float("inf"))
-        return (1 + self.alpha * stretch.clamp(min=1).log(),)
+    def __call__(self, positions: NDArray[np.int64]) -> tuple[NDArray[np.float32]]:
+        stretch = (np.asarray(positions, np.float32) + 1) / (self.floor or float("inf"))
+        return (1 + self.alpha * np.log(np.maximum(stretch, 1)),)
 
 
 @dataclass(frozen=True)

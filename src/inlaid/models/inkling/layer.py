@@ -1,22 +1,16 @@
 """Inkling's layer. It has no rotary: order comes from convolutions and a bias by distance."""
 
 from collections.abc import Callable
-from typing import NamedTuple
-
-from torch import Tensor
+from typing import Any
 
 from inlaid.layers.decoder import Batch, DecoderConfig, Layer
 from inlaid.layers.feedforward import Feedforward
 from inlaid.layers.mixture import Bank
+from inlaid.layers.state import ConvolutionSpec
 from inlaid.models.inkling.config import InklingConfig
 from inlaid.models.inkling.experts import dense_mlp, expert_bank
-from inlaid.ops import Cache
+from inlaid.ops import Buffer
 from inlaid.weights import Source, Weights
-
-
-class State(NamedTuple):
-    keys_and_values: Cache
-    convolutions: list[Tensor]
 
 
 class InklingLayer(Layer):
@@ -51,39 +45,25 @@ class InklingLayer(Layer):
             weights.keep(source.mapped(lambda x: x[:, 0].T, own.taps, source.shape[0]))
             for source in filters
         ]
-        self.window = max(self.window, own.taps)
-        self.window_page_bytes += 4 * (own.taps - 1) * sum(source.shape[0] for source in filters)
+        self.state_specs += [ConvolutionSpec(source.shape[0], own.taps) for source in filters]
         self.working_floats += attention.heads * extent + self.mlp.working_floats
 
-    def new_cache(self, pages: int, window_pages: int) -> State:
-        states = [self.ops.new_state(window_pages, *taps.shape) for taps in self.filters]
-        return State(super().new_cache(pages, window_pages), states)
+    def __call__(self, x: Buffer, batch: Batch, state: list[Any]) -> Buffer:
+        ops, metadata, window = self.ops, self.metadata_of(batch), self.attention.window
+        cache, *convolutions = state
 
-    def __call__(self, x: Tensor, batch: Batch, state: State) -> Tensor:
-        ops, layout, cache, window = (
-            self.ops,
-            self.layout_of(batch),
-            state.keys_and_values,
-            self.attention.window,
-        )
+        def convolved(number: int, y: Buffer, residual: Buffer | None = None) -> Buffer:
+            past = convolutions[number]
+            return ops.convolve(y, self.filters[number], past, batch.window_metadata, residual)
 
-        def convolved(number: int, y: Tensor, residual: Tensor | None = None) -> Tensor:
-            past = state.convolutions[number]
-            return ops.convolve(y, self.filters[number], past, batch.window_layout, residual)
-
-        q, k, v = ops.linear(x, self.qkv, norm=self.norm).split_with_sizes(self.widths, dim=1)
-        ops.write_cache(
-            q,
-            convolved(0, k),
-            convolved(1, v),
-            cache,
-            layout,
-            q_norm=self.q_norm,
-            k_norm=self.k_norm,
-        )
+        q, k, v = ops.linear(x, self.qkv, norm=self.norm).split(self.widths, dim=1)
+        k, v = convolved(0, k), convolved(1, v)
+        ops.write_cache(q, k, v, cache, metadata, q_norm=self.q_norm, k_norm=self.k_norm)
         by_head = ops.linear(x, self.relative, norm=self.norm).view(-1, self.profiles.inputs)
         bias = ops.linear(by_head, self.profiles).view(len(x), -1)
         gain = None if window else batch.positional[0]
-        mixed = ops.attend(q, cache, layout, scale=self.scale, window=window, bias=bias, gain=gain)
+        mixed = ops.attend(
+            q, cache, metadata, scale=self.scale, window=window, bias=bias, gain=gain
+        )
         x = convolved(2, self.project(mixed, self.out), residual=x)
         return convolved(3, self.mlp(x, self.mlp_norm), residual=x)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from itertools import product
 from numbers import Integral, Real
 
+import ml_dtypes
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from PIL import Image as Pillow
 
@@ -89,5 +89,5 @@ def patchify(
     """
     patching = Patching(patch_size, rescale_image_frac, rescale_image_max_upscaled_long_edge)
     bands = patching.bands(patching.rescaled(load_image(Image(image))), patches=4096)
-    values = torch.from_numpy(normalized(np.concatenate(list(bands)))).bfloat16().float()
-    return values.numpy()[:, None].repeat(2, axis=1)
+    values = normalized(np.concatenate(list(bands))).astype(ml_dtypes.bfloat16)
+    return values.astype(np.float32)[:, None].repeat(2, axis=1)

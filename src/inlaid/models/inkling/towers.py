@@ -1,19 +1,18 @@
 """Inkling's towers. Neither has attention: each token's row comes from its own patch or frame."""
 
 import math
+from functools import reduce
 from itertools import accumulate, combinations, pairwise
 from operator import mul
 from typing import NamedTuple
 
 import numpy as np
-import torch.nn.functional as F
 from numpy.typing import NDArray
 
 from inlaid.layers.encoder import Encoding
 from inlaid.models.inkling.config import AudioConfig, VisionConfig
 from inlaid.models.inkling.patches import normalized
 from inlaid.models.inkling.sound import FRAMES_AT_ONCE
-from inlaid.ops import upload
 from inlaid.weights import Weights
 
 EPS = 1e-6
@@ -49,19 +48,19 @@ class PatchTower:
         return 4 * 4 * min(tokens, PATCHES_AT_ONCE) * self.widest
 
     def __call__(self, patches: NDArray[np.int16]) -> Encoding:
-        x = upload(normalized(patches), self.ops.device)  # [n, side, side, width]
+        ops, (count, across, _, channels) = self.ops, patches.shape
+        x = ops.upload(normalized(patches).reshape(-1, channels))  # A row for each vector.
         for index, (frames, side, matrix, norm) in enumerate(self.layers):
-            count, across = len(x), x.shape[1] // side
-            x = (
-                (F.gelu(x) if index else x)
-                .view(count, across, side, across, side, -1)
-                .transpose(2, 3)
-            )
-            # Every frame of a still is the same, so folding time is repeating.
-            folded = x.reshape(count * across**2, -1).repeat(1, frames)
-            x = self.ops.norm(self.ops.linear(folded, matrix), norm).view(count, across, across, -1)
+            if index:
+                x = ops.activate(x, "gelu")
+            # A square's rows are runs of `side` vectors. Every frame of a still is the same, so
+            # folding time is repeating.
+            across //= side
+            runs = x.view(count * across, side, across, -1)
+            folded = ops.concatenate([runs[:, row] for row in range(side)] * frames, dim=2)
+            x = ops.norm(ops.linear(folded.view(count * across**2, -1), matrix), norm)
             yield
-        return x.flatten(1)
+        return x.view(count, -1)
 
 
 class SoundTower:
@@ -72,11 +71,14 @@ class SoundTower:
         self.norm = weights.rms_norm("final_norm", text_width, EPS)
 
     def working_bytes(self, tokens: int) -> int:
-        return 2 * 4 * min(tokens, FRAMES_AT_ONCE) * self.table.shape[1]
+        return 4 * 4 * min(tokens, FRAMES_AT_ONCE) * self.table.shape[1]
 
     def __call__(self, levels: NDArray[np.int32]) -> Encoding:
-        rows = upload(levels + self.levels * np.arange(levels.shape[1]), self.ops.device)
-        summed = F.embedding_bag(rows, self.table, mode="sum")
+        ops, bins = self.ops, np.arange(levels.shape[1])
+        rows = ops.upload((levels + self.levels * bins).T)  # [bins, frames], of the table.
+        summed = reduce(
+            ops.add, (ops.gather(self.table, rows[index]) for index in range(len(bins)))
+        )
         yield
         return self.ops.norm(summed, self.norm)
 

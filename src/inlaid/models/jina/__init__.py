@@ -4,19 +4,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from inlaid.layers.decoder import Decoder, DecoderConfig
 from inlaid.layers.encoder import Encoding
-from inlaid.models.family import Encoder, Family, Model
+from inlaid.models.family import Family
 from inlaid.models.jina.config import task_folders, text_config
 from inlaid.models.jina.embedding import ForTask, JinaEmbedding
 from inlaid.models.jina.processor import OPTION_NAMES, JinaProcessor
 from inlaid.models.jina.sound import SoundConfig, SoundEncoder, SoundTower
+from inlaid.models.model import Encoder, Model
 from inlaid.models.qwen3_vl.tower import Merger, Tower, TowerConfig, rename_block
 from inlaid.models.whisper.trunk import renamed_blocks
-from inlaid.ops import Precision
+from inlaid.ops import Buffer, Precision
 from inlaid.weights import Checkpoint, Weights
 from inlaid.weights.lora import Lora
 from inlaid.weights.settings import section
@@ -104,15 +104,15 @@ class TaskDecoder(Decoder):
         self, weights: Weights, config: DecoderConfig, task: str, retrained: Sequence[int]
     ) -> None:
         super().__init__(weights, config, body="language_model", head=None)
-        self.retrained = torch.tensor(retrained, dtype=torch.long, device=self.ops.device)
+        self.retrained = np.array(retrained, np.int64)
         if retrained:
             self.rows = weights.tensor(
                 f"task_token_embeddings.{task}", len(retrained), config.width
             )
 
-    def embed(self, token_ids: Tensor) -> Tensor:
-        rows = super().embed(token_ids)
-        if not len(self.retrained):
-            return rows
-        found, own = (token_ids[:, None] == self.retrained).max(1)
-        return torch.where(found[:, None], self.rows[own], rows)
+    def embed(self, token_ids: Buffer) -> Buffer:
+        ops, rows = self.ops, super().embed(token_ids)
+        places, own = np.nonzero(ops.download(token_ids)[:, None] == self.retrained)
+        if len(places):
+            ops.scatter(rows, ops.upload(places), ops.gather(self.rows, ops.upload(own)))
+        return rows

@@ -8,19 +8,18 @@ from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from inlaid import notices
 from inlaid.errors import CheckpointError, InputError
 from inlaid.layers.decoder import BareDecoder, Batch, DecoderConfig
 from inlaid.layers.encoder import Encoding
 from inlaid.media import Media
-from inlaid.models.family import Family, Model, Role
+from inlaid.models.family import Family, Role
 from inlaid.models.grid import Canvas
 from inlaid.models.jina.embedding import ForTask, JinaEmbedding
 from inlaid.models.jina.processor import JinaProcessor
 from inlaid.models.jina.sound import SPECTRUM_BYTES, Sound, SoundConfig
+from inlaid.models.model import Model
 from inlaid.models.qwen3_vl.tower import TowerConfig
 from inlaid.models.whisper.trunk import HOP
 from inlaid.npu import Package, PackageFiles
@@ -28,7 +27,7 @@ from inlaid.npu.decoder import MAX_TOKENS
 from inlaid.npu.encoders import ARRAYS
 from inlaid.npu.layout import PackageLayout
 from inlaid.npu.session import Array
-from inlaid.ops import Ops, Precision
+from inlaid.ops import Buffer, Ops, Precision
 from inlaid.prompt import ChatTemplate, ExpansionCache, Part, Prompt, PromptBuilder, Tokenizer
 from inlaid.weights import Checkpoint, Weights
 
@@ -67,7 +66,7 @@ class CompiledJina(Family):
         )
 
     def build(self, weights: Weights) -> Model:
-        encoder = CompiledEncoder(self.processor, self.text.width, weights.ops.device)
+        encoder = CompiledEncoder(self.processor, self.text.width, weights.ops)
         return Model(BareDecoder(weights.ops, self.text), dict.fromkeys(ARRAYS, encoder))
 
     def load(self, ops: Ops) -> Model:
@@ -82,7 +81,7 @@ class CompiledJina(Family):
         except BaseException:
             package.close()
             raise
-        encoder = CompiledEncoder(self.processor, package.width, ops.device)
+        encoder = CompiledEncoder(self.processor, package.width, ops)
         adapted = {task: CompiledDecoder(ops, self.text, package, task) for task in package.tasks}
         decoder = CompiledDecoder(ops, self.text, package, None)
         return Model(decoder, dict.fromkeys(ARRAYS, encoder), adapted, release=package.close)
@@ -117,10 +116,8 @@ class FittingProcessor(JinaProcessor):
     def encoder_input(self, payload: Canvas | Sound) -> tuple[str, Array]:
         """The kind of encoder that takes a span, and its input."""
         if isinstance(payload, Sound):
-            return "audio", payload.mel(self._bins).T[None].numpy()
-        (patches,) = payload.patches(torch.device("cpu"))
-        still = patches.unflatten(1, (3, 1, -1)).expand(-1, -1, self._tower.patch_frames, -1)
-        return "image", still.flatten(1).numpy()
+            return "audio", payload.spectrogram(self._bins).T[None]
+        return "image", self._tower.joined_frames(payload.patchify())
 
     @cached_property
     def _largest_side(self) -> int:
@@ -161,7 +158,7 @@ class CompiledEmbedding(JinaEmbedding):
 class CompiledEncoder:
     processor: FittingProcessor
     width: int
-    device: torch.device
+    ops: Ops
 
     def working_bytes(self, tokens: int) -> int:
         return 4 * tokens * self.width + SPECTRUM_BYTES
@@ -172,7 +169,7 @@ class CompiledEncoder:
         yield
         rows = self.processor.package.encode(modality, {ARRAYS[modality]: array}, task).rows
         kept = rows[: payload.tokens] if isinstance(payload, Sound) else rows
-        return torch.from_numpy(kept).to(self.device)
+        return self.ops.upload(kept)
 
 
 class CompiledDecoder(BareDecoder):
@@ -180,15 +177,16 @@ class CompiledDecoder(BareDecoder):
         super().__init__(ops, config)
         self._package, self._task = package, task
 
-    def embed(self, token_ids: Tensor) -> Tensor:
-        return torch.from_numpy(self._package.look_up(token_ids.tolist())).to(token_ids.device)
+    def embed(self, token_ids: Buffer) -> Buffer:
+        return self.ops.upload(self._package.look_up(self.ops.download(token_ids).tolist()))
 
-    def states(self, batch: Batch) -> Tensor:
+    def states(self, batch: Batch) -> Buffer:
         """Prompts come whole, so each output marks the end of one."""
         assert batch.outputs is not None
-        prompts = np.split(batch.rows.cpu().numpy(), batch.outputs.cpu().numpy()[:-1] + 1)
+        ends = self.ops.download(batch.outputs) + 1
+        prompts = np.split(self.ops.download(batch.rows), ends[:-1])
         vectors = [self._package.pooled(rows, self._task, batch.pause) for rows in prompts]
-        return torch.from_numpy(np.stack(vectors))
+        return self.ops.upload(np.stack(vectors))
 
 
 class Prepared(NamedTuple):

@@ -6,19 +6,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from inlaid.layers.encoder import Encoding
-from inlaid.models.whisper.trunk import HOP, SAMPLE_RATE, Trunk, TrunkConfig, log_mel
+from inlaid.models.whisper.trunk import HOP, SAMPLE_RATE, Trunk, TrunkConfig, log_mel_spectrogram
 from inlaid.ops import Matrix
 from inlaid.prompt import Span, digest_of
 from inlaid.weights import Weights
 from inlaid.weights.settings import with_defaults
 
 MAX_SAMPLES = 30 * SAMPLE_RATE
-SPECTRUM_BYTES = 8 * 4 * MAX_SAMPLES  # Working space for `Sound.mel`.
+SPECTRUM_BYTES = 8 * 4 * MAX_SAMPLES  # Working space for `Sound.spectrogram`.
 DEFAULTS = {
     "d_model": 1280,
     "encoder_ffn_dim": 5120,
@@ -49,10 +47,10 @@ class Sound:
     def span(self) -> Span:
         return Span("audio", digest_of(self.samples, self.padding), self.tokens, self)
 
-    def mel(self, bins: int) -> Tensor:
+    def spectrogram(self, bins: int) -> NDArray[np.float32]:
         """`[frames, bins]`. As in the reference, the last ones are followed by silence."""
         padded = np.pad(self.samples, (0, max(0, MAX_SAMPLES - len(self.samples))))
-        return log_mel(padded, bins)[: self.frames]
+        return log_mel_spectrogram(padded, bins)[: self.frames]
 
 
 @dataclass(frozen=True)
@@ -75,14 +73,15 @@ class SoundTower:
         width = config.trunk.encoder.width
         self.trunk = Trunk(weights, config.trunk)
         self.norm = weights.layer_norm("ln_post", width, config.trunk.encoder.eps)
-        rates = torch.exp(-math.log(10_000) / (width // 2 - 1) * torch.arange(width // 2))
-        angles = torch.arange(config.window)[:, None] * rates
-        self.positions = torch.cat([angles.sin(), angles.cos()], dim=1).to(self.ops.device)
+        rates = np.exp(-math.log(10_000) / (width // 2 - 1) * np.arange(width // 2))
+        angles = np.arange(config.window)[:, None] * rates
+        self.positions = self.ops.upload(np.hstack([np.sin(angles), np.cos(angles)], dtype="f4"))
 
     def __call__(self, sound: Sound) -> Encoding:
-        mel = sound.mel(self.config.trunk.bins)
-        x = yield from self.trunk(mel.split(2 * self.config.window), self.positions)
-        return x[: 2 * sound.tokens].unflatten(0, (-1, 2)).mean(1)
+        mel, size = sound.spectrogram(self.config.trunk.bins), 2 * self.config.window
+        x = yield from self.trunk(np.split(mel, range(size, len(mel), size)), self.positions)
+        end = 2 * sound.tokens
+        return self.ops.scale(self.ops.add(x[0:end:2], x[1:end:2]), 0.5)
 
 
 class SoundEncoder:

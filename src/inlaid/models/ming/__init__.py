@@ -4,13 +4,12 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from inlaid.errors import CheckpointError
-from inlaid.models.family import Family, Model
+from inlaid.models.family import Family
 from inlaid.models.llama import decoder_config
-from inlaid.models.ming import codes, settings, vocoder
-from inlaid.models.ming.composer import END, TEXT_PAD
-from inlaid.models.ming.synthesizer import MingSynthesizer
-from inlaid.models.ming.talker import PROJECTIONS, Talker
-from inlaid.ops import Precision
+from inlaid.models.ming import codes, settings
+from inlaid.models.ming.talker import END, PROJECTIONS, TEXT_PAD, Talker
+from inlaid.models.model import Model
+from inlaid.ops import Precision, has_torch, require_torch
 from inlaid.prompt import Tokenizer
 from inlaid.weights import Checkpoint, Weights
 
@@ -18,8 +17,8 @@ from inlaid.weights import Checkpoint, Weights
 QWEN_VOCABULARY = 151_936
 PUBLISHED = {"vocab_size": 184_445, "audio_vocab_size": 32_768}
 SPEECH_FILES = (
-    vocoder.FLOW_FILE,
-    vocoder.HIFT_FILE,
+    settings.FLOW_FILE,
+    settings.HIFT_FILE,
     settings.FILE,
     codes.TOKENIZER_FILE,
     codes.MAPPING_FILE,
@@ -48,6 +47,11 @@ class MingTalker(Family):
         self._text_pad = pad
         self.missing = [name for name in SPEECH_FILES if not checkpoint.has(name)]
 
+    @property
+    def uses_torch(self) -> bool:
+        """The vocoder computes with torch. Without it, the talker can still generate."""
+        return has_torch() and not self.missing
+
     def rename(self, name: str) -> str | None:
         name = name.removeprefix("talker.")
         if name.startswith("model."):
@@ -60,7 +64,12 @@ class MingTalker(Family):
             self.missing = [*dict.fromkeys([*self.missing, "vp_head tensors"])]
         if self.missing:
             return Model(talker)
-        files, own = vocoder.VocoderFiles(self._checkpoint), weights.part("vocoder")
+        if not has_torch():
+            return Model(talker, speaker=_NeedsTorch())
+        from inlaid.models.ming.synthesizer import MingSynthesizer
+        from inlaid.models.ming.vocoder import VocoderFiles
+
+        files, own = VocoderFiles(self._checkpoint), weights.part("vocoder")
         outline, nbytes = files.survey(own.ops, own.precision)
         own.manifest.nbytes += nbytes
         sound = files.load(own.ops, own.precision) if own.reader else outline
@@ -72,11 +81,20 @@ class MingTalker(Family):
         return Model(talker, speaker=MingSynthesizer(talker, book, first, sound))
 
 
+class _NeedsTorch:
+    def working_bytes(self) -> int:
+        return 0
+
+    def __call__(self, *request: object) -> list[Any]:
+        require_torch("this model's vocoder")
+        return []
+
+
 def _refuse_other_versions(checkpoint: Checkpoint) -> None:
     if "BailingTalker2" in (checkpoint.config.get("architectures") or ()):
         found = "a BailingTalker2"
     elif any(map(checkpoint.has, FIRST_VERSION_FILES)) and not (
-        checkpoint.has(settings.FILE) or checkpoint.has(vocoder.FLOW_FILE)
+        checkpoint.has(settings.FILE) or checkpoint.has(settings.FLOW_FILE)
     ):
         found = "the talker of Ming-Lite-Omni 1.0"
     else:

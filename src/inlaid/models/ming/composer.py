@@ -4,17 +4,19 @@ speech:  head <audio_bos> the reference's speech ids...
 text:    head transcript sentence <text_eos> <text_pad>...
 """
 
+from typing import cast
+
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
 from inlaid.errors import CheckpointError, InputError
-from inlaid.models.ming.talker import Talker
+from inlaid.models.ming.talker import END, TEXT_PAD, Projection, Talker
 from inlaid.models.ming.voices import Voice
 from inlaid.prompt import PromptBuilder
 from inlaid.prompt.rows import read_rows
 
-END, TEXT_PAD, SLOT = "<audio_eos>", "<text_pad>", "<audio_pad>"
+SLOT = "<audio_pad>"
 BEFORE_THINKER = ["<prompt>", "</prompt>", "<thinker_prefix>"]
 AFTER_THINKER = ["</thinker_prefix>", "<vp>", SLOT, "</vp>"]
 MARKERS = [*BEFORE_THINKER, *AFTER_THINKER, "<audio_bos>", END, "<text_eos>", TEXT_PAD]
@@ -48,7 +50,7 @@ class Composer:
             2 * self._rows([self.markers[marker] for marker in markers])
             for markers in (BEFORE_THINKER, AFTER_THINKER)
         )
-        after[AFTER_THINKER.index(SLOT)] = talker.speaker(voice.speaker)
+        after[AFTER_THINKER.index(SLOT)] = _projected(voice.speaker, talker.speaker)
         thinker = [] if thinker_states is None else [self._project(thinker_states, prompts.context)]
         self._head = torch.cat([before, *thinker, after])
         self._speech = self._rows([self.markers["<audio_bos>"], *reference])
@@ -76,7 +78,7 @@ class Composer:
         return ids
 
     def _rows(self, ids: list[int]) -> Tensor:
-        return self._talker.embeddings[ids].float()
+        return cast(Tensor, self._talker.embeddings)[ids].float()
 
     def _id_of(self, marker: str) -> int:
         token_id = self._tokenizer.id_of(marker)
@@ -90,4 +92,9 @@ class Composer:
         rows = read_rows("thinker_states", states, projection.inputs)
         if len(rows) >= context:
             raise InputError(f"thinker_states has {len(rows):,} rows; expected below {context:,}")
-        return projection(torch.from_numpy(rows))
+        return _projected(torch.from_numpy(rows), projection)
+
+
+def _projected(x: Tensor, projection: Projection) -> Tensor:
+    weight, bias = cast(tuple[Tensor, Tensor], projection)
+    return x.to(weight.device) @ weight.flatten(1).T + bias

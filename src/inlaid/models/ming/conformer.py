@@ -1,11 +1,13 @@
 """Speech codes to a first guess at the mel, by attention over relative positions."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from inlaid.layers.encoder import Encoding
-from inlaid.models.ming.rows import NORM_EPS, Convolution, linear, waves
+from inlaid.models.ming.rows import NORM_EPS, Convolution, Steps, linear, tensor, waves
+from inlaid.ops import Ops
 from inlaid.weights import Weights
 
 BLOCK_EPS = 1e-12
@@ -16,20 +18,20 @@ class Block:
     """Two-way attention whose scores depend on the distance, which `Ops.attend` does not offer."""
 
     def __init__(self, weights: Weights, width: int) -> None:
-        self.ops = weights.ops
+        self.ops: Ops[Any] = weights.ops
         attention = weights.at("self_attn")
         self.heads = heads = attention.size("pos_bias_u", 0)
         self.attention_norm = weights.layer_norm("norm_mha", width, BLOCK_EPS)
         self.qkv = attention.linear({f"linear_{name}": width for name in "qkv"}, width, bias=True)
         self.distance_keys = attention.linear({"linear_pos": width}, width)
-        self.content_bias = attention.tensor("pos_bias_u", heads, width // heads)[:, None]
-        self.distance_bias = attention.tensor("pos_bias_v", heads, width // heads)[:, None]
+        self.content_bias = tensor(attention.tensor("pos_bias_u", heads, width // heads))[:, None]
+        self.distance_bias = tensor(attention.tensor("pos_bias_v", heads, width // heads))[:, None]
         self.out = linear(attention, "linear_out", width, width)
         self.mlp_norm = weights.layer_norm("norm_ff", width, BLOCK_EPS)
         self.up = linear(weights, "feed_forward.w_1", width)
         self.down = linear(weights, "feed_forward.w_2", self.up.outputs, width)
 
-    def __call__(self, x: Tensor, distances: Tensor) -> Encoding:
+    def __call__(self, x: Tensor, distances: Tensor) -> Steps:
         """`distances` embeds how far a key may lie behind its query: from n - 1 down to 1 - n."""
         ops, frames = self.ops, len(x)
         q, k, v = map(self._by_head, ops.linear(x, self.qkv, norm=self.attention_norm).chunk(3, 1))
@@ -58,7 +60,7 @@ class Block:
 
 class Stack:
     def __init__(self, weights: Weights, entry: str, blocks: str, inputs: int) -> None:
-        self.ops = weights.ops
+        self.ops: Ops[Any] = weights.ops
         self.entry = linear(weights, f"{entry}.out.0", inputs)
         self.width = self.entry.outputs
         self.norm = weights.layer_norm(f"{entry}.out.1", self.width, NORM_EPS)
@@ -67,7 +69,7 @@ class Stack:
     def embed(self, x: Tensor) -> Tensor:
         return self.ops.norm(self.ops.linear(x, self.entry), self.norm) * self.width**0.5
 
-    def __call__(self, x: Tensor) -> Encoding:
+    def __call__(self, x: Tensor) -> Steps:
         pairs, behind = self.width // 2, torch.arange(len(x) - 1, -len(x), -1)
         distances = torch.stack(waves(behind, pairs, pairs), dim=2).flatten(1).to(x.device)
         for block in self.blocks:
@@ -77,9 +79,9 @@ class Stack:
 
 class Conformer:
     def __init__(self, weights: Weights) -> None:
-        self.ops = weights.ops
+        self.ops: Ops[Any] = weights.ops
         self.codes, inputs = (weights.size("input_embedding.weight", axis) for axis in (0, 1))
-        self.table = weights.table("input_embedding", self.codes, inputs)
+        self.table = tensor(weights.table("input_embedding", self.codes, inputs))
         encoder = weights.at("encoder")
         self.code_stack = Stack(encoder, "embed", "encoders", inputs)
         self.width = width = self.code_stack.width
@@ -95,7 +97,7 @@ class Conformer:
         scores = 4 * self.code_stack.blocks[0].heads * SLICE_ROWS
         return 4 * frames * (24 * self.width + scores)
 
-    def __call__(self, codes: Tensor) -> Encoding:
+    def __call__(self, codes: Tensor) -> Steps:
         x = self.code_stack.embed(self.table[codes].float())
         x = self.behind(F.leaky_relu(self.ahead(x)), residual=x)
         x = yield from self.code_stack(x)

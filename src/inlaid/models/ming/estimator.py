@@ -1,11 +1,14 @@
 """The velocity that carries noise towards a mel: a U-Net of one level, mostly transformer."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from inlaid.layers.encoder import EncoderBlock, EncoderConfig, EncoderStack, Encoding
-from inlaid.models.ming.rows import NORM_EPS, Convolution, linear, waves
+from inlaid.layers.encoder import EncoderBlock, EncoderConfig, EncoderStack
+from inlaid.models.ming.rows import NORM_EPS, Convolution, Steps, linear, tensor, waves
+from inlaid.ops import Ops
 from inlaid.weights import Weights
 
 TIME_SCALE = 1000
@@ -25,7 +28,7 @@ class Block(EncoderBlock):
 
 class Unit:
     def __init__(self, weights: Weights, inputs: int, width: int) -> None:
-        self.ops = weights.ops
+        self.ops: Ops[Any] = weights.ops
         self.convolution = Convolution(weights, "block.0", inputs, width)
         self.norm = weights.layer_norm("block.2", width, NORM_EPS)
 
@@ -33,13 +36,13 @@ class Unit:
         return F.mish(self.ops.norm(self.convolution(x, sequences), self.norm), inplace=True)
 
 
-class Stage:
+class UNetBlock:
     """Two convolutions that are told the time, then transformer blocks."""
 
     def __init__(
         self, weights: Weights, config: EncoderConfig, inputs: int, width: int, time_width: int
     ) -> None:
-        self.ops = weights.ops
+        self.ops: Ops[Any] = weights.ops
         self.first = Unit(weights.at("0.block1"), inputs, width)
         self.time = linear(weights.exact(), "0.mlp.1", time_width, width)
         self.second = Unit(weights.at("0.block2"), width, width)
@@ -47,16 +50,16 @@ class Stage:
         self.stack = EncoderStack(weights, config)
         self.stack.blocks = [Block(block, config, width) for block in weights.each("1")]
 
-    def __call__(self, x: Tensor, time: Tensor, sequences: int) -> Encoding:
+    def __call__(self, x: Tensor, time: Tensor, sequences: int) -> Steps:
         y = self.first(x, sequences).add_(self.ops.linear(time, self.time))
         x = self.shortcut(x, sequences, residual=self.second(y, sequences))
         yield
-        return (yield from self.stack(x, [len(x) // sequences] * sequences))
+        return tensor((yield from self.stack(x, [len(x) // sequences] * sequences)))
 
 
 class Estimator:
     def __init__(self, weights: Weights, bins: int, heads: int) -> None:
-        self.ops = weights.ops
+        self.ops: Ops[Any] = weights.ops
         self.inputs = inputs = 4 * bins
         self.width = width = weights.size("final_proj.weight", 1)
         exact, block = weights.exact(), weights.at("down_blocks.0.1.0")
@@ -71,12 +74,13 @@ class Estimator:
             eps=NORM_EPS,
             activation="gelu",
         )
-        self.down = Stage(weights.at("down_blocks.0"), config, inputs, width, time_width)
+        self.down = UNetBlock(weights.at("down_blocks.0"), config, inputs, width, time_width)
         self.after_down = Convolution(weights, "down_blocks.0.2", width, width)
         self.middle = [
-            Stage(stage, config, width, width, time_width) for stage in weights.each("mid_blocks")
+            UNetBlock(stage, config, width, width, time_width)
+            for stage in weights.each("mid_blocks")
         ]
-        self.up = Stage(weights.at("up_blocks.0"), config, 2 * width, width, time_width)
+        self.up = UNetBlock(weights.at("up_blocks.0"), config, 2 * width, width, time_width)
         self.after_up = Convolution(weights, "up_blocks.0.2", width, width)
         self.final = Unit(weights.at("final_block"), width, width)
         self.out = Convolution(exact, "final_proj", width, bins)
@@ -84,7 +88,7 @@ class Estimator:
     def working_bytes(self, rows: int) -> int:
         return self.down.stack.working_bytes(rows) + 4 * rows * (2 * self.inputs + 12 * self.width)
 
-    def __call__(self, x: Tensor, time: float) -> Encoding:
+    def __call__(self, x: Tensor, time: float) -> Steps:
         """`[sequences, frames, 4 * bins]` to `[sequences, frames, bins]`, at a time from 0 to 1."""
         sequences, pairs = len(x), self.inputs // 2
         clock = torch.cat(waves(torch.tensor([TIME_SCALE * time]), pairs, pairs - 1), dim=1)

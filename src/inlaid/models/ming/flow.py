@@ -3,17 +3,18 @@
 import math
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from inlaid.layers.encoder import Encoding
 from inlaid.models.ming.conformer import Conformer
 from inlaid.models.ming.estimator import Estimator
-from inlaid.models.ming.rows import linear
+from inlaid.models.ming.rows import Steps, linear
 from inlaid.models.ming.settings import Settings
 from inlaid.models.ming.voices import Voice
+from inlaid.ops import Ops
 from inlaid.weights import Weights
 
 STEPS = 10
@@ -23,7 +24,7 @@ NOISE_FRAMES = 15000
 
 class Flow:
     def __init__(self, weights: Weights, settings: Settings) -> None:
-        self.ops = weights.ops
+        self.ops: Ops[Any] = weights.ops
         self.guidance = settings.guidance
         self.conformer = Conformer(weights)
         self.bins = self.conformer.out.outputs
@@ -39,7 +40,7 @@ class Flow:
         """`[frames, bins]`: the one draw from which the authors start every sentence."""
         return torch.randn(self.bins, NOISE_FRAMES, generator=torch.Generator().manual_seed(0)).T
 
-    def __call__(self, codes: Sequence[int], voice: Voice, noise: Tensor) -> Encoding:
+    def __call__(self, codes: Sequence[int], voice: Voice, noise: Tensor) -> Steps:
         """The mel of `codes`, `[frames, bins]`."""
         device, known = self.ops.device, len(voice.mel)
         guess = yield from self.conformer(torch.tensor([*voice.mel_codes, *codes], device=device))

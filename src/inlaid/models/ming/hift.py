@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from inlaid.layers.encoder import Encoding
+from inlaid.models.ming.rows import Steps, tensor
 from inlaid.models.ming.settings import Settings
 from inlaid.weights import Weights
 
@@ -44,7 +44,10 @@ class Filter:
         if normed:
             lengths = weights.array("weight_g", channels[0], 1, 1)
             kernel = kernel.mapped(lambda v: _normalized(v.astype(np.float32)) * lengths)
-        self.kernel, self.bias = weights.keep(kernel), weights.tensor("bias", self.outputs)
+        self.kernel, self.bias = (
+            tensor(weights.keep(kernel)),
+            tensor(weights.tensor("bias", self.outputs)),
+        )
         self.stride, self.dilation, self.spreading = stride, dilation, spreading
         self.padding = (taps - stride) * dilation // 2
 
@@ -59,7 +62,7 @@ class SnakeFilter:
     """A filter after the activation x + sin(ax)^2 / a."""
 
     def __init__(self, weights: Weights, place: str, width: int, dilation: int = 1) -> None:
-        self.rates = weights.tensor(f"activations{place}.alpha", width)[:, None]
+        self.rates = tensor(weights.tensor(f"activations{place}.alpha", width))[:, None]
         self.filter = Filter(weights.at(f"convs{place}"), width, width, dilation=dilation)
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -73,7 +76,7 @@ class Residual:
             for i, dilation in enumerate(dilations)
         ]
 
-    def __call__(self, x: Tensor) -> Encoding:
+    def __call__(self, x: Tensor) -> Steps:
         for first, second in self.pairs:
             yield
             y = first(x)
@@ -83,7 +86,7 @@ class Residual:
         return x
 
 
-class Stage:
+class UpsamplingBlock:
     """Raises the rate, and mixes in the spectrum of the excitation, lowered to that rate."""
 
     def __init__(
@@ -108,7 +111,7 @@ class Stage:
             for i, dilations in enumerate(settings.dilations, number * len(settings.dilations))
         ]
 
-    def __call__(self, x: Tensor, spectrum: Tensor) -> Encoding:
+    def __call__(self, x: Tensor, spectrum: Tensor) -> Steps:
         x = self.up(F.leaky_relu(x, self.slope))
         if self.last:  # A centred STFT has one more frame than hops.
             x = F.pad(x, (1, 0), mode="reflect")
@@ -131,10 +134,10 @@ class Hift:
         for i in range(PITCH_LAYERS):
             self.pitch_layers.append(Filter(weights.at(f"f0_predictor.condnet.{2 * i}"), width))
             width = self.pitch_layers[-1].outputs
-        self.pitch_weights = weights.tensor("f0_predictor.classifier.weight", 1, width)[0]
+        self.pitch_weights = tensor(weights.tensor("f0_predictor.classifier.weight", 1, width))[0]
         self.pitch_bias = weights.number("f0_predictor.classifier.bias")
         self.harmonics = weights.size("m_source.l_linear.weight", 1)
-        self.mix = weights.tensor("m_source.l_linear.weight", 1, self.harmonics)[0]
+        self.mix = tensor(weights.tensor("m_source.l_linear.weight", 1, self.harmonics))[0]
         self.mix_bias = weights.number("m_source.l_linear.bias")
 
         spectrum = weights.size("conv_post.bias", 0)  # Two numbers for each frequency.
@@ -142,7 +145,7 @@ class Hift:
         self.entry = Filter(weights.at("conv_pre"), bins)
         self.stages, width = [], self.entry.outputs
         for number in range(len(settings.strides)):
-            self.stages.append(Stage(weights, settings, number, width, spectrum))
+            self.stages.append(UpsamplingBlock(weights, settings, number, width, spectrum))
             width = self.stages[-1].width
         self.out = Filter(weights.at("conv_post"), width, spectrum)
 
@@ -151,13 +154,13 @@ class Hift:
         widest = samples // self.settings.hop * self.stages[-1].width
         return 4 * (12 * widest + 32 * samples)
 
-    def __call__(self, mel: Tensor, noise: Tensor) -> Encoding:
+    def __call__(self, mel: Tensor, noise: Tensor) -> Steps:
         """`mel` is `[frames, bins]`, and `noise` a standard normal `[harmonics, samples]`."""
         pitch = yield from self.pitch(mel)
         excitation = yield from self.excite(pitch, noise)
         return (yield from self.shape(mel, excitation))
 
-    def pitch(self, mel: Tensor) -> Encoding:
+    def pitch(self, mel: Tensor) -> Steps:
         """In Hz, for each frame."""
         x = mel.T
         for layer in self.pitch_layers:
@@ -165,7 +168,7 @@ class Hift:
             yield
         return (self.pitch_weights @ x + self.pitch_bias).abs()
 
-    def excite(self, pitch: Tensor, noise: Tensor) -> Encoding:
+    def excite(self, pitch: Tensor, noise: Tensor) -> Steps:
         """A mix of the pitch's harmonics where there is voice, and of noise everywhere."""
         settings, length = self.settings, self.frame_samples
         hertz = pitch.cpu().double()  # In fp32, the phase of a long sentence is coarse.
@@ -180,7 +183,7 @@ class Hift:
             yield
         return total.tanh_().to(pitch.device)
 
-    def shape(self, mel: Tensor, excitation: Tensor) -> Encoding:
+    def shape(self, mel: Tensor, excitation: Tensor) -> Steps:
         size, hop = len(self.window), self.settings.hop
         spectrum = torch.stft(excitation, size, hop, window=self.window, return_complex=True)
         spectrum = torch.cat([spectrum.real, spectrum.imag])

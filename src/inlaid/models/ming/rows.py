@@ -1,13 +1,25 @@
 """Layers of the flow over `[frames, channels]` rows, as wide as their stored tensors."""
 
+from collections.abc import Generator
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from inlaid.ops import Matrix
+from inlaid.ops import Buffer, Matrix, Ops
 from inlaid.weights import Weights
 
 NORM_EPS = 1e-5
+
+# Work that yields wherever other requests may run, as an encoder does.
+Steps = Generator[None, None, Tensor]
+
+
+def tensor(buffer: Buffer) -> Tensor:
+    """The vocoder computes with torch, so it runs on ops whose buffers are tensors."""
+    assert isinstance(buffer, Tensor)
+    return buffer
 
 
 def linear(weights: Weights, name: str, inputs: int, outputs: int | None = None) -> Matrix:
@@ -27,7 +39,7 @@ class Convolution:
     def __init__(
         self, weights: Weights, name: str, inputs: int, outputs: int, ahead: bool = False
     ) -> None:
-        self.ops = weights.ops
+        self.ops: Ops[Any] = weights.ops
         self.taps = taps = weights.size(f"{name}.weight", 2)
         self.padding = (0, 0, 0, taps - 1) if ahead else (0, 0, taps - 1, 0)
         kernel = weights.source(f"{name}.weight", outputs, inputs, taps)

@@ -17,6 +17,7 @@ from inlaid.weights import Checkpoint
 T = TypeVar("T")
 
 FILE = "audio_detokenizer_stream.yaml"
+FLOW_FILE, HIFT_FILE = "flow_stream.pt", "hift_v2.pt"  # The tensors that it describes.
 MAX_REFERENCES = 8  # In a chain.
 DILATIONS = [1, 3, 5]
 

@@ -12,9 +12,9 @@ from inlaid.errors import InputError
 from inlaid.media.speech import Speech
 from inlaid.models.family import SpeechChunk, SpeechParams
 from inlaid.models.ming.codes import CodeBook
-from inlaid.models.ming.composer import END, Composer
+from inlaid.models.ming.composer import Composer
 from inlaid.models.ming.sentences import split_sentences
-from inlaid.models.ming.talker import Talker
+from inlaid.models.ming.talker import END, Talker
 from inlaid.models.ming.vocoder import MAX_CODES, Vocoder
 from inlaid.models.ming.voices import Voice, load_voice, named_voice
 from inlaid.prompt import Prompt, PromptBuilder

@@ -2,27 +2,26 @@
 
 from typing import NamedTuple
 
-from torch import Tensor
+import numpy as np
 
 from inlaid.layers.decoder import Decoder, DecoderConfig
+from inlaid.ops import Buffer
 from inlaid.weights import Weights
 
+END, TEXT_PAD = "<audio_eos>", "<text_pad>"
 # With their published inputs, which stand in until the tensors are at hand.
 PROJECTIONS = {"vp_head": (192, 1), "thinker_to_talker_proj": (2048,)}
 
 
 class Projection(NamedTuple):
-    """Plain tensors, since prompts are composed on the caller's thread."""
+    """Not packed: prompts are composed on the caller's thread, where no op may run."""
 
-    weight: Tensor
-    bias: Tensor
+    weight: Buffer
+    bias: Buffer
 
     @property
     def inputs(self) -> int:
         return self.weight.shape[1]
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return x.to(self.weight.device) @ self.weight.flatten(1).T + self.bias
 
 
 class Talker(Decoder):
@@ -31,11 +30,11 @@ class Talker(Decoder):
             weights.tie("model.embed_tokens.weight", "lm_head.weight")
         super().__init__(weights, config)
         self.speaker, self.thinker = (_projection(weights, n, config.width) for n in PROJECTIONS)
-        self._text_pad = self.embeddings[text_pad_id].float()
+        self._text_pad = self.ops.upload(np.array([text_pad_id], np.int64))
 
-    def embed(self, token_ids: Tensor) -> Tensor:
+    def embed(self, token_ids: Buffer) -> Buffer:
         """An id, given or generated, is on the speech track. The text track then holds the pad."""
-        return super().embed(token_ids) + self._text_pad
+        return self.ops.add(super().embed(token_ids), super().embed(self._text_pad))
 
 
 def _projection(weights: Weights, name: str, width: int) -> Projection | None:

@@ -8,10 +8,10 @@ from typing import TypeVar
 import torch
 
 from inlaid.errors import CheckpointError, InputError, one_line
-from inlaid.layers.encoder import Encoding
 from inlaid.models.ming.flow import Flow
 from inlaid.models.ming.hift import SAMPLE_RATE, Hift
-from inlaid.models.ming.settings import read_settings
+from inlaid.models.ming.rows import Steps
+from inlaid.models.ming.settings import FLOW_FILE, HIFT_FILE, read_settings
 from inlaid.models.ming.voices import MAX_REFERENCE_CODES, Voice
 from inlaid.ops import Ops, Precision
 from inlaid.weights import Checkpoint, Manifest, Weights, load
@@ -19,7 +19,6 @@ from inlaid.weights.pickled import StateDict
 
 T = TypeVar("T")
 
-FLOW_FILE, HIFT_FILE = "flow_stream.pt", "hift_v2.pt"
 MAX_CODES = 1500  # 30 seconds. Attention makes the work grow with the square.
 
 
@@ -49,7 +48,7 @@ class Vocoder:
                 )
         self._check_codes(voice.mel_codes, f"voice {voice.name!r}")
 
-    def __call__(self, codes: Sequence[int], voice: Voice, seed: int = 0) -> Encoding:
+    def __call__(self, codes: Sequence[int], voice: Voice, seed: int = 0) -> Steps:
         """Gives float32 samples, on the CPU. Bad input is refused here, before any work."""
         if len(codes) > MAX_CODES:
             raise InputError(
@@ -59,7 +58,7 @@ class Vocoder:
         self.check_voice(voice)
         return self._sound(codes, voice, torch.Generator().manual_seed(seed % 2**64))
 
-    def _sound(self, codes: Sequence[int], voice: Voice, generator: torch.Generator) -> Encoding:
+    def _sound(self, codes: Sequence[int], voice: Voice, generator: torch.Generator) -> Steps:
         if not codes:
             return torch.empty(0)
         mel = yield from self.flow(codes, voice, self.flow.noise())

@@ -4,17 +4,19 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
 
-import torch
+import numpy as np
 
 from inlaid.layers.decoder import Decoder, DecoderConfig
 from inlaid.layers.rotary import rope_parameters, rotary_from_config
 from inlaid.models.call_formats import HERMES
-from inlaid.models.family import Family, Model
+from inlaid.models.family import Family
 from inlaid.models.llama import decoder_config
+from inlaid.models.model import Model
 from inlaid.models.qwen3_vl.embedding import MAX_TOKENS, EmbeddingProcessor, TurnEmbedding
 from inlaid.models.qwen3_vl.processor import OPTION_NAMES, CanvasProcessor
 from inlaid.models.qwen3_vl.tower import Merger, Tower, TowerConfig, rename_block
 from inlaid.models.qwen_embedding import in_body, only_embeds
+from inlaid.ops import Buffer as Buffer
 from inlaid.ops import Precision
 from inlaid.weights import Checkpoint, Weights
 from inlaid.weights.settings import section, setting
@@ -68,7 +70,7 @@ def text_config(config: Mapping[str, Any], headless: bool = False) -> DecoderCon
     rope = rope_parameters(text)
     # Frequencies follow time, row, column, time... until rows and columns have had their share.
     _, rows, columns = setting(rope, "mrope_section", (24, 20, 20))
-    axes = torch.zeros(len(rotary.frequencies), dtype=torch.long)
+    axes = np.zeros(len(rotary.frequencies), np.int64)
     axes[1 : 3 * rows : 3], axes[2 : 3 * columns : 3] = 1, 2
     tied = plain.tied_head or setting(config, "tie_word_embeddings", False)
     return replace(plain, positional=replace(rotary, axes=axes), tied_head=tied)

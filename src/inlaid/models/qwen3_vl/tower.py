@@ -7,14 +7,14 @@ from copy import copy
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-from torch import Tensor
-from torch.nn.functional import interpolate
+import numpy as np
+from numpy.typing import NDArray
 
 from inlaid.layers.activations import activation_named
 from inlaid.layers.encoder import SLICE_ROWS, EncoderConfig, EncoderStack, Encoding
 from inlaid.layers.rotary import rope_parameters
 from inlaid.models.grid import Canvas
+from inlaid.ops import Buffer
 from inlaid.weights import Weights
 from inlaid.weights.settings import setting
 
@@ -69,6 +69,12 @@ class TowerConfig:
             rotary_base=rope_parameters(vision)["rope_theta"],
         )
 
+    def joined_frames(self, frames: list[NDArray[np.float32]]) -> NDArray[np.float32]:
+        """Each frame's patches as patches of `patch_frames`. The last frame fills any gap."""
+        frames = frames + frames[-1:] * (self.patch_frames - len(frames))
+        by_channel = [frame.reshape(len(frame), 3, -1) for frame in frames]
+        return np.stack(by_channel, axis=2).reshape(len(frames[0]), -1)
+
 
 class Merger:
     """Makes a token of each square of patches, which are normalised one by one unless `joint`."""
@@ -83,7 +89,7 @@ class Merger:
         self.up = weights.unquantized().linear({"linear_fc1": joined}, joined, bias=True)
         self.down = weights.unquantized().linear({"linear_fc2": width}, joined, bias=True)
 
-    def __call__(self, patches: Tensor) -> Tensor:
+    def __call__(self, patches: Buffer) -> Buffer:
         x = self.ops.norm(patches.view(-1, len(self.norm.weight)), self.norm)
         return self.ops.mlp(x.view(-1, self.up.inputs), self.up, self.down, activation="gelu")
 
@@ -105,7 +111,7 @@ class Tower:
         self.patches = weights.unquantized().linear(
             {"patch_embed.proj": width}, 3, config.patch_frames, patch, patch, bias=True
         )
-        self.positions = weights.tensor("pos_embed.weight", config.table_side**2, width)
+        self.positions = weights.array("pos_embed.weight", config.table_side**2, width)
         self.stack = EncoderStack(weights.at("blocks"), config.encoder)
         self.merger = merger
         self.deepstack = {i: deepstack[i] for i in range(config.encoder.layers) if i in deepstack}
@@ -124,36 +130,49 @@ class Tower:
         return self.stack.working_bytes(patches) + 4 * (tapped + rows)
 
     def __call__(self, canvas: Canvas) -> Encoding:
-        tapped: list[tuple[Merger, Tensor]] = []
+        tapped: list[tuple[Merger, Buffer]] = []
 
-        def tap(block: int, parts: Sequence[Tensor]) -> None:
+        def tap(block: int, parts: Sequence[Buffer]) -> None:
             if block in self.deepstack:
-                tapped.append((self.deepstack[block], torch.cat(list(parts))))
+                tapped.append((self.deepstack[block], self.ops.concatenate(parts)))
 
         x = yield from self._embed(canvas)
-        rotation = canvas.rotation(self.stack.heads.size, x.device, self.config.rotary_base)
+        rotation = canvas.rotary_tables(self.ops, self.stack.heads.size, self.config.rotary_base)
         x = yield from self.stack(x, [len(x)], rotation, tap)
 
         square = self.config.merge**2
-        rows = x.new_empty(len(x) // square, 1 + len(tapped), self.merger.width)
+        rows = self.ops.empty(len(x) // square, 1 + len(tapped), self.merger.width)
         step = max(1, SLICE_ROWS // square)
         for level, (merger, patches) in enumerate([(self.merger, x), *tapped]):
             for target, part in zip(rows.split(step), patches.split(step * square), strict=True):
-                target[:, level] = merger(part)
+                self.ops.copy(target[:, level], merger(part))
                 yield
-        return rows.flatten(1)
+        return rows.view(len(rows), -1)
 
     def _embed(self, canvas: Canvas) -> Encoding:
-        side = self.config.table_side
-        table = self.positions.view(1, side, side, -1).permute(0, 3, 1, 2)
-        stretched = interpolate(table, canvas.grid, mode="bilinear", align_corners=True)
-        x = canvas.in_token_order(stretched[0].permute(1, 2, 0).contiguous())
-        frames = canvas.patches(self.ops.device)
-        frames += frames[-1:] * (self.config.patch_frames - len(frames))  # The last one lingers.
+        ops, places, frames = self.ops, canvas.places(), canvas.patchify()
+        x = ops.empty(len(places), self.patches.outputs)
         for first in range(0, len(x), SLICE_ROWS):
             rows = slice(first, first + SLICE_ROWS)
-            # [patches, channel, frame, pixels]
-            patches = torch.stack([frame[rows].unflatten(1, (3, -1)) for frame in frames], dim=2)
-            x[rows] = self.ops.linear(patches.flatten(1), self.patches, residual=x[rows])
+            patches = ops.upload(self.config.joined_frames([frame[rows] for frame in frames]))
+            positions = ops.upload(self._positions_at(places[rows], canvas.grid))
+            ops.copy(x[rows], ops.linear(patches, self.patches, residual=positions))
             yield
         return x
+
+    def _positions_at(
+        self, places: NDArray[np.int64], grid: tuple[int, int]
+    ) -> NDArray[np.float32]:
+        """The learned positions, stretched over `grid` bilinearly so that the corners meet."""
+        side = self.config.table_side
+        exact = places * (side - 1) / np.maximum(np.subtract(grid, 1), 1)
+        before = exact.astype(np.int64)
+        after, shares = np.minimum(before + 1, side - 1), (exact - before).astype(np.float32)
+        table = self.positions.reshape(side, side, -1)
+
+        def along(rows: NDArray[np.int64]) -> NDArray[np.float32]:
+            left, right = table[rows, before[:, 1]], table[rows, after[:, 1]]
+            return left + shares[:, 1:] * (right - left)
+
+        top, bottom = along(before[:, 0]), along(after[:, 0])
+        return top + shares[:, :1] * (bottom - top)

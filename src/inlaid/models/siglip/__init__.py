@@ -3,8 +3,10 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from inlaid.layers.decoder import BareDecoder, DecoderConfig
-from inlaid.models.family import Family, Model
+from inlaid.layers.decoder import BareDecoder as BareDecoder
+from inlaid.layers.decoder import DecoderConfig as DecoderConfig
+from inlaid.models.family import Family
+from inlaid.models.model import Encoder, EncoderModel
 from inlaid.models.siglip.config import TextConfig, trunk_config
 from inlaid.models.siglip.processor import OPTION_NAMES, FrameProcessor, PartsEmbedding
 from inlaid.models.siglip.towers import PictureTower, TextTower
@@ -28,20 +30,11 @@ class Siglip(Family):
         self.processor = FrameProcessor(checkpoint, self.vision, processor_options)
         self.embedding = PartsEmbedding(checkpoint, self.text, self.vision)
 
-    def build(self, weights: Weights) -> Model:
+    def build(self, weights: Weights) -> EncoderModel:
         pictures = PictureTower(weights.part("encoder").at("vision_model"), self.vision)
         text = TextTower(weights.part("text").at("text_model"), self.text)
-        parts = DecoderConfig(
-            vocab_size=1,
-            context=MAX_PARTS,
-            width=self.text.outputs,
-            mlp_width=0,
-            attention=(),
-            positional=lambda positions: (),
-            eps=0,
-        )
-        decoder = BareDecoder(weights.ops, parts)
-        return Model(decoder, {"image": pictures, "video": pictures, "text": text})
+        towers: dict[str, Encoder] = {"image": pictures, "video": pictures, "text": text}
+        return EncoderModel(weights.ops, towers, self.text.outputs, MAX_PARTS)
 
     def rename(self, name: str) -> str | None:
         """The scale and bias that turn a cosine into a probability are of no use to a vector."""

@@ -1,15 +1,20 @@
 """SigLIP's towers. Each makes one row of unit length."""
 
-import torch
-from torch import Tensor
-from torch.nn.functional import normalize
+import numpy as np
 
 from inlaid.layers.encoder import EncoderStack, Encoding
 from inlaid.models.siglip.config import TextConfig
 from inlaid.models.siglip.processor import Caption, Frames
 from inlaid.models.siglip.trunk import Trunk, TrunkConfig
-from inlaid.ops import pages_for, upload
+from inlaid.ops import Buffer, Norm, Ops, pages_for
 from inlaid.weights import Weights
+
+
+def _unit_length(ops: Ops, x: Buffer) -> Buffer:
+    """A row of unit length has a root mean square of 1 / sqrt(width)."""
+    width = x.shape[1]
+    weight = ops.upload(np.full(width, width**-0.5, np.float32))
+    return ops.norm(x, Norm(weight, None, eps=1e-30, centered=False))
 
 
 class TextTower:
@@ -30,10 +35,11 @@ class TextTower:
 
     def __call__(self, caption: Caption) -> Encoding:
         """The model was trained with the padding in view, and reads its vector off the last."""
-        token_ids = upload(caption.padded(self.config.length), self.ops.device)
-        x = self.tokens[token_ids].float() + self.positions
+        ops = self.ops
+        token_ids = ops.upload(np.array(caption.padded(self.config.length), np.int64))
+        x = ops.add(ops.gather(self.tokens, token_ids), self.positions)
         x = yield from self.stack(x, [len(x)])
-        return normalize(self.ops.linear(x[-1:], self.head, norm=self.norm))
+        return _unit_length(ops, ops.linear(x[-1:], self.head, norm=self.norm))
 
 
 class PictureTower:
@@ -60,20 +66,23 @@ class PictureTower:
         return self.trunk.stack.working_bytes(self.config.side**2)
 
     def __call__(self, frames: Frames) -> Encoding:
-        total = torch.zeros_like(self.probe)
+        ops, total = self.ops, self.ops.zeros(*self.probe.shape)
         for frame in frames.pixels:
-            total += normalize(self._pool((yield from self.trunk(frame))))
-        return normalize(total)
+            patches = yield from self.trunk(frame)
+            total = ops.add(total, _unit_length(ops, self._pool(patches)))
+        return _unit_length(ops, total)
 
-    def _pool(self, patches: Tensor) -> Tensor:
+    def _pool(self, patches: Buffer) -> Buffer:
         ops, heads = self.ops, self.trunk.stack.heads
         pages = list(range(pages_for(len(patches))))
-        cache, layout = ops.new_cache(heads, len(pages)), ops.new_metadata()
+        cache, metadata = ops.new_cache(heads, len(pages)), ops.new_metadata()
         k, v = ops.linear(patches, self.kv, norm=self.norm).chunk(2, dim=1)
-        layout.assign([len(patches)], [len(patches)], [pages])
-        ops.write_cache(None, k, v, cache, layout)
-        layout.assign([1], [len(patches)], [pages])
+        metadata.assign([len(patches)], [len(patches)], [pages])
+        ops.write_cache(None, k, v, cache, metadata)
+        metadata.assign([1], [len(patches)], [pages])
         q = ops.linear(self.probe, self.q)
-        x = ops.linear(ops.attend(q, cache, layout, scale=heads.size**-0.5, causal=False), self.out)
+        x = ops.linear(
+            ops.attend(q, cache, metadata, scale=heads.size**-0.5, causal=False), self.out
+        )
         activation = self.config.encoder.activation
         return ops.mlp(x, self.up, self.down, norm=self.mlp_norm, activation=activation, residual=x)

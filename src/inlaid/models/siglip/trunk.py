@@ -4,13 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-from torch import Tensor
+import numpy as np
+from numpy.typing import NDArray
 
 from inlaid.layers.activations import activation_named
 from inlaid.layers.encoder import EncoderConfig, EncoderStack, Encoding
 from inlaid.models.pixels import Pixels
-from inlaid.ops import upload
 from inlaid.weights import Weights
 from inlaid.weights.settings import setting
 
@@ -55,23 +54,23 @@ class Trunk:
 
     def __call__(self, pixels: Pixels) -> Encoding:
         """`[patches, width]`, row by row, before any final norm."""
-        patches = pixels.patches(self.config.patch_size, self.ops.device)
+        ops, patches = self.ops, pixels.patchify(self.config.patch_size)
         rows, columns, _ = patches.shape
-        places = position_rows(rows, columns, self.config.side)
-        positions = self.positions[upload(places, self.ops.device)]
-        x = self.ops.linear(patches.flatten(0, 1), self.patches, residual=positions)
+        places = ops.upload(position_rows(rows, columns, self.config.side))
+        inputs = ops.upload(patches.reshape(rows * columns, -1))
+        x = ops.linear(inputs, self.patches, residual=ops.gather(self.positions, places))
         return (yield from self.stack(x, [len(x)]))
 
 
-def position_rows(rows: int, columns: int, side: int) -> Tensor:
+def position_rows(rows: int, columns: int, side: int) -> NDArray[np.int64]:
     """Each patch's row in a table of `side` x `side` positions that is stretched over the picture.
 
-    The arithmetic is the reference's own fp32, whose rounding decides some ties.
+    The arithmetic is in fp32 as the reference's is, since its rounding decides some ties.
     """
-    boundaries = torch.arange(1 / side, 1.0, 1 / side)
+    boundaries = np.arange(1 / side, 1.0, 1 / side).astype(np.float32)
 
-    def cells(count: int) -> Tensor:
-        fractions = torch.arange(count) * (1.0 / torch.tensor(count))
-        return torch.searchsorted(boundaries, fractions, right=True)
+    def cells(count: int) -> NDArray[np.int64]:
+        fractions = np.arange(count, dtype=np.float32) * (1 / np.float32(count))
+        return np.searchsorted(boundaries, fractions, side="right")
 
     return (cells(rows)[:, None] * side + cells(columns)).flatten()

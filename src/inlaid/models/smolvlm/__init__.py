@@ -5,8 +5,9 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from inlaid.layers.decoder import Decoder
-from inlaid.models.family import Family, Model
+from inlaid.models.family import Family
 from inlaid.models.llama import decoder_config
+from inlaid.models.model import Model
 from inlaid.models.smolvlm.processor import OPTION_NAMES, TileProcessor
 from inlaid.models.smolvlm.tower import Tower, TowerConfig
 from inlaid.ops import Precision

@@ -40,7 +40,6 @@ class Tower:
         ops, merge = self.ops, self.config.merge
         side = len(tile.values) // self.config.trunk.patch_size // merge  # In tokens.
         x = yield from self.trunk(tile)
-        squares = ops.norm(x, self.norm).view(side, merge, side, merge, -1)
-        return ops.linear(
-            squares.transpose(1, 2).reshape(-1, self.projector.inputs), self.projector
-        )
+        runs = ops.norm(x, self.norm).view(side, merge, side, -1)  # Of `merge` patches in a row.
+        squares = ops.concatenate([runs[:, row] for row in range(merge)], dim=2)
+        return ops.linear(squares.view(side * side, -1), self.projector)

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from inlaid.models.family import Family, Model
+from inlaid.models.family import Family
+from inlaid.models.model import Model
 from inlaid.models.whisper.decoder import SpeechDecoder, decoder_config
 from inlaid.models.whisper.tower import Tower
 from inlaid.models.whisper.transcriber import WhisperTranscriber

@@ -3,13 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from torch import Tensor
-
 from inlaid.layers.activations import activation_named
 from inlaid.layers.decoder import AttentionConfig, Batch, Decoder, DecoderConfig, Layer
 from inlaid.layers.encoder import projections
 from inlaid.layers.feedforward import Feedforward
-from inlaid.ops import PAGE_TOKENS, AttentionMetadata, Cache, Norm, pages_for
+from inlaid.layers.state import StateTotals
+from inlaid.ops import PAGE_TOKENS, AttentionMetadata, Buffer, Cache, Norm, pages_for
 from inlaid.weights import Weights
 
 
@@ -30,6 +29,11 @@ def decoder_config(config: Mapping[str, Any]) -> DecoderConfig:
     )
 
 
+def text_start(config: DecoderConfig) -> int:
+    """A sequence begins with the sound's rows, in whole pages. Its text follows those."""
+    return StateTotals(cross_tokens=config.cross_tokens).text_start
+
+
 class CrossBlock(Layer):
     def __init__(self, weights: Weights, config: DecoderConfig, index: int) -> None:
         super().__init__(weights, config, index)
@@ -48,17 +52,17 @@ class CrossBlock(Layer):
         self.mlp = Feedforward(weights, up, down, config.activation)
         self.working_floats += hidden
 
-    def remember(self, rows: Tensor, layout: AttentionMetadata, cache: Cache) -> None:
+    def remember(self, rows: Buffer, metadata: AttentionMetadata, cache: Cache) -> None:
         k, v = self.ops.linear(rows, self.cross_kv).chunk(2, dim=1)
-        self.ops.write_cache(None, k, v, cache, layout)
+        self.ops.write_cache(None, k, v, cache, metadata)
 
-    def __call__(self, x: Tensor, batch: Batch, cache: Cache) -> Tensor:
+    def __call__(self, x: Buffer, batch: Batch, cache: Cache) -> Buffer:
         ops, scale = self.ops, self.scale
         q, k, v = ops.linear(x, self.qkv, norm=self.norm).chunk(3, dim=1)
-        ops.write_cache(None, k, v, cache, batch.layout)
-        x = self.project(ops.attend(q, cache, batch.layout, scale=scale), self.out, x)
+        ops.write_cache(None, k, v, cache, batch.metadata)
+        x = self.project(ops.attend(q, cache, batch.metadata, scale=scale), self.out, x)
         q = ops.linear(x, self.cross_q, norm=self.cross_norm)
-        heard = ops.attend(q, cache, batch.cross_layout, scale=scale, causal=False)
+        heard = ops.attend(q, cache, batch.cross_metadata, scale=scale, causal=False)
         x = self.project(heard, self.cross_out, x)
         return self.mlp(x, self.mlp_norm, residual=x)
 
@@ -68,12 +72,12 @@ class SpeechDecoder(Decoder):
         super().__init__(weights, config, "model.decoder", CrossBlock, head="proj_out")
         self.positions = weights.tensor(
             "model.decoder.embed_positions.weight",
-            config.context - config.cross_slots,
+            config.context - text_start(config),
             config.width,
         )
 
     def final_norm(self, weights: Weights) -> Norm:
         return weights.layer_norm("layer_norm", self.config.width, self.config.eps)
 
-    def placed(self, rows: Tensor, positions: Tensor) -> Tensor:
-        return rows + self.positions[positions[:, 0]]
+    def placed(self, rows: Buffer, positions: Buffer) -> Buffer:
+        return self.ops.add(rows, self.ops.gather(self.positions, positions[:, 0]))

@@ -2,11 +2,11 @@
 
 import numpy as np
 from numpy.typing import NDArray
-from torch.nn.functional import pad
 
 from inlaid.layers.decoder import DecoderConfig
 from inlaid.layers.encoder import Encoding
-from inlaid.models.whisper.trunk import ROW_SAMPLES, Trunk, TrunkConfig, log_mel
+from inlaid.models.whisper.decoder import text_start
+from inlaid.models.whisper.trunk import ROW_SAMPLES, Trunk, TrunkConfig, log_mel_spectrogram
 from inlaid.weights import Weights
 
 
@@ -14,7 +14,7 @@ class Tower:
     def __init__(self, weights: Weights, config: TrunkConfig, text: DecoderConfig) -> None:
         self.ops = weights.ops
         self.bins = config.bins
-        self.rows, self.slots = text.cross_tokens, text.cross_slots
+        self.rows, self.slots = text.cross_tokens, text_start(text)
         self.trunk = Trunk(weights, config)
         self.positions = weights.tensor("embed_positions.weight", self.rows, text.width)
         self.norm = weights.layer_norm("layer_norm", text.width, config.encoder.eps)
@@ -26,5 +26,6 @@ class Tower:
     def __call__(self, samples: NDArray[np.float32]) -> Encoding:
         """A short window is filled with silence, as in training."""
         whole = np.pad(samples, (0, self.rows * ROW_SAMPLES - len(samples)))
-        x = yield from self.trunk([log_mel(whole, self.bins)], self.positions)
-        return pad(self.ops.norm(x, self.norm), (0, 0, 0, self.slots - self.rows))
+        x = yield from self.trunk([log_mel_spectrogram(whole, self.bins)], self.positions)
+        padding = self.ops.zeros(self.slots - self.rows, x.shape[1])
+        return self.ops.concatenate([self.ops.norm(x, self.norm), padding])

@@ -6,15 +6,13 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-import torch
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
-from torch import Tensor
-from torch.nn.functional import pad
 
 from inlaid.layers.activations import activation_named
 from inlaid.layers.encoder import EncoderConfig, EncoderStack, Encoding
 from inlaid.models.mel import slaney_filters
-from inlaid.ops import Matrix, upload
+from inlaid.ops import Buffer, Matrix
 from inlaid.weights import Weights
 
 SAMPLE_RATE, FFT_SIZE, HOP = 16_000, 400, 160
@@ -33,20 +31,22 @@ def renamed_blocks(layers: str) -> dict[str, str]:
     return {rf"({layers}\.\d+\.){old}": rf"\g<1>{new}" for old, new in BLOCK_NAMES.items()}
 
 
-def log_mel(samples: NDArray[np.float32], bins: int) -> Tensor:
+def log_mel_spectrogram(samples: NDArray[np.float32], bins: int) -> NDArray[np.float32]:
     """`[len(samples) // HOP, bins]`, floored 80 dB under the loudest. Needs over half an FFT."""
-    window = torch.hann_window(FFT_SIZE)
-    spectrum = torch.stft(
-        torch.from_numpy(samples), FFT_SIZE, HOP, window=window, return_complex=True
-    )
-    power = torch.view_as_real(spectrum.T[:-1]).square().sum(-1)
-    levels = (power @ _filters(bins)).clamp_(min=1e-10).log10_()
-    return levels.clamp_(min=levels.max() - 8).add_(4).div_(4)
+    frames = sliding_window_view(np.pad(samples, FFT_SIZE // 2, "reflect"), FFT_SIZE)[::HOP][:-1]
+    spectrum = np.fft.rfft(frames * np.hanning(FFT_SIZE + 1)[:-1].astype(np.float32))
+    power = np.ascontiguousarray((spectrum.real**2 + spectrum.imag**2).T)
+    # Not a matrix product: BLAS's threads would spin on the cores that the kernels need next.
+    mel = np.stack([np.einsum("f,ft->t", taps, power[band]) for band, taps in _filters(bins)], 1)
+    levels = np.log10(np.maximum(mel, 1e-10))
+    return (np.maximum(levels, levels.max() - 8) + 4) / 4
 
 
 @cache
-def _filters(bins: int) -> Tensor:
-    return torch.from_numpy(slaney_filters(SAMPLE_RATE, FFT_SIZE, bins).T).float()
+def _filters(bins: int) -> list[tuple[NDArray[np.intp], NDArray[np.float32]]]:
+    """For each mel bin, the few frequencies that it sums, and their weights."""
+    filters = slaney_filters(SAMPLE_RATE, FFT_SIZE, bins).astype(np.float32)
+    return [(np.flatnonzero(row), row[row != 0]) for row in filters]
 
 
 @dataclass(frozen=True)
@@ -76,17 +76,20 @@ class Trunk:
         self.second = weights.linear({"conv2": width}, width, 3, bias=True)
         self.stack = EncoderStack(weights.at("layers"), config.encoder)
 
-    def __call__(self, mels: Sequence[Tensor], positions: Tensor) -> Encoding:
+    def __call__(self, mels: Sequence[NDArray[np.float32]], positions: Buffer) -> Encoding:
         """A row for every other frame, before the final norm. Each of `mels` is heard alone, with
         `positions` from their start."""
         parts = []
         for mel in mels:
-            x = self._convolve(upload(mel, self.ops.device), self.first)
+            x = self._convolve(self.ops.upload(mel), self.first)
             x = self._convolve(x, self.second, 2)
-            parts.append(x + positions[: len(x)])
+            parts.append(self.ops.add(x, positions[: len(x)]))
             yield
-        return (yield from self.stack(torch.cat(parts), [len(x) for x in parts]))
+        return (yield from self.stack(self.ops.concatenate(parts), [len(x) for x in parts]))
 
-    def _convolve(self, x: Tensor, kernel: Matrix, stride: int = 1) -> Tensor:
-        neighbours = pad(x, (0, 0, 1, 1)).unfold(0, 3, stride)  # [frames, channels, 3]
-        return self.ops.linear(neighbours.flatten(1).contiguous(), kernel, activation="gelu")
+    def _convolve(self, x: Buffer, kernel: Matrix, stride: int = 1) -> Buffer:
+        ops, edge = self.ops, self.ops.zeros(1, x.shape[1])
+        padded = ops.concatenate([edge, x, edge])
+        taps = [padded[tap : tap + len(x) : stride, :, None] for tap in range(3)]
+        neighbours = ops.concatenate(taps, dim=2)  # [frames, channels, 3]
+        return ops.linear(neighbours.view(len(neighbours), -1), kernel, activation="gelu")

@@ -8,6 +8,7 @@ from inlaid.errors import InputError
 from inlaid.layers.decoder import DecoderConfig
 from inlaid.models.family import TranscriptionParams
 from inlaid.models.whisper import segments
+from inlaid.models.whisper.decoder import text_start
 from inlaid.models.whisper.decoding import DecodingPass, SpecialTokens
 from inlaid.models.whisper.language_id import LanguageProbs, sounds_like_noise, sounds_like_speech
 from inlaid.models.whisper.segments import Phrase
@@ -63,10 +64,10 @@ class WindowDecoder:
         run: Callable[[DecodingPass], None],
     ) -> None:
         self._special, self._tokenizer, self._run = special, tokenizer, run
-        self._slots = config.cross_slots
+        self._slots = text_start(config)
         self._task = "translate" if params.translate else "transcribe"
         self._temperature = params.temperature
-        room = config.context - config.cross_slots
+        room = config.context - text_start(config)
         hints = tokenizer.encode(tokenizer.escape(f" {params.prompt.strip()}"))
         if len(hints := [token for token in hints if token < special.end]) >= room // 2:
             raise InputError(f"the prompt has {len(hints)} tokens; it may have {room // 2 - 1}")

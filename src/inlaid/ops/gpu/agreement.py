@@ -69,7 +69,9 @@ class Problem:
             shape, rows = Matrix(outputs, inputs, self._precision, gated), outputs * (1 + gated)
             return [self._ops.pack(shape, [self._weights(rows, inputs)]) for _ in range(3)]
 
-        experts = Experts(matrices(HIDDEN, WIDTH, True), matrices(WIDTH, HIDDEN, False), chosen=2)
+        experts = Experts[Tensor](
+            matrices(HIDDEN, WIDTH, True), matrices(WIDTH, HIDDEN, False), chosen=2
+        )
         return self._ops.experts(self._normal(5, WIDTH), self._normal(5, 3), experts)
 
     def _filled_cache(self) -> tuple[Cache, Tensor]:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from inlaid.media import Image, Media
 from inlaid.prompt import Span
-from inlaid.verify.adapter import CPU, Inputs, MediaAdapter, hf
+from inlaid.verify.adapter import Inputs, MediaAdapter, hf
 from inlaid.weights import Checkpoint
 
 SMALL, LARGE = 490, 980
@@ -72,5 +72,5 @@ class Aria(MediaAdapter):
                 for line in (mask[:, 0], mask[0])
             )
             theirs.append(canvas[:, :height, :width].flatten(1).T)
-        ours = [span.payload.pixels.patches(1, CPU).flatten(0, 1) for span in spans]
+        ours = [torch.from_numpy(span.payload.pixels.patchify(1)).flatten(0, 1) for span in spans]
         return torch.cat(ours), torch.cat(theirs)

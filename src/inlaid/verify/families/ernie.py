@@ -11,7 +11,7 @@ from inlaid.errors import CheckpointError, InputError
 from inlaid.media import Media, Video
 from inlaid.models.ernie.config import nested
 from inlaid.prompt import Span
-from inlaid.verify.adapter import CPU, Inputs, MediaAdapter, area_limit, hf
+from inlaid.verify.adapter import Inputs, MediaAdapter, area_limit, hf
 from inlaid.verify.cases import Case
 from inlaid.verify.frames import with_pillow
 from inlaid.weights import Checkpoint
@@ -78,8 +78,10 @@ class Ernie(MediaAdapter):
 
     def values(self, modality: str, spans: Sequence[Span], inputs: Inputs) -> tuple[Tensor, Tensor]:
         if modality == "image":
-            return spans[0].payload.patches(CPU)[0], inputs["pixel_values"]
-        pairs = [span.payload.patches(CPU) for span in spans]  # A last frame may be alone.
+            return torch.from_numpy(spans[0].payload.patchify()[0]), inputs["pixel_values"]
+        pairs = [
+            list(map(torch.from_numpy, span.payload.patchify())) for span in spans
+        ]  # A last frame may be alone.
         return torch.cat([p[i] for p in pairs for i in (0, -1)]), inputs["pixel_values_videos"]
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from inlaid.media import Media, Video
 from inlaid.prompt import Span
-from inlaid.verify.adapter import CPU, Inputs, MediaAdapter, area_limit, hf
+from inlaid.verify.adapter import Inputs, MediaAdapter, area_limit, hf
 from inlaid.verify.frames import with_pillow
 from inlaid.weights import Checkpoint
 
@@ -66,7 +66,7 @@ class Qwen3Vl(MediaAdapter):
     def values(self, modality: str, spans: Sequence[Span], inputs: Inputs) -> tuple[Tensor, Tensor]:
         depth, ours = self._vision.temporal_patch_size, []
         for span in spans:
-            frames = span.payload.patches(CPU)
+            frames = list(map(torch.from_numpy, span.payload.patchify()))
             frames += frames[-1:] * (depth - len(frames))
             ours.append(torch.stack([f.unflatten(1, (3, -1)) for f in frames], dim=2).flatten(1))
         return torch.cat(ours), inputs["pixel_values" + "_videos" * (modality == "video")]

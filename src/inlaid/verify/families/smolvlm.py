@@ -9,7 +9,7 @@ from torch import Tensor
 
 from inlaid.media import Image, Media, Video
 from inlaid.prompt import Span
-from inlaid.verify.adapter import CPU, Inputs, MediaAdapter, hf
+from inlaid.verify.adapter import Inputs, MediaAdapter, hf
 from inlaid.verify.frames import with_pillow
 from inlaid.weights import Checkpoint
 
@@ -55,7 +55,7 @@ class SmolVlm(MediaAdapter):
         return self.processor.video_processor.sample_frames(metadata, item.max_frames, item.fps)
 
     def values(self, modality: str, spans: Sequence[Span], inputs: Inputs) -> tuple[Tensor, Tensor]:
-        tiles = [span.payload.patches(1, CPU).permute(2, 0, 1) for span in spans]
+        tiles = [torch.from_numpy(span.payload.patchify(1)).permute(2, 0, 1) for span in spans]
         return torch.stack(tiles), inputs["pixel_values"][0]
 
 

@@ -5,12 +5,13 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-import torch
-from torch import Tensor
+import numpy as np
+from numpy.typing import NDArray
 
-from inlaid.config import EngineConfig
+from inlaid.config.engine import EngineConfig
 from inlaid.layers.encoder import Encoding
-from inlaid.models import Encoder, Model
+from inlaid.models import Encoder, EncoderModel, Model
+from inlaid.ops import Ops
 from inlaid.prompt import Prompt
 from inlaid.weights import Share
 
@@ -18,30 +19,33 @@ from inlaid.weights import Share
 @dataclass(frozen=True)
 class _Recorder:
     encoder: Encoder
-    rows: dict[int, Tensor]
+    ops: Ops
+    rows: dict[int, NDArray[np.float32]]
 
     def working_bytes(self, tokens: int, /) -> int:
         return self.encoder.working_bytes(tokens)
 
     def __call__(self, payload: Any, /) -> Encoding:
         rows = yield from self.encoder(payload)
-        self.rows[id(payload)] = rows.to("cpu", torch.float32, copy=True)
+        self.rows[id(payload)] = np.array(self.ops.download(rows), np.float32)
         return rows
 
 
 class RecordingConfig(EngineConfig):
     @cached_property
-    def _rows(self) -> dict[int, Tensor]:
-        """By the identity of the payload."""
+    def _rows(self) -> dict[int, NDArray[np.float32]]:
+        """The rows of each encode, by the identity of its payload."""
         return {}
 
-    def load(self, share: Share | None = None) -> Model:
+    def load(self, share: Share | None = None) -> Model | EncoderModel:
         model = super().load(share)
-        recorders = {name: _Recorder(own, self._rows) for name, own in model.encoders.items()}
+        recorders = {
+            name: _Recorder(own, self.ops, self._rows) for name, own in model.encoders.items()
+        }
         return replace(model, encoders=recorders)
 
-    def rows_of(self, prompts: Sequence[Prompt]) -> list[Tensor]:
-        """For each of all the prompts that have run, its spans' rows end to end."""
+    def rows_of(self, prompts: Sequence[Prompt]) -> list[NDArray[np.float32]]:
+        """Each prompt's encoder rows, end to end. `prompts` are all those that have run."""
         # Of equal spans, only one was encoded.
         encoded = {
             span.digest: self._rows[id(span.payload)]
@@ -50,5 +54,6 @@ class RecordingConfig(EngineConfig):
             if id(span.payload) in self._rows
         }
         return [
-            torch.cat([encoded[s.digest] for s in p.spans] or [torch.empty(0)]) for p in prompts
+            np.concatenate([encoded[s.digest] for s in p.spans] or [np.empty(0, np.float32)])
+            for p in prompts
         ]

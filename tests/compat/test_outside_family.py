@@ -1,0 +1,110 @@
+"""The example of an outside family exactly as it was released, with its torch tensors."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pytest
+import torch
+
+from inlaid import Engine, Image
+from inlaid.layers.decoder import Decoder
+from inlaid.media import load_image
+from inlaid.models import Model
+from inlaid.models.llama import Llama, decoder_config
+from inlaid.prompt import Placeholder, Processor, Span, digest_of
+from tests import tiny
+from tests.compare import OBSERVED, largest_gap, table
+
+WIDTH = tiny.TEXT["hidden_size"]
+AXES = torch.tensor([0, 1, 2, 1, 2, 0])
+PAD = torch.linspace(-1, 1, WIDTH)
+GRID = np.stack(np.meshgrid([0], range(5), range(8), indexing="ij"), -1).reshape(-1, 3)
+
+
+def rows_for(shade):
+    """The second half is added after the first layer."""
+    return torch.randn(len(GRID), 2 * WIDTH, generator=torch.Generator().manual_seed(shade))
+
+
+class GridProcessor(Processor):
+    def __init__(self):
+        self.placeholders = {"image": Placeholder("<image>", tiny.IMAGE)}
+
+    def expand(self, item):
+        pixels = np.array(load_image(item))
+        yield Span("image", digest_of(pixels), len(GRID), int(pixels[0, 0, 0]))
+
+    def annotate(self, prompt):
+        (span,) = prompt.spans
+        before = np.arange(span.start)[:, None].repeat(3, 1)
+        after = np.arange(len(prompt.token_ids) - span.end)[:, None].repeat(3, 1) + span.start + 8
+        return replace(prompt, positions=np.concatenate([before, GRID + span.start, after]))
+
+
+class ShadeEncoder:
+    def working_bytes(self, tokens):
+        return 0
+
+    def __call__(self, shade):
+        yield
+        return rows_for(shade)
+
+
+@dataclass(frozen=True)
+class PaddedModel(Model):
+    def embed_generated(self, rows):
+        return rows + PAD
+
+
+class Awkward(Llama):
+    def __init__(self, checkpoint, options):
+        config = decoder_config(checkpoint.config, "llama")
+        self.config = replace(config, positional=replace(config.positional, axes=AXES))
+        self.processor = GridProcessor()
+
+    def build(self, weights):
+        return PaddedModel(Decoder(weights.part("decoder"), self.config), {"image": ShadeEncoder()})
+
+
+@pytest.fixture
+def folder(llama_copy, tmp_path, monkeypatch):
+    package = tmp_path / "awkward-1.dist-info"
+    package.mkdir()
+    (package / "METADATA").write_text("Name: awkward\nVersion: 1\n")
+    (package / "entry_points.txt").write_text(f"[inlaid.families]\nawkward = {__name__}:Awkward\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    tiny.write_json(llama_copy / "config.json", model_type="awkward")
+    return llama_copy
+
+
+@torch.no_grad()
+def stepped_by_hand(model, before, after, answer, shade):
+    inner, inlaid = model.model, slice(len(before), len(before) + len(GRID))
+    x = inner.embed_tokens(torch.tensor([*before, *[0] * len(GRID), *after, *answer[:-1]]))
+    x[inlaid], deep = rows_for(shade).chunk(2, dim=1)
+    x[len(x) - len(answer) + 1 :] += PAD
+    positions = torch.arange(len(x))[:, None].repeat(1, 3)
+    positions[inlaid] = torch.from_numpy(GRID) + len(before)
+    positions[inlaid.stop :] -= len(GRID) - 8
+    angles = (positions[:, AXES] * inner.rotary_emb.inv_freq).repeat(1, 2)[None]
+    mask = torch.full((1, 1, len(x), len(x)), -torch.inf).triu(1)
+    for index, layer in enumerate(inner.layers):
+        x = layer(x[None], attention_mask=mask, position_embeddings=(angles.cos(), angles.sin()))[0]
+        if index == 0:
+            x[inlaid] += deep
+    return model.lm_head(inner.norm(x))[-len(answer) :].log_softmax(-1)
+
+
+@pytest.mark.parametrize("step_tokens", [512, 7, 1])
+def test_three_axes_deepstack_and_a_decode_hook(llama, folder, backend, step_tokens):
+    before, after = tiny.token_ids(11, 1), tiny.token_ids(20, 2)
+    picture = Image(np.full((2, 2, 3), 9, np.uint8))
+    with Engine(folder, precision="fp32", device="cpu") as engine:
+        engine._worker.scheduler.step_tokens = step_tokens
+        replies = [
+            engine.generate([*before, tiny.IMAGE, *after], [picture], **OBSERVED) for _ in "ab"
+        ]
+    assert replies[1].cached_tokens == 64
+    for reply in replies:
+        expected = stepped_by_hand(llama.reference, before, after, reply.token_ids, 9)
+        assert largest_gap(table(reply), expected) < 2e-4
