@@ -58,5 +58,5 @@ def dictated(engine, text, tools, **sampling):
     while True:
         logits = np.zeros(engine._service.config.choices, np.float32)
         logits[next(wishes, tiny.END)] = 9
-        if reply := request.step(logits).reply:
+        if reply := request.validated(request.step(logits)).reply:
             return reply

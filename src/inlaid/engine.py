@@ -228,10 +228,9 @@ class AsyncEngine(_Loaded):
     ) -> AsyncGenerator[Delta]:
         options = tools, tool_choice, template_options, adapter, continue_final_message
         job = await client.in_thread(self._prepare_chat, input, *options, sampling)
-        async with aclosing(client.stream_async(self._core, [Request(job)])) as batches:
-            async for batch in batches:
-                for _, delta in batch:
-                    yield delta
+        async with aclosing(generation.deltas_async(self._core, job)) as deltas:
+            async for delta in deltas:
+                yield delta
 
     async def generate(
         self,

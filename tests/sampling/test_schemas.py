@@ -1,10 +1,12 @@
 """Schemas as pydantic and zod write them, and schemas that would harm the process."""
 
+import asyncio
 import datetime
 import enum
 import ipaddress
 import json
 import pathlib
+import threading
 import uuid
 from decimal import Decimal
 from fractions import Fraction
@@ -13,7 +15,7 @@ from typing import Annotated, Literal
 import pydantic
 import pytest
 
-from inlaid import Engine, InlaidError
+from inlaid import AsyncEngine, Engine, InlaidError
 from inlaid.prompt import Tools, read_tools
 from tests.driving import dictated
 
@@ -73,6 +75,7 @@ TYPES = [
     (pydantic.HttpUrl, "https://example.com/a?b", "ftp://example.com"),
     (datetime.date, "2024-02-29", "2023-02-29"),
     (Fraction, "1/3", "third"),
+    (pydantic.ByteSize, "1.5 MiB", "3 parsecs"),
     (Annotated[Cat | Dog, pydantic.Field(discriminator="kind")], {"kind": "dog"}, {}),
 ]
 # pydantic's own schema allows what these refuse, so the engine must be given the class.
@@ -80,6 +83,8 @@ CLASS_ONLY = [
     (Decimal, "16.75", "lots"),
     (pydantic.condecimal(max_digits=4, decimal_places=2), "16.75", "116.755"),
     (dict[int, int], {"-3": 1}, {"three": 1}),
+    (pydantic.NaiveDatetime, "2024-02-29T12:00:00", "2024-02-29T12:00:00Z"),
+    (pydantic.PostgresDsn, "postgres://db/shop", "mysql://db/shop"),
 ]
 
 
@@ -112,6 +117,7 @@ def test_a_pydantic_type_gets_an_answer_that_it_accepts(engine, kind, good, bad)
         ),
         ({"type": "number", "minimum": 0, "maximum": 1.7976931348623157e308}, 2.5, -1),
         ({"oneOf": [text_of("^a"), text_of("^b")]}, "b", "c"),
+        (text_of("^a") | {"format": "base64"}, "aGk=", "a!"),
     ],
 )
 def test_what_zod_and_others_write_is_enforced(engine, schema, good, bad):
@@ -172,9 +178,97 @@ def test_a_call_is_checked_too(engine):
     assert line.startswith("the call of f breaks its schema at $.v")
 
 
-def test_an_unknown_format_is_announced(engine):
-    (line,) = written(engine, '"x"', {"type": "string", "format": "isbn"}).warnings
-    assert "'isbn' is not known" in line
+@pytest.mark.parametrize(
+    ("rules", "cause"),
+    [
+        ({"format": "isbn"}, "format 'isbn' is not known"),
+        ({"contentEncoding": "base32"}, "contentEncoding 'base32' is not known"),
+        ({"contentMediaType": "image/png"}, "contentMediaType 'image/png' is not known"),
+        ({"format": "uuid4", "allOf": [{"minLength": 1}]}, "format 'uuid4' is too much"),
+    ],
+)
+def test_what_is_neither_enforced_nor_checked_is_announced(engine, rules, cause):
+    (line,) = written(engine, '"x"', {"type": "string", **rules}).warnings
+    assert cause in line
+
+
+ZOD_JWT = r"^[A-Za-z0-9-_]+\.[A-Za-z0-9-_]+\.[A-Za-z0-9-_]*$"
+NOON = "2024-02-29T12:00:00"
+
+
+@pytest.mark.parametrize(
+    ("schema", "safe", "doubtful"),
+    [
+        ({"format": "base64"}, "aGk=", "/w=="),
+        ({"format": "email"}, "a" * 64 + "@b.org", "a" * 65 + "@b.org"),
+        ({"format": "email"}, "a@b.org", "a@b.local"),
+        ({"format": "duration"}, "P999999Y", "P9999999Y"),
+        ({"format": "date-time"}, NOON + "Z", NOON + "+02:00"),
+        ({"format": "uri"}, "https://example.com:8/a", "ftp://example.com"),
+        ({"format": "uri"}, "http://example.com", "http://example.com:99999"),
+        ({"pattern": ZOD_JWT}, "eyJhbGciOiJub25lIn0.e30.", "e30.e30."),
+        ({"type": "integer", "format": "int32"}, 2**31 - 1, 2**31),
+        ({"anyOf": [{"format": "time"}, {"format": "date"}]}, "2024-02-29", "12:00:00Z"),
+        ({"anyOf": [{"format": "uri"}, text_of("^ftp")]}, "ftp://example.com", "urn:a"),
+    ],
+)
+def test_a_value_that_some_types_of_its_format_refuse_is_announced(engine, schema, safe, doubtful):
+    schema = {"type": "string"} | schema
+    reply = written(engine, json.dumps(safe), schema)
+    assert (json.loads(reply.text), reply.warnings) == (safe, [])
+    reply = written(engine, json.dumps(doubtful), schema)
+    (line,) = reply.warnings
+    assert json.loads(reply.text) == doubtful
+    assert "your own type may refuse it" in line
+
+
+def test_zods_limits_are_not_held_against_pydantics_schema(engine):
+    schema = pydantic.create_model("Answer", v=(datetime.datetime, ...)).model_json_schema()
+    assert written(engine, json.dumps({"v": NOON + "+02:00"}), schema).warnings == []
+
+
+@pytest.mark.parametrize(
+    ("kind", "good", "bad"),
+    [
+        (pydantic.Base64Str, "aGk=", "/w=="),
+        (datetime.timedelta, "P1000000D", "P9999999Y"),
+        (pydantic.PastDate, "2001-01-01", "9001-01-01"),
+        (Annotated[int, pydantic.AfterValidator(lambda number: 1 // number)], 1, 0),
+    ],
+)
+def test_a_class_validates_its_answer(engine, kind, good, bad):
+    model = pydantic.create_model("Answer", v=(kind, ...))
+    assert written(engine, json.dumps({"v": good}), model).warnings == []
+    (line,) = written(engine, json.dumps({"v": bad}), model).warnings
+    assert line.startswith("the answer is refused by its class: ")
+
+
+def test_validators_run_beside_the_engine_in_every_kind_of_call(engine, llama):
+    threads = []
+
+    def refuse(_):
+        threads.append(threading.current_thread())
+        engine.generate("hi", max_tokens=1)  # On the engine's thread, this would never return.
+        raise ValueError("never")
+
+    field = Annotated[Literal[1], pydantic.AfterValidator(refuse)]
+    config = pydantic.ConfigDict(extra="forbid")
+    model = pydantic.create_model("Answer", __config__=config, v=(field, ...))
+
+    async def awaited():
+        async with AsyncEngine(llama.folder, device="cpu", threads=1) as other:
+            deltas = [delta async for delta in other.stream("hi", schema=model)]
+            return deltas[-1].reply, await other.chat("hi", schema=model)
+
+    begun = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": '{"v":'}]
+    replies = [
+        engine.chat("hi", schema=model),
+        engine.chat(begun, schema=model, continue_final_message=True),
+        [*engine.stream("hi", schema=model)][-1].reply,
+        *asyncio.run(awaited()),
+    ]
+    assert all("never" in line for (line,) in (reply.warnings for reply in replies))
+    assert [thread is threading.current_thread() for thread in threads] == [True] * 3 + [False] * 2
 
 
 def chain(length, link=lambda onward: onward, under="$defs"):

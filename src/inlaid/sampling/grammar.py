@@ -19,10 +19,9 @@ from inlaid.results import ToolCall
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
-    from inlaid.sampling.schema import Bound
+    from inlaid.sampling.schema import Constraint
 
-MAX_GRAMMAR_CHARACTERS = 1 << 20
-SMALL_GRAMMAR_CHARACTERS = 4096  # A larger one is rehearsed.
+SMALL_GRAMMAR_CHARACTERS = 4096  # A larger grammar is first compiled in a child process.
 # With white space left free, a small model can write nothing else until its tokens run out.
 STYLE = {
     "whitespace_flexible": False,
@@ -40,23 +39,23 @@ MASK_BURST_SECONDS = 0.5
 
 @dataclass
 class Rules:
-    """What the answers of one job share."""
+    """The part of a grammar that all answers of one job share."""
 
     tokens: "LLTokenizer"
     vocab_size: int
-    bound: "Sequence[Bound]"
+    constraints: "Sequence[Constraint]"
     spare_seconds: float = MASK_BURST_SECONDS
 
 
 class Grammar:
-    """Where one answer stands in its grammar."""
+    """One answer's state in its grammar, which says what tokens may come next."""
 
     def __init__(self, matcher: "LLMatcher", rules: Rules) -> None:
         self._matcher = matcher
         self._is_borrowed = False  # The matcher is another grammar's, until it has to change.
         self._rules = rules
-        self._written = ""  # By the caller, before the model began.
-        self._sets = [bound.sets for bound in rules.bound if bound.sets]
+        self.written = ""  # The part of the JSON that came before the grammar took over.
+        self._sets = [entry.sets for entry in rules.constraints if entry.sets]
         self._check()
 
     def fork(self) -> "Grammar":
@@ -70,7 +69,7 @@ class Grammar:
         twin, tokens = self.fork(), [*first, *self._rules.tokens.greedy_tokenize(text)]
         if not twin._own_matcher().consume_tokens(tokens):
             return None
-        twin._written += text
+        twin.written += text
         for guard in twin._sets:
             guard.add(text.encode())
         return twin
@@ -78,7 +77,7 @@ class Grammar:
     def continuing(
         self, written: str, call_format: ToolCallFormat, tokenizer: Tokenizer
     ) -> "Grammar":
-        """The start for an answer whose beginning the caller wrote.
+        """The state after `written`, the beginning of the answer that the caller supplied.
 
         If that is not the beginning of the JSON, as in "Here it is:", all of the JSON follows.
         """
@@ -111,7 +110,7 @@ class Grammar:
         return allowed
 
     def advance(self, token_id: int) -> bool:
-        """True if nothing more can follow."""
+        """Consumes a token, and returns whether the grammar is complete."""
         started = time.thread_time()
         self._own_matcher().consume_token(token_id)
         self._check()
@@ -121,10 +120,10 @@ class Grammar:
         return self._matcher.is_stopped()
 
     def faults(self, text: str | None, calls: Sequence[ToolCall]) -> Iterator[str]:
-        """A line for a finished `text`, and for each call, that breaks its schema after all."""
+        """A warning for the finished `text`, and for each call, that fails its check."""
         written = [(c["function"]["name"], c["function"]["arguments"]) for c in calls]
-        checkers = {bound.function: bound.checker for bound in self._rules.bound}
-        for name, value in written or [(None, None if text is None else self._written + text)]:
+        checkers = {entry.function: entry.checker for entry in self._rules.constraints}
+        for name, value in written or [(None, None if text is None else self.written + text)]:
             if value and (checker := checkers.get(name)) and (fault := checker.fault(value)):
                 yield f"the call of {name} {fault}" if name else f"the answer {fault}"
 
@@ -141,7 +140,7 @@ class Grammar:
 
 
 class Vocabulary:
-    """The tokens as bytes. It is built at first use, which takes a moment."""
+    """Compiles grammars over the model's tokens. Their table of bytes is built at first use."""
 
     def __init__(self, tokenizer: Tokenizer, size: int, eos_ids: Collection[int]) -> None:
         self._tokenizer = tokenizer
@@ -172,37 +171,40 @@ class Vocabulary:
     def grammar(
         self, schema: Mapping[str, Any] | None, tools: Tools, call_format: ToolCallFormat
     ) -> Grammar | None:
-        """For the whole answer; or, if only strict tools bind it, for a call once it is opened."""
+        """The grammar of the whole answer, or None if nothing binds it. If only strict tools do, it
+        is the grammar of a call after its opening marker."""
         free = schema is None and not tools.required
         if free and not tools.strict:
             return None
-        from inlaid.sampling.schema import Bound  # Its libraries take a moment to import.
+        from inlaid.sampling.schema import Constraint, check_size  # Slow to import.
 
         # Each schema is a rule of its own, so that its references resolve within it.
-        bound = [] if schema is None or tools.required else [Bound.of(schema)]
-        choices = [f"{self._literal(call_format.text_opening)} json_0"] * len(bound)
+        constraints = [] if schema is None or tools.required else [Constraint.of(schema)]
+        choices = [f"{self._literal(call_format.text_opening)} json_0"] * len(constraints)
         functions = [tool["function"] for tool in tools.allowed]
-        _check_size(len(json.dumps([function.get("parameters") for function in functions])))
+        check_size(json.dumps([function.get("parameters") for function in functions]))
         for function in functions:
             name = function["name"]
-            choices.append(self._call_rule(name, f"json_{len(bound)}", call_format, opened=free))
+            choices.append(
+                self._call_rule(name, f"json_{len(constraints)}", call_format, opened=free)
+            )
             parameters = function.get("parameters") or {"additionalProperties": False}
             opening = call_format.around_arguments(name)[0].lstrip("[{")
-            bound.append(Bound.of({"type": "object", **parameters}, name, opening))
-        return self._compile(" | ".join(choices), bound)
+            constraints.append(Constraint.of({"type": "object", **parameters}, name, opening))
+        return self._compile(" | ".join(choices), constraints)
 
-    def _compile(self, start: str, bound: "Sequence[Bound]") -> Grammar:
+    def _compile(self, start: str, constraints: "Sequence[Constraint]") -> Grammar:
         from llguidance import LLMatcher
 
-        from inlaid.sampling.schema import LONG_TEXT, rehearse
+        from inlaid.sampling.schema import LONG_TEXT, check_size, rehearse
 
-        relaxed = [entry.relaxed for entry in bound]
+        relaxed = [entry.relaxed for entry in constraints]
         rules = [
             f"json_{i}: %json {json.dumps({**entry.schema.document(), 'x-guidance': STYLE})}"
             for i, entry in enumerate(relaxed)
         ]
         text = "\n".join([f"start: {start}", *rules])
-        _check_size(len(text))
+        check_size(text)
         if len(text) > LONG_TEXT or any(entry.may_spell_out for entry in relaxed):
             # Or llguidance would work out all of a fixed stretch in one step.
             text = f'%llguidance {{"no_forcing": true}}\n{text}'
@@ -210,7 +212,7 @@ class Vocabulary:
             any_schema = " | ".join(f"json_{i}" for i in range(len(rules)))
             rehearse("\n".join([f"start: {any_schema}", *rules]))
         tokens = self.load()
-        return Grammar(LLMatcher(tokens, text, log_level=0), Rules(tokens, self._size, bound))
+        return Grammar(LLMatcher(tokens, text, log_level=0), Rules(tokens, self._size, constraints))
 
     def _call_rule(
         self, name: str, arguments_rule: str, call_format: ToolCallFormat, opened: bool
@@ -230,10 +232,5 @@ class Vocabulary:
 
 
 def _respace(piece: re.Match[str]) -> str:
-    """A string as it is, a separator as `STYLE` has it, and no other white space."""
+    """Keeps a JSON string, spaces a separator as `STYLE` does, and drops other white space."""
     return piece[1] or (f"{piece[2]} " if piece[2] else "")
-
-
-def _check_size(characters: int) -> None:
-    if characters > MAX_GRAMMAR_CHARACTERS:
-        raise InputError(f"the schema is over the limit of {MAX_GRAMMAR_CHARACTERS:,} characters")

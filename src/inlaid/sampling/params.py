@@ -34,6 +34,24 @@ _NUMBERS: dict[str, tuple[type, Callable[[Any], bool], str]] = {
 }
 
 
+class ModelSchema(dict[str, Any]):
+    """The JSON schema of a pydantic class, which can also validate the finished answer."""
+
+    def __init__(self, schema: Mapping[str, Any], model: Any) -> None:
+        super().__init__(schema)
+        self._model = model
+
+    def faults(self, text: str) -> list[str]:
+        """A warning if the class refuses `text`. It runs the caller's validators, which may block
+        or raise anything, so it must not be called on the engine's thread."""
+        try:
+            self._model.model_validate_json(text)
+        except Exception as error:
+            cause = " ".join(str(error).partition(" [type=")[0].split()) or type(error).__name__
+            return [f"the answer is refused by its class: {cause:.300}"]
+        return []
+
+
 @dataclass(frozen=True)
 class SamplingParams:
     max_tokens: int | None = None
@@ -111,7 +129,8 @@ def _read_schema(schema: Any) -> Mapping[str, Any]:
     if hasattr(schema, "model_json_schema"):
         from inlaid.sampling.schema.typed import schema_of  # Only this needs pydantic.
 
-        return schema_of(schema)
+        written = schema_of(schema)
+        return ModelSchema(written, schema) if hasattr(schema, "model_validate_json") else written
     if not isinstance(schema, Mapping):
         raise InputError("schema must be a JSON schema as a dictionary, or a pydantic model")
     if schema and not SCHEMA_KEYWORDS & schema.keys():

@@ -1,8 +1,8 @@
 """Generates an answer on the engine's thread: logits in, deltas out."""
 
 import time
-from collections.abc import Collection, Generator, Sequence
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Collection, Generator, Sequence
+from contextlib import aclosing, closing
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 
@@ -15,7 +15,7 @@ from inlaid.prompt import ROWS, Prompt, Tokenizer, ToolCallFormat, Tools
 from inlaid.results import Delta, FinishReason, Reply
 from inlaid.sampling.detokenizer import Detokenizer, MarkerScanner
 from inlaid.sampling.grammar import Grammar
-from inlaid.sampling.params import SamplingParams
+from inlaid.sampling.params import ModelSchema, SamplingParams
 from inlaid.sampling.parser import AnswerParser
 from inlaid.sampling.sampler import Logits, Sampler, top_logprobs
 from inlaid.scheduling import sequence
@@ -23,7 +23,7 @@ from inlaid.scheduling import sequence
 
 @dataclass(frozen=True)
 class Job:
-    """A prompt, and all that says how to answer it. It may be answered several times."""
+    """A prepared prompt with its sampling parameters. Each `Request` is one answer to it."""
 
     prompt: Prompt
     sampling: SamplingParams
@@ -35,7 +35,7 @@ class Job:
     tools: Tools = field(default_factory=Tools)
     grammar: Grammar | None = None
     warnings: tuple[str, ...] = ()  # From preparing the prompt.
-    resumed: AnswerParser | None = None  # It has read what the caller wrote of the answer.
+    resumed: AnswerParser | None = None  # A parser that has read the caller's prefill.
 
     @property
     def binds_whole(self) -> bool:
@@ -44,6 +44,8 @@ class Job:
 
 
 class Request:
+    """One answer in progress: sampling, grammar, detokenizing, stop strings and parsing."""
+
     def __init__(self, job: Job, choice: int = 0) -> None:
         """Each `choice` of one job draws its own random numbers."""
         prompt, sampling, call_format = job.prompt, job.sampling, job.call_format
@@ -71,11 +73,11 @@ class Request:
             i: m for i, m in ids.items() if i is not None and not job.tokenizer.decode([i])
         }
         tail = job.tokenizer.decode(prompt.token_ids[-8:], keep_controls=True).rstrip()
-        opening, closing = call_format.thinking or ("", "")
+        opening, end = call_format.thinking or ("", "")
         is_thinking = bool(opening) and tail.endswith(opening)
         self._parser = deepcopy(job.resumed) or AnswerParser(call_format, job.tools, is_thinking)
         # The grammar lets the token that opens thinking pass, and then the one that follows it.
-        opening_id = None if tail.endswith(closing) else job.tokenizer.id_of(opening)
+        opening_id = None if tail.endswith(end) else job.tokenizer.id_of(opening)
         self._exempt = [] if opening_id is None or job.resumed else [opening_id]
         self._after_thinking = (
             job.tokenizer.encode(call_format.after_thinking)[:1] if job.grammar else []
@@ -83,6 +85,7 @@ class Request:
         if job.grammar and not self._binds_whole and self._parser.open_call is not None:
             self._grammar = job.grammar.after(self._parser.open_call)
 
+        self._to_validate: str | None = None  # The finished JSON, if a pydantic class was given.
         self._deltas: list[Delta] = []
         self._timings = {"prepared": time.perf_counter() - job.started}
 
@@ -111,7 +114,7 @@ class Request:
                 text += self._stops.held
 
         was_calling = self._parser.open_call is not None
-        said = self._parser.add(text, last=reason is not None)
+        parsed = self._parser.add(text, last=reason is not None)
         begun = None if was_calling else self._parser.open_call
         if job.grammar and not self._binds_whole and begun is not None:
             self._grammar = job.grammar.after(begun)
@@ -119,9 +122,9 @@ class Request:
             reason = "tool_calls"
         wanted = sampling.top_logprobs
         delta = Delta(
-            text=said.text,
-            reasoning=said.reasoning,
-            tool_calls=said.tool_calls[:1] if job.tools.single else said.tool_calls,
+            text=parsed.text,
+            reasoning=parsed.reasoning,
+            tool_calls=parsed.tool_calls[:1] if job.tools.single else parsed.tool_calls,
             token_ids=[token],
             logprobs=None if wanted is None else [top_logprobs(logits, wanted, token)],
         )
@@ -129,8 +132,24 @@ class Request:
         self.finished = reason is not None
         return replace(delta, reply=self._reply(reason)) if reason else delta
 
+    def validated(self, delta: Delta) -> Delta:
+        """Adds a warning to the last delta if the caller's pydantic class refuses the answer.
+
+        It is called on the caller's side, so that a validator cannot hold up the engine.
+        """
+        if not delta.reply or self._to_validate is None:
+            return delta
+        schema = self._job.sampling.schema
+        assert isinstance(schema, ModelSchema)
+        warnings = delta.reply.warnings + schema.faults(self._to_validate)
+        return replace(delta, reply=replace(delta.reply, warnings=warnings))
+
+    async def validated_async(self, delta: Delta) -> Delta:
+        is_due = delta.reply and self._to_validate is not None
+        return await client.in_thread(self.validated, delta) if is_due else delta
+
     def _choose(self, logits: Logits) -> int:
-        """A grammar leaves the model free to think first."""
+        """Samples a token under the grammar, which does not bind the thinking that comes first."""
         grammar, exempt, self._exempt = self._grammar, self._exempt, []
         if not grammar:
             return self._sampler(logits)
@@ -154,6 +173,8 @@ class Request:
         if grammar := self._job.grammar:
             is_whole = self._binds_whole and reason == "stop"
             warnings += grammar.faults(text if is_whole else None, calls)
+            if is_whole and not calls and isinstance(self._job.sampling.schema, ModelSchema):
+                self._to_validate = grammar.written + text
         return Reply(
             text=text,
             reasoning="".join(delta.reasoning for delta in deltas),
@@ -169,7 +190,9 @@ class Request:
 
 
 def stream(core: EngineCore, job: Job, last_only: bool = False) -> Generator[Delta]:
-    return client.stream(core, Request(job), last_only)
+    request = Request(job)
+    with closing(client.stream(core, request, last_only)) as deltas:
+        yield from map(request.validated, deltas)
 
 
 def reply(core: EngineCore, job: Job) -> Reply:
@@ -178,7 +201,16 @@ def reply(core: EngineCore, job: Job) -> Reply:
     return last.reply
 
 
+async def deltas_async(core: EngineCore, job: Job) -> AsyncGenerator[Delta]:
+    request = Request(job)
+    async with aclosing(client.stream_async(core, [request])) as batches:
+        async for batch in batches:
+            for _, delta in batch:
+                yield await request.validated_async(delta)
+
+
 async def replies_async(core: EngineCore, requests: Sequence[Request]) -> list[Reply]:
     async with aclosing(client.stream_async(core, requests, last_only=True)) as batches:
-        replies = {i: delta.reply async for batch in batches for i, delta in batch if delta.reply}
-    return [replies[index] for index in range(len(requests))]
+        ends = {index: delta async for batch in batches for index, delta in batch}
+    deltas = [await request.validated_async(ends[i]) for i, request in enumerate(requests)]
+    return [delta.reply for delta in deltas if delta.reply]

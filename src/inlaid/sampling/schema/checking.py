@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from fractions import Fraction
 from typing import Any
@@ -13,8 +13,10 @@ from jsonschema.exceptions import best_match
 from referencing import Registry
 
 from inlaid.errors import one_line
+from inlaid.sampling.schema.formats import PATTERNS
+from inlaid.sampling.schema.normalizing import Node, Schema
 from inlaid.sampling.schema.patterns import may_spell_out
-from inlaid.sampling.schema.reading import Node, Schema
+from inlaid.sampling.schema.pitfalls import Pitfall, falls_into, key_of
 
 # The check runs on the engine's thread, so it gives up after this much processor time.
 MAX_SECONDS = 0.2
@@ -23,10 +25,11 @@ Errors = Iterator[ValidationError]
 
 
 class Checker:
-    """For the answers of one job. It is used by one thread."""
+    """Validates the answers of one job, on the engine's thread."""
 
-    def __init__(self, schema: Schema) -> None:
+    def __init__(self, schema: Schema, pitfalls: Mapping[str, Pitfall]) -> None:
         own: dict[str, Callable[..., Errors]] = {
+            "format": self._format,
             "pattern": self._pattern,
             "patternProperties": self._pattern_properties,
             "additionalProperties": self._additional_properties,
@@ -40,6 +43,8 @@ class Checker:
         timed = {name: self._timed(check) for name, check in keywords.items()}
         kind = validators.extend(Draft202012Validator, timed)  # type: ignore[no-untyped-call]
         self._validator = kind(schema.document(), registry=Registry())
+        self._pitfalls = pitfalls
+        self._doubts: list[str] | None = None  # A list during the pass that looks for pitfalls.
         self._deadline = 0.0
         self._is_too_slow = False
 
@@ -49,6 +54,8 @@ class Checker:
         try:
             value = json.loads(text, object_pairs_hook=_without_repeats)
             error = best_match(self._validator.iter_errors(value))
+            if not error and (doubt := self._doubt(value)):
+                return f"fits its schema, but your own type may refuse it: {doubt}"
         except ValidationError as repeat:
             error = repeat
         except (TimeoutError, RecursionError):
@@ -57,6 +64,26 @@ class Checker:
         except Exception as failure:  # A keyword that no grammar has read may hold anything.
             return f"could not be checked against all of its schema: {one_line(failure)}"
         return error and f"breaks its schema at {error.json_path:.100}: {error.message:.300}"
+
+    def _doubt(self, value: object) -> str | None:
+        """Validates again with pitfalls as errors, so that another branch of a union can pass."""
+        self._doubts = doubts = []
+        try:
+            is_safe = not self._pitfalls or self._validator.is_valid(value)
+        finally:
+            self._doubts = None
+        return None if is_safe or not doubts else doubts[-1]
+
+    def _format(self, validator: Any, name: str, value: Any, node: Node) -> Errors:
+        if self._doubts is None:
+            return
+        key = key_of(node) or ""
+        form = PATTERNS.get(key, "^P" if key == "duration" else "")
+        if isinstance(value, str) and not regex.match(form, value, timeout=self._seconds_left()):
+            yield ValidationError("the value belongs to another branch of a union")
+        elif (pitfall := self._pitfalls.get(key)) and falls_into(pitfall, value):
+            self._doubts.append(f"{value!r:.100} {pitfall.reason}")
+            yield ValidationError(pitfall.reason)
 
     def _timed(self, check: Callable[..., Any]) -> Callable[..., Any]:
         def timed(*arguments: Any) -> Any:
@@ -71,14 +98,15 @@ class Checker:
         return left
 
     def _matches(self, pattern: str, text: str) -> bool:
-        """jsonschema would use `re`, which cannot be stopped, and lacks `\\p{...}`."""
+        """Uses `regex`, because jsonschema's `re` cannot be stopped and lacks `\\p{...}`."""
         if may_spell_out(pattern):  # `regex` would write it out while compiling.
             raise TimeoutError
         return bool(regex.search(pattern, text, timeout=self._seconds_left()))
 
-    def _pattern(self, _: Any, pattern: str, value: Any, node: Node) -> Errors:
+    def _pattern(self, validator: Any, pattern: str, value: Any, node: Node) -> Errors:
         if isinstance(value, str) and not self._matches(pattern, value):
             yield ValidationError(f"{value!r:.100} does not match {pattern!r}")
+        yield from self._format(validator, pattern, value, node)
 
     def _pattern_properties(self, validator: Any, rules: Node, value: Any, node: Node) -> Errors:
         for key in value if isinstance(value, dict) else ():
@@ -94,7 +122,7 @@ class Checker:
                 yield from validator.descend(value[key], rule, path=key)
 
     def _property_names(self, validator: Any, rule: Node, value: Any, node: Node) -> Errors:
-        """pydantic describes a key such as "1" by the number that it stands for."""
+        """A key may also pass as JSON: pydantic describes the key "1" by the number 1."""
         for key in value if isinstance(value, dict) else ():
             errors = list(validator.descend(key, rule))
             with suppress(ValueError):
@@ -111,7 +139,7 @@ class Checker:
                 yield from validator.descend(content, node.get("contentSchema", True))
 
     def _multiple_of(self, validator: Any, step: float, value: Any, node: Node) -> Errors:
-        """In decimals, as they are written: in binary, 0.07 is no multiple of 0.01."""
+        """Compares the numbers as written. In binary, 0.07 is no multiple of 0.01."""
         if validator.is_type(value, "number") and Fraction(str(value)) % Fraction(str(step)):
             yield ValidationError(f"{value} is not a multiple of {step}")
 

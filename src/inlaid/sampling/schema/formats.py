@@ -1,6 +1,6 @@
 """Patterns for the string formats that pydantic and zod name.
 
-A pattern may leave out rare spellings of its format, but allows nothing that they would refuse.
+A pattern may leave out rare spellings of its format, but allows nothing outside the format.
 """
 
 # llguidance has these itself.
@@ -49,7 +49,8 @@ _DAY = "(?:(?:0[1-9]|1[0-2])-(?:0[1-9]|1[0-9]|2[0-8])|(?:0[13-9]|1[0-2])-(?:29|3
 _DAY += "|(?:0[13578]|1[02])-31)"
 _DATE = f"(?:{_YEAR}-{_DAY}|(?:[0-9]{{2}}{_BY_FOUR}|{_BY_FOUR}00)-02-29)"
 _HOUR = "(?:[01][0-9]|2[0-3]):[0-5][0-9]"
-_TIME = rf"{_HOUR}:[0-5][0-9](?:\.[0-9]+)?(?:Z|[+-]{_HOUR})"
+_LOCAL_TIME = rf"{_HOUR}:[0-5][0-9](?:\.[0-9]+)?"
+_TIME = f"{_LOCAL_TIME}(?:Z|[+-]{_HOUR})"
 
 _LABEL = "[a-zA-Z0-9]+(?:-[a-zA-Z0-9]+)*"
 _EMAIL = rf"[a-zA-Z0-9_+'-]*[a-zA-Z0-9_](?:\.[a-zA-Z0-9_+-]+)*@(?:{_LABEL}\.)+[a-zA-Z]{{2,}}"
@@ -70,6 +71,7 @@ _WHOLE = {
     "date": _DATE,
     "time": _TIME,
     "date-time": f"{_DATE}T{_TIME}",
+    "date-time-local": f"{_DATE}T{_LOCAL_TIME}",
     "email": _EMAIL,
     "idn-email": _EMAIL,
     "name-email": f"{_EMAIL}|[a-zA-Z]+(?: [a-zA-Z]+)* <{_EMAIL}>",
@@ -96,6 +98,10 @@ _WHOLE = {
     "relative-json-pointer": f"(?:0|[1-9][0-9]*)(?:#|{_POINTER})",
 }
 PATTERNS = {name: f"^(?:{pattern})$" for name, pattern in _WHOLE.items()}
+
+# Patterns that allow more than their type does, and what is enforced in their place.
+_BYTE_SIZE = r"^[0-9]{1,20}(?:\.[0-9]+)? ?(?:[kKmMgGtTpPeE]|(?:[kKmMgGtTpPeE]i?)?(?:[bB]|bit))?$"
+NARROWED = {r"^\s*(\d*\.?\d+)\s*(\w+)?": _BYTE_SIZE}  # pydantic's ByteSize.
 
 # An object's keys are strings, so a key of another type is its JSON text.
 KEY_PATTERNS = {

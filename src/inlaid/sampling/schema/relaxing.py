@@ -5,7 +5,7 @@ What it cannot enforce is left out, and the finished answer is then checked agai
 
 import json
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
@@ -13,9 +13,9 @@ import regex
 
 from inlaid import cancellation, notices
 from inlaid.errors import InputError, one_line
-from inlaid.sampling.schema import formats
+from inlaid.sampling.schema import formats, pitfalls
+from inlaid.sampling.schema.normalizing import BOUNDS, Node, Schema, map_children
 from inlaid.sampling.schema.patterns import LONG_TEXT, may_spell_out, without_look_around
-from inlaid.sampling.schema.reading import BOUNDS, Node, Schema, map_children
 
 UNENFORCED = {
     *("not", "if", "then", "else", "contains", "minContains", "maxContains", "uniqueItems"),
@@ -35,6 +35,7 @@ class Relaxed:
     has_sets: bool = False
     may_be_costly: bool = False  # llguidance will multiply parts of it out, however short it is.
     may_spell_out: bool = False  # It may fix a long stretch of the answer.
+    pitfalls: set[str] = field(default_factory=set)  # The keys of `PITFALLS` that it meets.
 
 
 def relax(schema: Schema) -> Relaxed:
@@ -59,7 +60,7 @@ class _Relaxer:
         return self._result
 
     def _find_tags(self, node: Node) -> None:
-        """pydantic needs a union's discriminator in the answer even where it has a default."""
+        """Notes each union's discriminator, which pydantic needs even where it has a default."""
         self._check_time()
         if not isinstance(node, dict):
             return
@@ -77,9 +78,13 @@ class _Relaxer:
             return False
         result = self._result
         node = {k: v for k, v in given.items() if k not in {*UNENFORCED, "discriminator"}}
-        if given.keys() & {*UNENFORCED, "oneOf"}:  # It takes oneOf for anyOf.
+        if given.keys() & {*UNENFORCED, "oneOf"}:  # llguidance takes oneOf for anyOf.
             result.is_exact = False
         result.has_sets |= given.get("uniqueItems", False)
+        if (key := pitfalls.key_of(given)) in pitfalls.PITFALLS:
+            result.pitfalls.add(key)
+        if (media := given.get("contentMediaType")) not in (None, "application/json", "text/plain"):
+            _warn_unenforced("contentMediaType", media)
         combined = node.keys() & COMBINING
         result.may_be_costly |= bool(combined and len(node) > 1) or "patternProperties" in node
         result.may_be_costly |= len(node.get("allOf", ())) > 1
@@ -90,7 +95,7 @@ class _Relaxer:
         self._keys(node, given.get("propertyNames"))
         self._counts(node)
         self._numbers(node)
-        self._text(node)
+        self._text(node, given)
         return node
 
     def _keys(self, node: dict[str, Any], names: Node) -> None:
@@ -136,7 +141,8 @@ class _Relaxer:
         return next(iter(self._patterns(pattern)), None) if pattern else None
 
     def _counts(self, node: dict[str, Any]) -> None:
-        """Beside optional properties, llguidance counts only to one, in a closed object."""
+        """Relaxes `minProperties` and `maxProperties`. Of optional properties, llguidance can count
+        only to one, and only in a closed object."""
         if not node.keys() & {"minProperties", "maxProperties"}:
             return
         required = set(map(str, node.get("required", ())))
@@ -159,7 +165,7 @@ class _Relaxer:
             if keyword in node and not _compiles("number", keyword, node[keyword]):
                 self._leave_out(node, keyword)
 
-    def _text(self, node: dict[str, Any]) -> None:
+    def _text(self, node: dict[str, Any], original: Node) -> None:
         name, encoding = node.pop("format", ""), node.pop("contentEncoding", "")
         given = node.pop("pattern", None)
         if given is None and (name, node.get("maxLength")) == ("uri", HTTP_URL_LENGTH):
@@ -167,18 +173,19 @@ class _Relaxer:
         kinds = node.get("type", "string")
         if "string" not in ([kinds] if isinstance(kinds, str) else kinds):
             return
-        patterns = [] if given is None else self._patterns(given)
+        patterns = [] if given is None else self._patterns(formats.NARROWED.get(given, given))
         self._result.may_spell_out |= node.get("minLength", 0) > LONG_TEXT
-        is_spelled_out = given is not None or node.keys() & {"const", "enum", *COMBINING}
-        if name in formats.BUILT_IN and (is_spelled_out or name not in formats.PATTERNS):
+        branches = list(self._original.branches(original)) if name or encoding else []
+        # Listed values, or a pattern that is anchored at its end, say what a format means.
+        is_defined = any(
+            b.keys() & {"const", "enum"} or "$" in b.get("pattern", "") for b in branches
+        )
+        is_open = not is_defined and not node.keys() & COMBINING
+        known = formats.PATTERNS.get(name) or formats.PATTERNS.get(encoding)
+        if name in formats.BUILT_IN and not (known and is_open and given is None):
             node["format"] = name
-        elif not is_spelled_out and (known := formats.PATTERNS.get(name or encoding)):
-            patterns = [known]
-        elif not is_spelled_out and name and name not in formats.ANY_TEXT:
-            notices.warn(
-                f"the schema's format {name!r:.40} is not known, so any string is allowed for it; "
-                "give a pattern beside it"
-            )
+        elif known and is_open:
+            patterns.append(known)
         if patterns:
             node["pattern"] = patterns[0]
         if patterns[1:]:
@@ -186,8 +193,20 @@ class _Relaxer:
         if patterns and (patterns != [given] or "format" in node):
             self._keep_compilable(node)
 
+        if is_defined or "format" in node:
+            return
+        if known or name in formats.BUILT_IN:
+            kept = [{"pattern": node.get("pattern", "")}, *node.get("allOf", ())]
+            if {"pattern": known} not in kept:
+                _warn_unenforced("format", name or encoding, "is too much beside its other rules")
+        elif not any("pattern" in branch for branch in branches):
+            if name and name not in formats.ANY_TEXT:
+                _warn_unenforced("format", name)
+            elif encoding not in ("", "7bit", "8bit", "binary"):
+                _warn_unenforced("contentEncoding", encoding)
+
     def _keep_compilable(self, node: dict[str, Any]) -> None:
-        """Constraints on a string that llguidance takes one by one may be too much together."""
+        """Drops a string's constraints, least needed first, until llguidance takes the rest."""
         keywords = ("pattern", "format", "minLength", "maxLength")
         extra = [p for p in node.get("allOf", ()) if isinstance(p, dict) and [*p] == ["pattern"]]
         for optional in ("allOf", "format", "maxLength", "minLength"):
@@ -202,7 +221,7 @@ class _Relaxer:
                 self._leave_out(node, optional)
 
     def _patterns(self, pattern: str) -> list[str]:
-        """Patterns that llguidance takes, to be matched together."""
+        """Patterns that llguidance takes, to be matched together in place of `pattern`."""
         self._check_time()
         self._result.may_spell_out |= may_spell_out(pattern)
         rewritten = without_look_around(pattern)
@@ -229,6 +248,13 @@ class _Relaxer:
         cancellation.check()
         if time.thread_time() > self._deadline:
             raise InputError("the schema takes too long to compile; make it smaller")
+
+
+def _warn_unenforced(keyword: str, value: object, cause: str = "is not known") -> None:
+    notices.warn(
+        f"the schema's {keyword} {value!r:.40} {cause}, so it is not enforced; "
+        "give one pattern that says all of it"
+    )
 
 
 def _compiles(kind: str, keyword: str, value: object) -> bool:

@@ -10,7 +10,7 @@ from copy import copy
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from inlaid.sampling.schema.reading import Node, Schema
+from inlaid.sampling.schema.normalizing import Node, Schema
 
 MAX_CHOICES = 10_000
 
@@ -21,7 +21,7 @@ class _Open:
 
     rules: list[dict[str, Any]]  # The schemas that it may be following.
     is_array: bool
-    unused: list[bytes] | None = None  # For a set: as JSON, in order.
+    unused: list[bytes] | None = None  # A set's remaining items, as JSON, sorted.
     index: int = 0
     key: str = ""
     item: bytearray = field(default_factory=bytearray)  # Since the last comma.
@@ -29,7 +29,7 @@ class _Open:
 
 class SetGuard:
     def __init__(self, schema: Schema, opening: str = "") -> None:
-        """The value that follows `schema` begins after `opening`."""
+        """The JSON value that `schema` describes begins after the text `opening`."""
         self._schema = schema
         self._opening = opening.encode()
         self._before: bytes | None = b"" if opening else None  # The text, until `opening` is seen.
@@ -46,7 +46,7 @@ class SetGuard:
         return bool(self._stack) and self._stack[-1].unused is not None
 
     def allows(self, following: bytes) -> bool:
-        """Inside a set: whether it can still be completed after `following`."""
+        """Whether the open set can still be completed without repeats after `following`."""
         top = self._stack[-1]
         text = bytes(top.item + following)
         return _fits(text.removeprefix(b" "), top.unused or [], is_first=not top.index)

@@ -12,7 +12,7 @@ KEY_TYPES = {"int": "integer", "float": "number", "bool": "boolean", "decimal": 
 
 
 def schema_of(model: Any) -> dict[str, Any]:
-    """A class that writes its own schema is taken at its word."""
+    """The stricter schema, unless the class overrides `model_json_schema`."""
     write = model.model_json_schema
     is_pydantics = getattr(write, "__func__", None) is vars(BaseModel)["model_json_schema"].__func__
     try:
@@ -23,7 +23,7 @@ def schema_of(model: Any) -> dict[str, Any]:
 
 class _Stricter(GenerateJsonSchema):
     def decimal_schema(self, schema: Any) -> JsonSchemaValue:
-        """pydantic offers any number or any string. Keep whichever can state the limits."""
+        """Of pydantic's two forms, a number and a string, keeps one that can state the limits."""
         number = super().decimal_schema(schema)["anyOf"][0]
         digits, places = schema.get("max_digits"), schema.get("decimal_places")
         if number.keys() != {"type"}:  # It has bounds.
@@ -47,6 +47,14 @@ class _Stricter(GenerateJsonSchema):
         if schemes := schema.get("allowed_schemes"):
             written["pattern"] = f"^(?:{'|'.join(map(re.escape, schemes))})://(?:/|[a-zA-Z0-9])"
         return written
+
+    def multi_host_url_schema(self, schema: Any) -> JsonSchemaValue:
+        return self.url_schema(schema)
+
+    def datetime_schema(self, schema: Any) -> JsonSchemaValue:
+        written = super().datetime_schema(schema)
+        is_naive = schema.get("tz_constraint") == "naive"
+        return {**written, "format": "date-time-local"} if is_naive else written
 
     def complex_schema(self, schema: Any) -> JsonSchemaValue:
         real = r"[0-9]+(?:\.[0-9]+)?"

@@ -70,7 +70,7 @@ class Schema:
         return self.definitions[node["$ref"].rpartition("/")[2]]
 
     def branches(self, *nodes: Node) -> Iterator[dict[str, Any]]:
-        """`nodes`, and all that speak of the same value through references and combinations."""
+        """`nodes`, and every schema that their references and combinations apply to one value."""
         pending, seen = list(nodes)[::-1], set()
         while pending:
             if isinstance(node := pending.pop(), dict) and id(node) not in seen:
@@ -82,7 +82,7 @@ class Schema:
                     pending.append(self.target(node))
 
     def choices(self, *nodes: Node) -> list[Any] | None:
-        """The values that `nodes` list between them; None if they may allow others."""
+        """All values in the `const`s and `enum`s of `nodes`; None if others may be allowed."""
         values: list[Any] = []
         for node in self.branches(*nodes):
             if "const" in node or "enum" in node:
@@ -101,11 +101,15 @@ def read_schema(given: Mapping[str, Any]) -> Schema:
         raise _nests_too_deeply() from None
     except (TypeError, ValueError) as error:
         raise InputError(f"the schema is not JSON: {one_line(error)}") from None
-    if len(text) > MAX_CHARACTERS:
-        raise InputError(f"the schema is over the limit of {MAX_CHARACTERS:,} characters")
+    check_size(text)
     if nests_beyond(given, MAX_NESTING):
         raise _nests_too_deeply()
     return _Reader(json.loads(well_formed(text))).read()
+
+
+def check_size(text: str) -> None:
+    if len(text) > MAX_CHARACTERS:
+        raise InputError(f"the schema is over the limit of {MAX_CHARACTERS:,} characters")
 
 
 def map_children(node: dict[str, Any], change: Callable[[Node], Node]) -> dict[str, Any]:
@@ -122,7 +126,7 @@ def map_children(node: dict[str, Any], change: Callable[[Node], Node]) -> dict[s
 
 
 class _Reader:
-    """References go on a list of work, so that recursion goes no deeper than the text nests."""
+    """Normalizes a schema. References are queued, so recursion goes no deeper than the JSON."""
 
     def __init__(self, given: dict[str, Any]) -> None:
         self._given = given
@@ -170,7 +174,7 @@ class _Reader:
         return {"anyOf": [node, {"type": "null"}]} if given.get("nullable") is True else node
 
     def _refer(self, reference: object, resolver: Any, depth: int) -> str:
-        """A definition that only refers to another gets the other's name."""
+        """The normalized reference. A chain of bare references collapses to its last target."""
         passed: set[int] = set()
         while True:
             cancellation.check()
