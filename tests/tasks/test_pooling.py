@@ -38,7 +38,7 @@ def test_sliced_cached_and_batched_equal_the_reference(llama, monkeypatch, pooli
         (rows,) = llama.reference.model(torch.tensor([ids]), attention_mask=mask).last_hidden_state
         return torch.nn.functional.normalize(rows[-1] if pooling == "last" else rows.mean(0), dim=0)
 
-    monkeypatch.setattr("inlaid.models.family_of", lambda checkpoint: Pooling)
+    monkeypatch.setattr("inlaid.models.registry.family_of", lambda checkpoint: Pooling)
     theirs = np.stack([reference(ids) for ids in PROMPTS])
     with Engine(llama.folder, precision="fp32", device="cpu") as engine:
         for _ in ("cold", "cached"):

@@ -11,7 +11,7 @@ from inlaid.cli.terminal import note, print_json, print_text
 from inlaid.models import defaults
 
 if TYPE_CHECKING:
-    from inlaid.verify.stages import Stage
+    from inlaid.verify.stages import StageResult
 
 
 @flags.with_flag_groups
@@ -46,13 +46,13 @@ def verify(
     note(f"All {len(stages)} stages agree with transformers.")
 
 
-def _line(stage: "Stage") -> str:
+def _line(stage: "StageResult") -> str:
     verdict = "ok" if stage.agrees else "FAIL"
     name = stage.input if stage.input.isprintable() else ascii(stage.input)
     measured = f"{stage.measure} {stage.gap:.3g} (bound {stage.bound:g})"
     return f"{verdict:<5}{stage.stage:<9}{measured:<47} {name}: {stage.detail}"
 
 
-def _facts(stage: "Stage") -> dict[str, Any]:
+def _facts(stage: "StageResult") -> dict[str, Any]:
     gap = stage.gap if math.isfinite(stage.gap) else None  # JSON has no infinity.
     return asdict(stage) | {"gap": gap, "agrees": stage.agrees}

@@ -136,7 +136,7 @@ NAMES = {
     "media.video": {"open_video": "media:open_video"},
     "media.video.ffmpeg_clip": {"Film": "FFmpegClip"},
     "media.video.frame_list": {"Slides": "FrameList"},
-    "models.ernie.processor": {"Sizing": "models.sizing:GridSizing"},
+    "models.ernie.processor": {"Pace": "FrameSampling", "Sizing": "models.sizing:GridSizing"},
     "models.ernie.tower": {"Stage": "ResamplerMlp"},
     "models.family": {
         "Encoder": "models:Encoder",
@@ -226,6 +226,7 @@ NAMES = {
     },
     "tasks.speak": {"Narration": "SpeechJob"},
     "verify.recording": {"RecordingBlueprint": "RecordingConfig"},
+    "verify.stages": {"Stage": "StageResult"},
     "weights.share": {
         "Communicator.total": "all_reduce",
         "Links": "Communicator",

@@ -14,7 +14,7 @@ MODULES, SETTINGS, POOLING = "modules.json", "config_sentence_transformers.json"
 
 
 def only_embeds(checkpoint: Checkpoint) -> bool:
-    """Whether it has the files of sentence-transformers, or was saved without a head."""
+    """Whether a checkpoint has sentence-transformers' files, or was saved without a head."""
     try:
         listed = json.loads(checkpoint.read_text(MODULES) or "[]")
         modules = {module["type"].rpartition(".")[2]: module.get("path") for module in listed}
@@ -61,7 +61,7 @@ class TextEmbedding(Instructed):
     def __init__(self, checkpoint: Checkpoint) -> None:
         stored = checkpoint.read_json(SETTINGS).get("prompts") or {}
         self._prefixes: dict[str | None, str] = {
-            "query": stored.get("query") or _asking(WEB_SEARCH),
+            "query": stored.get("query") or _query_prefix(WEB_SEARCH),
             "document": stored.get("document") or "",
             None: "",
         }
@@ -69,11 +69,11 @@ class TextEmbedding(Instructed):
     def prompt(
         self, prompts: PromptBuilder, parts: Sequence[Part], task: str | None, role: Role | None
     ) -> Prompt:
-        """The tokenizer appends the token that is pooled."""
+        """The prefix and the text. The tokenizer appends the token that is pooled."""
         instruction = self.instruction(prompts, task, role)
-        prefix = _asking(instruction) if instruction else self._prefixes[role]
+        prefix = _query_prefix(instruction) if instruction else self._prefixes[role]
         return prompts.from_raw(prompts.tokenizer.escape(prefix + "".join(map(str, parts))), [])
 
 
-def _asking(instruction: str) -> str:
+def _query_prefix(instruction: str) -> str:
     return f"Instruct: {instruction}\nQuery:"

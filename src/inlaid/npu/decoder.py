@@ -13,14 +13,14 @@ from inlaid.errors import CheckpointError
 from inlaid.npu.session import Array, AxeraSession
 
 MAX_TOKENS = 2047  # The context that packages are compiled for.
-HIDDEN = -65536  # In a mask.
+HIDDEN = -65536  # The mask value of a token that is not attended to.
 
 _INPUTS = {"input", "indices", "mask", "K_cache", "V_cache"}
 _OUTPUTS = ("output", "K_cache_out", "V_cache_out")
 
 
 class Result(NamedTuple):
-    """Of one slice, less its padding. Keys come rotated, so their order in a cache is free."""
+    """A layer's outputs for one slice, unpadded. Keys are rotated, so any order suits a cache."""
 
     rows: Array
     keys: Array
@@ -54,7 +54,7 @@ class Layer:
         causal: bool,
         adapter: Mapping[str, Array],
     ) -> Result:
-        """One slice, at position `start`, which also attends to every token of `context`."""
+        """Runs one slice from position `start`. It also attends to every token of `context`."""
         count, cached = len(rows), sum(len(result.keys) for result in context)
         capacity = min(capacity for capacity in self._groups if capacity >= cached)
         group = self._groups[capacity]

@@ -28,7 +28,7 @@ class Encoded(NamedTuple):
 
 
 class Encoders:
-    """A model is loaded when it is first run, and stays until its session's owner closes it."""
+    """A package's encoders. Each is loaded at its first run, and stays until the package closes."""
 
     def __init__(
         self,
@@ -94,7 +94,7 @@ class Encoders:
         raise InputError("; ".join(refusals))
 
     def _head(self, tower: Path, task: str | None) -> Path | None:
-        """<stem>_tower_<size> is followed by <stem>_{merger,projector}_<task>_<size>."""
+        """The head of <stem>_tower_<size>, which is <stem>_{merger,projector}_<task>_<size>."""
         stem, _, size = tower.stem.rpartition("_tower_")
         matches = ((_HEAD.fullmatch(path.stem), path) for path in _models(tower.parent, "*"))
         heads = {
@@ -125,7 +125,7 @@ class Encoders:
 
 
 def _models(folder: Path, pattern: str) -> list[Path]:
-    """Where a model is there in both formats, the NPU's."""
+    """The model files that match `pattern`. An .axmodel hides an .onnx file of the same name."""
     found = {p.stem: p for suffix in _SUFFIXES[::-1] for p in folder.glob(pattern + suffix)}
     return sorted(found.values())
 
@@ -143,7 +143,7 @@ def _stills(arrays: Mapping[str, Array]) -> list[Mapping[str, Array]]:
 
 
 def _sources(shapes: Mapping[str, Shape], arrays: Mapping[str, Array], main: str) -> list[str]:
-    """The array for each input. An only input gets the main one, whatever its exporter named it."""
+    """The name of each input's array. A lone input gets `main`, whatever its exporter called it."""
     known = shapes.keys() & (arrays.keys() | ARRAYS.values())
     return [main] if len(shapes) == 1 and not known else list(shapes)
 
@@ -168,7 +168,7 @@ def _feed(
 
 
 def _fitted(array: Array, shape: Shape) -> Array | None:
-    """In that shape, if it differs by leading axes of one at most."""
+    """`array` in `shape`, if they differ only by leading axes of size one; else None."""
     while array.ndim > len(shape) and len(array) == 1:
         array = array[0]
     array = array[(None,) * (len(shape) - array.ndim)]

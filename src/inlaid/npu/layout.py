@@ -1,4 +1,4 @@
-"""Which files of a package's folder are which, and what the configs say of them."""
+"""Finds a package's files by their names, and reads its settings."""
 
 import json
 import os
@@ -31,7 +31,7 @@ class PackageFiles(Checkpoint):
 
 
 class PackageLayout:
-    """Settings come from the package's config.json, and else from the original model's."""
+    """A package's folder. Settings come from its config.json, then from the original model's."""
 
     def __init__(self, folder: Path, model: str | os.PathLike[str] | None) -> None:
         if not folder.is_dir():
@@ -71,7 +71,7 @@ class PackageLayout:
         return self.folder / (self.setting("filename_tokens_embed", kind=str) or TABLE)
 
     def decoder(self, slice_length: int | None) -> tuple[list[Path], Path]:
-        """The layers, in order, and the post model."""
+        """The files of the layers, in order, and of the post model."""
         count = self.setting("axmodel_num", "num_hidden_layers")
         template = self.setting("template_filename_axmodel", kind=str)
         if not (template and count):
@@ -123,7 +123,7 @@ class PackageLayout:
 
 
 def task_name(spelling: str) -> str:
-    """Folders say text-matching where files say text_matching."""
+    """One spelling for a task, which is text-matching in folders and text_matching in files."""
     return spelling.replace("-", "_")
 
 

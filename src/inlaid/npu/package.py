@@ -25,7 +25,7 @@ _IMAGE_IDS = ("image_token_id", "image_token_index")
 
 
 class Package:
-    """Holds the NPU's memory until it is closed. Calls from several threads take turns.
+    """An open package. It holds NPU memory until it is closed, and runs one call at a time.
 
     `model` is the original checkpoint, of which only the tokenizer and config are read. It, the
     `table` and the `encoder` are by default those in the folder. `exact=False` saves nearly half of
@@ -70,15 +70,15 @@ class Package:
             raise
 
     def input_shapes(self, modality: str) -> list[dict[str, Shape]]:
-        """What each encoder of `image`, `audio` or `video` (for one frame) takes."""
-        with self._turn():
+        """The input shapes of each encoder of `image`, `audio` or `video` (for one frame)."""
+        with self._locked():
             return self._encoders.input_shapes(modality)
 
     def encode(
         self, modality: str, arrays: Mapping[str, Array], task: str | None = None
     ) -> Encoded:
-        """A processor's arrays as rows, from the encoder that takes their shapes."""
-        with self._turn():
+        """Encodes a processor's arrays into rows, with the encoder that takes their shapes."""
+        with self._locked():
             return self._encoders.encode(modality, arrays, self._task(task))
 
     def placeholder(self, modality: str) -> int:
@@ -89,7 +89,7 @@ class Package:
     def place(
         self, token_ids: Sequence[int], modality: str, rows: Array
     ) -> tuple[list[int], dict[int, Array]]:
-        """The arguments of `embed`, for a prompt with one placeholder or one for each row."""
+        """Places `rows` at one placeholder, or at one for each row. Returns `embed`'s arguments."""
         token, ids = self.placeholder(modality), list(token_ids)
         places = [i for i, other in enumerate(ids) if other == token]
         if len(places) == 1:
@@ -109,7 +109,7 @@ class Package:
         inlays: Mapping[int, Array] | None = None,
         task: str | None = None,
     ) -> Array:
-        """A float32 vector of unit length. `inlays` are [n, width], by their first position."""
+        """A prompt's unit vector. `inlays` maps a position to the [n, width] rows placed there."""
         self.check_length(len(token_ids))
         ids, inlays = list(token_ids), inlays or {}
         for start, rows in inlays.items():
@@ -131,7 +131,7 @@ class Package:
             )
 
     def look_up(self, token_ids: Sequence[int]) -> Array:
-        """[tokens, width], float32."""
+        """The tokens' embeddings: [tokens, width], float32."""
         ids = np.array(token_ids)
         if (outside := ids[(ids < 0) | (ids >= self.vocab_size)]).size:
             raise InputError(
@@ -143,8 +143,8 @@ class Package:
     def pooled(
         self, rows: Array, task: str | None, pause: Callable[[], None] | None = None
     ) -> Array:
-        """As `embed`, from a whole prompt's rows. `pause` is called between layers."""
-        with self._turn():
+        """The unit vector of a whole prompt's rows. `pause` is called between layers."""
+        with self._locked():
             vector = self._decoder.last_row(rows, self._adapter(self._task(task)), pause)
         norm = np.linalg.norm(vector)
         if not 0 < norm < np.inf:
@@ -176,7 +176,7 @@ class Package:
         self.close()
 
     @contextmanager
-    def _turn(self) -> Iterator[None]:
+    def _locked(self) -> Iterator[None]:
         with self._lock:
             if self._closed:
                 raise InlaidError("the package is closed")

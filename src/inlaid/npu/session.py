@@ -16,7 +16,7 @@ from inlaid.errors import CheckpointError, InlaidError, one_line
 Array = NDArray[Any]
 Shape = tuple[int, ...]
 
-ANY = -1  # In a shape. Only ONNX leaves sizes open.
+ANY = -1  # An open size in a shape. Only ONNX has them.
 
 
 class Port(NamedTuple):
@@ -26,7 +26,7 @@ class Port(NamedTuple):
 
 
 class Session(ABC):
-    """Inputs and outputs go by their plain names, without the suffix of a shape group."""
+    """A loaded model. Its inputs and outputs are named without their shape group's suffix."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -49,7 +49,7 @@ class Session(ABC):
             raise CheckpointError(f"cannot {action} {self.path}: {one_line(error)}") from None
 
     def _prepared(self, feed: Mapping[str, Array], group: int) -> dict[str, Array]:
-        """In C order: axengine copies an array's memory as it lies."""
+        """The feed in each port's name and dtype, and in C order: axengine ignores strides."""
         ports = self.inputs(group)
         if unknown := ports.keys() - feed.keys():
             raise CheckpointError(
@@ -71,7 +71,7 @@ class AxeraSession(Session):
                 self._inner = axengine.InferenceSession(str(path))
 
     def group_count(self) -> int:
-        """axengine does not tell, but refuses to describe a group past the last."""
+        """The number of shape groups. axengine has no call for it, so they are probed in turn."""
         count = 1
         while True:
             try:
@@ -98,7 +98,7 @@ class AxeraSession(Session):
         return {name: results[port.name] for name, port in self.outputs(group).items()}
 
     def close(self) -> None:
-        """axengine has no public call for this, and a traceback can keep its finaliser waiting."""
+        """Unloads the model now. axengine does so only in a finaliser, which a traceback delays."""
         provider = getattr(self._inner, "_sess", None)
         super().close()
         if unload := getattr(provider, "_unload", None):

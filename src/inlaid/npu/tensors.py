@@ -18,7 +18,7 @@ LORA_INPUTS = [
 
 
 def map_table(path: Path, rows: int | None, width: int) -> Array:
-    """[rows, width], from headerless bf16 or from an .npy file. Only used rows are read."""
+    """Maps the embedding table, [rows, width], from headerless bf16 or from an .npy file."""
     if path.suffix.lower() != ".npy":
         return _map_bfloat16(path, "embedding table", rows, width)
     try:
@@ -34,7 +34,7 @@ def map_table(path: Path, rows: int | None, width: int) -> Array:
 
 
 def map_adapter(path: Path, ports: Mapping[str, Port]) -> dict[str, Array]:
-    """One layer's LoRA inputs."""
+    """Maps one layer's LoRA file into the arrays that its ports take."""
     shapes = {name: ports[name].shape for name in LORA_INPUTS if name in ports}
     ends = np.cumsum([prod(shape) for shape in shapes.values()])
     parts = np.split(_map_bfloat16(path, "adapter", 1, int(ends[-1]))[0], ends[:-1])

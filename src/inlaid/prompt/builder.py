@@ -75,7 +75,7 @@ class PromptBuilder:
         return self.finish([0] * len(rows), spans)
 
     def _from_text(self, text: str, media: Sequence[Media], framed: bool) -> Prompt:
-        """The text is tokenized whole, as the reference does, with one token for each span."""
+        """Tokenizes the text whole, as the reference does, with one token for each span."""
         self.check_characters(len(text))
         for placeholder in self.processor.placeholders.values():
             if placeholder.wrapper:
@@ -108,7 +108,7 @@ class PromptBuilder:
         return self.finish(token_ids + short[cursor:], placed)
 
     def _from_ids(self, given: list[int], media: Sequence[Media]) -> Prompt:
-        """Each item's placeholder stands once and is expanded, or stands already expanded."""
+        """Places media among token ids. An item has one placeholder there, or all of its own."""
         ids = {placeholder.token_id for placeholder in self.processor.placeholders.values()}
         slots = [index for index, token_id in enumerate(given) if token_id in ids]
         expansions = self._expand(media)
@@ -122,7 +122,7 @@ class PromptBuilder:
         placed, cursor, used = [], 0, 0
 
         def take(span: Span, count: int) -> None:
-            """Copy up to the next placeholder, and step over `count` of them."""
+            """Copies the ids before the next placeholder, then skips `count` placeholders."""
             nonlocal cursor, used
             start = slots[used] if used < len(slots) else len(given)
             if given[start : start + count] != [self._token_id(span)] * count:
@@ -155,12 +155,12 @@ class PromptBuilder:
         return self.finish(token_ids + given[cursor:], placed)
 
     def _split(self, text: str) -> list[str]:
-        """Text, placeholder, text..."""
+        """Splits at placeholders: texts have the even indices, and placeholders the odd."""
         texts = [re.escape(p.text) for p in self.processor.placeholders.values()]
         return re.split(f"({'|'.join(texts)})", text) if texts else [text]
 
     def _expand(self, media: Sequence[Media]) -> list[Expansion]:
-        """Stops decoding as soon as the media alone overflow the context."""
+        """Each item's spans and texts. It stops as soon as the media alone overflow the context."""
         expansions: list[Expansion] = []
         tokens = 0
         for item in media:
@@ -224,7 +224,7 @@ class PromptBuilder:
 
 
 def _characters(value: object) -> int:
-    """In all the strings of a nested value, counting one for everything else."""
+    """The total length of the strings in a nested value, plus one for each other entry."""
     total, pending = 0, [value]
     while pending:
         entry = pending.pop()

@@ -1,4 +1,4 @@
-"""Media that has been seen before is recognised by its bytes, and not decoded again."""
+"""The processor cache: media that was seen before is known by its hash, and not decoded again."""
 
 import math
 import threading

@@ -1,4 +1,4 @@
-"""Every accepted form of a conversation, brought to one."""
+"""Reads every accepted form of a conversation into a list of `Message`."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -35,7 +35,7 @@ MEDIA_PARTS: dict[str, tuple[Any, tuple[str, ...]]] = {
 
 
 class Verbatim(str):
-    """Text of our own, in which control tokens are meant."""
+    """Text that Inlaid wrote itself, so its control tokens are not escaped."""
 
 
 @dataclass(frozen=True)
@@ -113,7 +113,7 @@ def _read_tool_calls(calls: Any, where: str) -> list[dict[str, Any]]:
 
 
 def _read_arguments(arguments: object) -> object:
-    """Templates expect an object, where OpenAI's messages hold JSON text.
+    """Parses a call's arguments, which OpenAI's API has as JSON text and templates as an object.
 
     Text that cannot be parsed, as when the call was cut off, stays as the model wrote it.
     """

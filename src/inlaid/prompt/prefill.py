@@ -1,4 +1,4 @@
-"""A last assistant message that the model is to go on with."""
+"""The last assistant message of `continue_final_message`, which the model continues."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

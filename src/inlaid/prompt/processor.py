@@ -10,12 +10,12 @@ from inlaid.prompt.spans import Prompt, Span
 class Placeholder(NamedTuple):
     text: str  # Stands for a whole item in a rendered template.
     token_id: int  # Stands at each position of the item's spans.
-    # Tokens that go with the placeholder if they stand around it, since `expand` makes its own.
+    # Tokens around the placeholder that are removed with it, since `expand` writes its own.
     wrapper: tuple[str, str] | None = None
 
 
 class Processor:
-    """As it stands, that of a model which takes only text. It is called from many threads."""
+    """Turns media into spans, from many threads at once. This base class takes only text."""
 
     placeholders: Mapping[str, Placeholder] = {}  # By modality.
 

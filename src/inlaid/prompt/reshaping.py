@@ -1,6 +1,6 @@
-"""Other ways to say a conversation, for a template that cannot take it as it is.
+"""Rewrites a conversation for a template that cannot take it as it is.
 
-Each keeps every text, call and media item, and the order of the media.
+Each rewrite keeps every text, call and media item, and the order of the media.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,7 +16,7 @@ Reshaping = Callable[[list[Message]], list[Message]]
 
 
 def reshapings(call_format: ToolCallFormat) -> list[Reshaping]:
-    """All of them, in the order in which they apply. The first change the least."""
+    """Every rewrite, in the order in which they apply. The earlier ones change the least."""
     return [
         arguments_as_objects,
         text_before_calls,
@@ -83,7 +83,7 @@ def opening_systems_joined(messages: list[Message]) -> list[Message]:
 
 
 def later_systems_as_user(messages: list[Message]) -> list[Message]:
-    """They stay where they are: what they say may hold only from there on."""
+    """Later system messages become the user's, in place: they may hold only from there on."""
     return [messages[0], *systems_as_user(messages[1:])]
 
 
@@ -107,7 +107,7 @@ def calls_as_text(messages: list[Message], call_format: ToolCallFormat) -> list[
 
 
 def texts_joined(messages: list[Message]) -> list[Message]:
-    """For a template that reads only one text in a message."""
+    """Joins neighbouring texts, for a template that reads only one text in a message."""
     return [_texts_joined(message) for message in messages]
 
 
@@ -140,7 +140,7 @@ def _joined(messages: list[Message], gap: str = "\n\n") -> Message:
 
 
 def _fused(*runs: Sequence[Part]) -> list[Part]:
-    """The parts of all runs. Where a run ends in text and the next begins in it, they are one."""
+    """Concatenates lists of parts, and joins two texts that meet where the lists do."""
     fused: list[list[Part]] = []
     for run in runs:
         for index, part in enumerate(run):

@@ -47,7 +47,7 @@ def from_sentencepiece(checkpoint: Checkpoint) -> Tokenizer:
 def _added_tokens(
     proto: Any, config: Mapping[str, Any], appended: Mapping[str, int]
 ) -> dict[int, AddedToken]:
-    """By id. Older checkpoints list them apart from the config, which names the special ones."""
+    """The added tokens by id. Older checkpoints list them in `added_tokens.json`: `appended`."""
     named = [token for name, token in config.items() if name.endswith("_token")]
     for name in ("additional_special_tokens", "extra_special_tokens"):
         listed = config.get(name) or []
@@ -101,7 +101,7 @@ def _assemble(proto: Any, config: Mapping[str, Any], added: Mapping[int, AddedTo
 def _model(
     proto: Any, added: Mapping[int, AddedToken]
 ) -> tuple[models.Model, list[pre_tokenizers.PreTokenizer]]:
-    """With the cuts that the text needs first. Added tokens join the vocabulary, for their ids."""
+    """The BPE or unigram model, with added tokens at their ids, and its pre-tokenizers."""
     trainer = proto.trainer_spec
     if trainer.model_type not in (Trainer.BPE, Trainer.UNIGRAM):
         raise ValueError("only BPE and unigram models are supported")
@@ -144,8 +144,8 @@ def _model(
 
 
 def _merges(scores: Mapping[str, float]) -> list[tuple[str, str]]:
-    """SentencePiece joins the neighbours that make the best piece, and of equals the leftmost.
-    Equals occur in runs of one character, where the leftmost pair has the longest left half."""
+    """BPE merges in SentencePiece's order: the best piece first, and the leftmost in a tie. Ties
+    occur in runs of one character, where the leftmost pair has the longest left half."""
     pairs = [
         (piece[:cut], piece[cut:])
         for piece in scores

@@ -25,7 +25,7 @@ class Span:
     length: int
     payload: Any
     start: int = 0
-    adapter: str = ""  # If one changes the encoder.
+    adapter: str = ""  # The name of an adapter that changes the encoder, if any.
 
     @property
     def end(self) -> int:
@@ -38,7 +38,7 @@ class Prompt:
     spans: Sequence[Span] = ()  # In order, and disjoint.
     # [tokens, axes], where positions are not simply 0, 1, 2... The answer goes on from the largest.
     positions: NDArray[np.int64] | None = None
-    # [tokens], for decoders that treat some tokens apart. Text, and so the answer, is 0.
+    # [tokens], for decoders that route by modality. Text, and so the answer, is 0.
     modalities: NDArray[np.int64] | None = None
     adapter: str = ""  # One of the engine's adapters, or of the model's adapted decoders.
 

@@ -41,7 +41,7 @@ FORMS: tuple[Form, ...] = ("given", "list", "placeholders", "string")
 
 
 class _Probe:
-    """A conversation with marks for its texts and arguments, to see what a template leaves out."""
+    """A copy of a conversation with unique marks for its texts, to find what a template drops."""
 
     def __init__(self, messages: Sequence[Message]) -> None:
         # Digits, which no filter changes. They are random, so that no caller can write them.
@@ -94,7 +94,7 @@ class ChatTemplate:
     ) -> str:
         """The text of the prompt, in which each media item stands once, as its placeholder.
 
-        With `prefill`, which was read from the last message, it ends where that message does.
+        With `prefill`, the text ends inside the last message, for the model to continue.
         """
         if "messages" in options or "tools" in options:
             raise InputError("template options cannot replace the messages or the tools")
@@ -130,7 +130,7 @@ class ChatTemplate:
     def _render_thinking(
         self, messages: list[Message], options: Mapping[str, Any], tools: Tools, thought: str
     ) -> str:
-        """Templates close all thinking in a message, so open thinking goes after a new turn."""
+        """Renders unfinished thinking. A template would close it, so it follows a new turn."""
         assert self.call_format.thinking
         opening = self.call_format.thinking[0]
         if not messages:
@@ -168,7 +168,7 @@ class ChatTemplate:
         while (text := attempt(steps)) is None:
             shape = _reshaped(probe.messages, steps)
             if not (step := next((step for step in remaining if step(shape) != shape), None)):
-                raise self._refusal(faults[len(FORMS) - 1])  # As the caller wrote it.
+                raise self._refusal(faults[len(FORMS) - 1])  # The fault before any reshaping.
             steps.append(step)
         for step in steps[-2::-1]:  # The last was needed; those before it may not be.
             fewer = [other for other in steps if other is not step]
@@ -208,6 +208,7 @@ class ChatTemplate:
             ) from None
 
     def _present(self, messages: Sequence[Message], form: Form) -> list[dict[str, Any]]:
+        """The messages as the template receives them, with their content in that form."""
         spells_media = form in ("placeholders", "string")
 
         def text_of(part: Part) -> str:
@@ -261,7 +262,7 @@ class ChatTemplate:
 
 
 def template_source(checkpoint: Checkpoint) -> str:
-    """Empty if the checkpoint has no chat template."""
+    """The text of the checkpoint's chat template, or "" if it has none."""
     source = (
         checkpoint.read_text("chat_template.jinja")
         or checkpoint.read_json("chat_template.json").get("chat_template")
@@ -285,17 +286,17 @@ def _reshaped(messages: list[Message], steps: Sequence[Reshaping]) -> list[Messa
     return messages
 
 
-def _is_typed(part: Part) -> TypeGuard[str]:
+def _is_user_text(part: Part) -> TypeGuard[str]:
     return isinstance(part, str) and not isinstance(part, Verbatim) and part != ""
 
 
 def _with_texts(message: Message, change: Callable[[str], str]) -> Message:
-    parts = [change(part) if _is_typed(part) else part for part in message.parts]
+    parts = [change(part) if _is_user_text(part) else part for part in message.parts]
     return replace(message, parts=parts)
 
 
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes HTML, which models were not trained on."""
+    """Replaces Jinja's `tojson`, whose HTML escapes models were not trained on."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 

@@ -29,7 +29,7 @@ class Tokenizer:
         self._dropped: dict[str, bool] = {}  # By character.
         self.size = inner.get_vocab_size()
 
-        self.named_tokens = _named_tokens(checkpoint, inner)  # bos_token, eos_token...
+        self.named_tokens = _named_tokens(checkpoint, inner)
 
         special = [token for token in inner.get_added_tokens_decoder().values() if token.special]
         self._drop_breaks(after_normalizing=any(token.normalized for token in special))
@@ -60,7 +60,7 @@ class Tokenizer:
         return text
 
     def encode(self, text: str, *, framed: bool = False) -> list[int]:
-        """If `framed`, with the tokens that the checkpoint puts around a text, such as BOS."""
+        """The ids of `text`. `framed` adds the special tokens around it, such as BOS."""
         return self.encode_marked(text, (), framed=framed)[0]
 
     def encode_marked(
@@ -81,7 +81,7 @@ class Tokenizer:
         return self._inner.decode(token_ids, skip_special_tokens=not keep_controls)
 
     def to_json(self) -> str:
-        """As the checkpoint has it, knowing nothing of `BREAK`."""
+        """The checkpoint's own tokenizer as JSON, without the handling of `BREAK`."""
         return _read(self._checkpoint).to_str()
 
     def id_of(self, token: str) -> int | None:
@@ -96,7 +96,7 @@ class Tokenizer:
         return self._dropped[character]
 
     def _drop_breaks(self, after_normalizing: bool) -> None:
-        """Drop them just after control tokens have been matched."""
+        """Makes the tokenizer remove each `BREAK` just after it has matched control tokens."""
         inner = self._inner
         if after_normalizing:
             steps = [pre_tokenizers.Split(BREAK, "removed"), inner.pre_tokenizer]
@@ -107,9 +107,10 @@ class Tokenizer:
 
 
 def _named_tokens(checkpoint: Checkpoint, inner: tokenizers.Tokenizer) -> dict[str, str]:
-    """A token is given as text, as an object with its `content`, or by mistake as its id.
+    """The texts of `bos_token`, `eos_token` and the like.
 
-    Anything else, such as null or `{}`, names none. Older checkpoints have only the second file.
+    A token is given as text, as an object with its `content`, or by mistake as its id. Anything
+    else, such as null or `{}`, names none. Older checkpoints use `special_tokens_map.json`.
     """
     given = checkpoint.read_json("tokenizer_config.json")
     if not all(name in given and given[name] != {} for name in ("bos_token", "eos_token")):

@@ -24,7 +24,7 @@ class Tools:
     allowed: Sequence[Tool] = ()
     required: bool = False
     single: bool = False  # The answer ends with its first call.
-    strict: bool = False  # A call that the model begins of itself is held to its parameters too.
+    strict: bool = False  # A call that the model chooses to make must match its schema too.
 
 
 def read_tools(tools: Sequence[Tool] | None, choice: ToolChoice, single: bool = False) -> Tools:
@@ -66,7 +66,7 @@ def with_tools_described(
 
 
 def with_calls_spelled(message: Message, call_format: ToolCallFormat) -> Message:
-    """For a template that would leave a message's tool calls out."""
+    """Writes a message's tool calls into its text, for a template that would leave them out."""
     if not message.calls:
         return message
     opening, closing = ("", "") if call_format.call_is_bare else call_format.call

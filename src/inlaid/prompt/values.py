@@ -22,7 +22,7 @@ def well_formed(text: str) -> str:
 
 
 def nests_beyond(value: object, limit: int) -> bool:
-    """Whether lists and mappings nest more than `limit` deep. One that holds itself does."""
+    """Whether lists and mappings nest more than `limit` deep, as a cyclic value always does."""
     level = [value]
     for _ in range(limit + 1):
         holders = {id(v): v for v in level if isinstance(v, Mapping | list | tuple)}

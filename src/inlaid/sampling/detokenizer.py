@@ -1,14 +1,14 @@
-"""From tokens to text, a piece at a time, never giving out what may have to be taken back."""
+"""Incremental detokenizing and marker search. Text that may still change is held back."""
 
 from collections.abc import Callable, Sequence
 
 
 class Detokenizer:
     """A token's text can depend on the token before it, and a character can span several. So
-    new tokens are decoded after the last ones that gave text, and held until they make sense."""
+    new tokens are decoded after the last ones that gave text, and held until they are whole."""
 
     def __init__(self, decode: Callable[[Sequence[int]], str], before: Sequence[int] = ()) -> None:
-        """`before` ends a text that the new tokens continue, so that a first space is kept."""
+        """`before` holds the tokens that the new ones continue, so that a first space is kept."""
         self._decode = decode
         self._window = list(before)
         self._settled = len(before)  # Tokens of the window whose text has been given out.

@@ -74,7 +74,7 @@ class SamplingParams:
 def read_sampling(
     keywords: Mapping[str, Any], generation_config: Mapping[str, Any], vocab_size: int
 ) -> SamplingParams:
-    """A keyword that is absent or None comes from the checkpoint's generation config."""
+    """Checks the sampling keywords. One that is absent or None comes from the generation config."""
     names = [entry.name for entry in fields(SamplingParams)]
     for name in keywords:
         if name not in names:

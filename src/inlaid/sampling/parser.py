@@ -20,7 +20,7 @@ class ParsedText:
 
 
 class AnswerParser:
-    """Thinking counts only before the text begins. What looks like a call but is none is text."""
+    """Thinking counts only at the start of an answer. A malformed call is returned as text."""
 
     def __init__(self, call_format: ToolCallFormat, tools: Tools, thinking: bool) -> None:
         self._format = call_format
@@ -38,15 +38,16 @@ class AnswerParser:
 
     @property
     def open_call(self) -> str | None:
-        """What has been written of a call that is under way."""
+        """The text so far of an unfinished call, or None outside a call."""
         return self._call + self._scanner.held if self._section == "call" else None
 
     def awaits(self, marker: str) -> bool:
+        """Whether `marker` would open or close a section here."""
         is_late_thinking = self._section == "text" and marker not in self._openings
         return marker in self._scanner.markers and not is_late_thinking
 
     def resume(self, written: str) -> None:
-        """Go on from what the caller wrote of the answer, which is not given out again."""
+        """Reads the caller's prefill, so that parsing continues from it without returning it."""
         if not self.is_thinking and written.strip():
             self._enter("text")
         self.add(written)

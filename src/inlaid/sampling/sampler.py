@@ -75,7 +75,7 @@ class Sampler:
         return scores
 
     def _draw(self, scores: Logits) -> int:
-        """The best score is 0. Filters apply in the reference's order: top-k, top-p, min-p."""
+        """Samples from scores whose best is 0, after top-k, top-p and min-p, in that order."""
         sampling, weights = self._sampling, np.exp(scores)
         tokens = None  # All of them.
         if sampling.top_k > 0:
@@ -99,7 +99,7 @@ class Sampler:
 
 
 def likeliest(scores: Logits, count: int) -> NDArray[np.intp]:
-    """The ids of the `count` best, best first."""
+    """The ids of the `count` highest scores, highest first."""
     count = min(count, len(scores))
     best = np.argpartition(scores, -count)[len(scores) - count :]
     return best[np.argsort(-scores[best], kind="stable")]

@@ -1,4 +1,4 @@
-"""Holds a checkpoint to transformers. Inlaid runs first, and is freed before the other loads."""
+"""Compares Inlaid with transformers on a checkpoint. Only one is in memory at a time."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -22,28 +22,29 @@ def compare(
     engine_options: Mapping[str, Any],
     media_options: Mapping[str, Any],
     announce: Callable[[str], None],
-) -> Iterator[stages.Stage]:
-    """Each named file is a prompt of its own. Without any, `media_options` go to made-up ones."""
+) -> Iterator[stages.StageResult]:
+    """Yields each stage's result for each file. Without files, it makes up an input of each
+    modality, with `media_options`."""
     if not find_spec("transformers"):
         raise InlaidError(f"verify needs transformers; {REMEDY}")
     if engine_options.get("lora"):
         raise InputError("verify checks a checkpoint as it is; leave out --lora")
-    engine_config = RecordingConfig(model, **engine_options)
-    engine_config.require_fit()
+    config = RecordingConfig(model, **engine_options)
+    config.require_fit()
     with _using_transformers(f"read model {model!r}"):
         from inlaid.verify.reference import Reference, require_room
 
-        adapter = adapter_of(engine_config.checkpoint)
-        require_room(engine_config.checkpoint)
+        adapter = adapter_of(config.checkpoint)
+        require_room(config.checkpoint)
     cases = [Case(name, item) for name, item in files]
-    cases = cases or made_up(engine_config.family.processor.placeholders, media_options)
+    cases = cases or made_up(config.family.processor.placeholders, media_options)
 
-    parts = ", ".join(f"{part} in {name}" for part, name in engine_config.precisions.items())
+    parts = ", ".join(f"{part} in {name}" for part, name in config.precisions.items())
     announce(f"Running Inlaid: {parts}.")
-    observations = observe(engine_config, cases, avoided=adapter.placeholder_ids)
+    observations = observe(config, cases, avoided=adapter.placeholder_ids)
     announce("Running transformers in fp32.")
     with _using_transformers(f"load model {model!r}"):
-        reference = Reference(adapter, engine_config.threads)
+        reference = Reference(adapter, config.threads)
 
     for case, ours in zip(cases, observations, strict=True):
         with _using_transformers(f"run {case.name!r}"):
@@ -53,17 +54,17 @@ def compare(
                 values = adapter.values(case.item.modality, ours.prompt.spans, inputs)
                 yield (prepared := stages.media(case, *values))
                 if case.item.modality == "audio" and prepared.agrees:
-                    # One level that fell the other way would be blamed on the stages that follow.
+                    # Later stages get the same features, or a rounded level would count again.
                     values[1].copy_(values[0])
             rows, logprobs = reference.run(inputs, ours.answer)
         if case.item:
-            yield stages.encoder(case, ours.rows, rows, engine_config.precisions["encoder"])
+            yield stages.encoder(case, ours.rows, rows, config.precisions["encoder"])
         yield stages.logits(case, ours.logprobs, logprobs, engine_options["precision"] == "fp32")
 
 
 @contextmanager
 def _using_transformers(task: str) -> Iterator[None]:
-    """Keeps its chatter off the terminal, and tells its failures from a disagreement."""
+    """Silences transformers' logs, and reports its exceptions as its own failure at `task`."""
     try:
         from inlaid.verify.reference import quiet
 
@@ -73,5 +74,5 @@ def _using_transformers(task: str) -> Iterator[None]:
         raise
     except ImportError as error:
         raise InlaidError(f"verify lacks a package ({one_line(error)}); {REMEDY}") from error
-    except Exception as error:  # It raises errors of every kind.
+    except Exception as error:  # transformers raises errors of every kind.
         raise CheckpointError(f"transformers cannot {task}: {one_line(error)}") from error

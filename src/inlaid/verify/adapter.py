@@ -30,12 +30,12 @@ SMALL_FILES = (
 
 
 class Adapter:
-    """As it stands, that of a model which takes only text."""
+    """Drives transformers for one family. This base class serves models that take only text."""
 
     model_class: Any = hf.AutoModelForCausalLM
-    renamed: ClassVar[Mapping[str, str]] = {}  # Patterns in stored names, beyond those it knows.
-    unused: ClassVar[str] = "(?!)"  # The pattern of tensors that it asks for but never reads.
-    named_tokens: ClassVar[Mapping[str, str]] = {}  # That its processor expects of a tokenizer.
+    renamed: ClassVar[Mapping[str, str]] = {}  # Renamings of stored tensors, for `key_mapping`.
+    unused: ClassVar[str] = "(?!)"  # Matches tensors that transformers wants but never reads.
+    named_tokens: ClassVar[Mapping[str, str]] = {}  # Tokens that the processor looks up by name.
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
@@ -52,7 +52,7 @@ class Adapter:
         return hf.AutoConfig.for_model(**stored)
 
     def scaled(self, logits: Tensor) -> Tensor:
-        """For a family whose config scales the logits in a way that transformers does not know."""
+        """Applies any scale of the logits that the config states and transformers ignores."""
         return logits
 
     def inputs(self, case: Case) -> Inputs:
@@ -72,7 +72,7 @@ class Adapter:
         return inputs["input_ids"][0].tolist()
 
     def values(self, modality: str, spans: Sequence[Span], inputs: Inputs) -> tuple[Tensor, Tensor]:
-        """What our encoder is fed and what transformers' is, in one layout."""
+        """The encoder's input in Inlaid and in transformers, in the same layout."""
         raise NotImplementedError
 
     def _read_tokenizer(self) -> Any:
@@ -111,7 +111,7 @@ class MediaAdapter(Adapter):
         return {"type": modality}
 
     def process(self, item: Media, keywords: dict[str, Any]) -> Inputs:
-        """A family adds the keywords that stand for the item's `detail` and `max_pixels`."""
+        """Runs the processor. A family adds keywords for the item's `detail` and `max_pixels`."""
         framed = not self.tokenizer.chat_template
         return dict(self.processor(**keywords, add_special_tokens=framed, return_tensors="pt"))
 
@@ -119,7 +119,7 @@ class MediaAdapter(Adapter):
         raise NotImplementedError
 
     def settings(self, kind: str) -> dict[str, Any]:
-        """The checkpoint's, for an `image` or a `video`, as transformers finds them."""
+        """The settings of the `image` or `video` processor, as transformers finds them."""
         owner = hf.ImageProcessingMixin if kind == "image" else hf.BaseVideoProcessor
         try:
             return getattr(owner, f"get_{kind}_processor_dict")(self.folder)[0]
@@ -137,7 +137,7 @@ class MediaAdapter(Adapter):
 
 
 def area_limit(item: Media, low_detail: int) -> int | None:
-    """In pixels, for a family in which `detail="low"` stands for an area."""
+    """The most pixels that an item allows, where `detail="low"` means `low_detail` of them."""
     is_low = getattr(item, "detail", None) == "low"
     limits = getattr(item, "max_pixels", None), low_detail if is_low else None
     return min(filter(None, limits), default=None)

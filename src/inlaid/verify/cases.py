@@ -1,4 +1,4 @@
-"""What both sides are asked, and the inputs to use when the user brings none."""
+"""The prompts for the comparison, and synthetic media for when the user gives none."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -27,7 +27,7 @@ class Case:
 
 
 def made_up(modalities: Iterable[str], options: Mapping[str, Any]) -> list[Case]:
-    """Text alone, and an item of each modality with those of the options that apply to it."""
+    """A case of text alone, and a case of each modality with the options that apply to it."""
     items: dict[str, Media] = {
         "image": Image(_scene(0)),
         "video": Video([_scene(step) for step in range(3)]),

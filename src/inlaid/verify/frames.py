@@ -1,4 +1,4 @@
-"""Takes out the two deliberate differences in video, so that all else can be held to the pixel.
+"""Gives transformers Inlaid's two deliberate differences in video, so the rest compares exactly.
 
 Inlaid resizes with Pillow, and goes by each frame's own time. transformers still chooses the
 sizes, the number of frames and their places.
@@ -27,7 +27,7 @@ class _PillowBackend(TorchvisionBackend):
 
 
 def with_pillow(processor_class: type) -> Any:
-    """The class, with Pillow doing the resizes that it would hand to torchvision."""
+    """A subclass of a video processor that resizes with Pillow in place of torchvision."""
     return type(processor_class.__name__, (processor_class, _PillowBackend), {})
 
 

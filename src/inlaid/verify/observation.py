@@ -29,17 +29,17 @@ class Observation:
 
 
 def observe(
-    engine_config: RecordingConfig, cases: Sequence[Case], avoided: Collection[int]
+    config: RecordingConfig, cases: Sequence[Case], avoided: Collection[int]
 ) -> list[Observation]:
-    """The answers hold no token of `avoided`. The weights are freed before this returns."""
+    """Runs each case, never sampling a token of `avoided`, and then frees the weights."""
     sampling = {
         "max_tokens": STEPS,
         "ignore_eos": True,
         "temperature": 0,
-        "top_logprobs": engine_config.choices,
-        "logit_bias": {token: -100 for token in avoided if token < engine_config.choices},
+        "top_logprobs": config.choices,
+        "logit_bias": {token: -100 for token in avoided if token < config.choices},
     }
-    service = Service(engine_config)
+    service = Service(config)
     try:
         jobs = [_job(service, case, sampling) for case in cases]
         answers = [_answer(generation.reply(service.core, job)) for job in jobs]
@@ -51,9 +51,7 @@ def observe(
 
     return [
         Observation(prompt, torch.from_numpy(rows), *answer)
-        for prompt, rows, answer in zip(
-            prompts, engine_config.rows_of(prompts), answers, strict=True
-        )
+        for prompt, rows, answer in zip(prompts, config.rows_of(prompts), answers, strict=True)
     ]
 
 

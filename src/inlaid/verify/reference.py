@@ -1,4 +1,4 @@
-"""transformers' model. It computes in fp32, but only the layer at work is held that wide."""
+"""transformers' model. It computes in fp32, but widens only one layer's weights at a time."""
 
 import math
 import re
@@ -77,7 +77,7 @@ def quiet() -> Iterator[None]:
 
 
 def _load(adapter: Adapter) -> Any:
-    """In the type that most weights are stored in, unless that would round the others."""
+    """Loads the model in its most common stored dtype, or in fp32 if that would round others."""
     counts: Counter[torch.dtype] = Counter()
     for path in adapter.checkpoint.weight_files():
         with safe_open(path, "pt") as file:
@@ -104,7 +104,7 @@ def _load_as(adapter: Adapter, dtype: torch.dtype) -> Any:
         trust_remote_code=False,
         output_loading_info=True,
     )
-    # It fills these with random numbers, which would pass for a disagreement.
+    # transformers fills these with random numbers, which would pass for a disagreement.
     if lacking := sorted(n for n in report["missing_keys"] if not re.search(adapter.unused, n)):
         raise LookupError(f"it finds no {lacking[0]} ({len(lacking)} tensors in all)")
     return model.eval()

@@ -1,4 +1,4 @@
-"""How far apart the two sides are at each stage, and how far they may be."""
+"""Measures the gap between Inlaid and transformers at each stage, against its bound."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -17,7 +17,7 @@ KL_BOUND = 0.01
 
 
 @dataclass(frozen=True)
-class Stage:
+class StageResult:
     input: str
     stage: str
     measure: str
@@ -27,30 +27,30 @@ class Stage:
 
     @property
     def agrees(self) -> bool:
-        return self.gap <= self.bound  # False of NaN.
+        return self.gap <= self.bound  # False for NaN.
 
 
-def tokens(case: Case, ours: Sequence[int], theirs: Sequence[int]) -> Stage:
+def tokens(case: Case, ours: Sequence[int], theirs: Sequence[int]) -> StageResult:
     unequal = [(i, a, b) for i, (a, b) in enumerate(zip_longest(ours, theirs)) if a != b]
     detail = f"{len(ours):,} tokens"
     if unequal:
         index, own, other = unequal[0]
         detail += f" against {len(theirs):,}; first at {index}, {own} against {other}"
-    return Stage(case.name, "tokens", "ids that differ", len(unequal), 0, detail)
+    return StageResult(case.name, "tokens", "ids that differ", len(unequal), 0, detail)
 
 
-def media(case: Case, ours: Tensor, theirs: Tensor) -> Stage:
+def media(case: Case, ours: Tensor, theirs: Tensor) -> StageResult:
     if case.item and case.item.modality == "audio":
         return _measured(case, "features", "mean gap in levels", _mean, LEVEL_BOUND, ours, theirs)
     return _measured(case, "pixels", "largest gap", _largest, PIXEL_BOUND, ours, theirs)
 
 
-def encoder(case: Case, ours: Tensor, theirs: Tensor, precision: str) -> Stage:
+def encoder(case: Case, ours: Tensor, theirs: Tensor, precision: str) -> StageResult:
     bound = ROW_BOUNDS[precision]
     return _measured(case, "encoder", "relative error", _relative, bound, ours, theirs)
 
 
-def logits(case: Case, ours: Tensor, theirs: Tensor, exact: bool) -> Stage:
+def logits(case: Case, ours: Tensor, theirs: Tensor, exact: bool) -> StageResult:
     if exact:
         measure = "largest logprob gap"
         return _measured(case, "logits", measure, _largest, LOGPROB_BOUND, ours, theirs)
@@ -65,11 +65,13 @@ def _measured(
     bound: float,
     ours: Tensor,
     theirs: Tensor,
-) -> Stage:
+) -> StageResult:
     own, other = (" x ".join(map(str, values.shape)) for values in (ours, theirs))
     if own != other:
-        return Stage(case.name, stage, measure, math.inf, bound, f"{own} against {other}")
-    return Stage(case.name, stage, measure, float(gap(ours.float(), theirs.float())), bound, own)
+        return StageResult(case.name, stage, measure, math.inf, bound, f"{own} against {other}")
+    return StageResult(
+        case.name, stage, measure, float(gap(ours.float(), theirs.float())), bound, own
+    )
 
 
 def _largest(ours: Tensor, theirs: Tensor) -> Tensor:
@@ -81,7 +83,7 @@ def _mean(ours: Tensor, theirs: Tensor) -> Tensor:
 
 
 def _relative(ours: Tensor, theirs: Tensor) -> Tensor:
-    """By row, so that a few large rows cannot hide the others."""
+    """The mean of each row's relative error, so that a few large rows cannot hide the others."""
     return ((ours - theirs).norm(dim=-1) / theirs.norm(dim=-1).clamp(min=1e-12)).mean()
 
 

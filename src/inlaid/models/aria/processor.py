@@ -67,7 +67,7 @@ class CropProcessor(Processor):
         yield self._span(picture, max(within, default=canvases[0]))
 
     def _tiles(self, picture: Pillow.Image, resolution: Size) -> Iterator[Pillow.Image]:
-        """Of the picture in the middle of a black `resolution`. The last ones may be smaller."""
+        """Centres the picture on black at `resolution`, and cuts tiles. Edge tiles may be small."""
         (width, height), side = resolution, self._canvas
         across, down = width / picture.width, height / picture.height
         if across < down:
@@ -91,7 +91,7 @@ class CropProcessor(Processor):
         return Span("image", digest_of(values, self._normalization, queries), queries, crop)
 
     def _fitted(self, size: Size, canvas: int) -> Size:
-        """The long side fills the canvas. A thin picture is stretched to the shortest side."""
+        """The size whose long side fills the canvas. The short side is at least the minimum."""
         short = max(int(min(size) * (canvas / max(size))), min(self._shortest, canvas))
         return (canvas, short) if size[0] >= size[1] else (short, canvas)
 
@@ -114,7 +114,7 @@ def _canvases(tower: TowerConfig) -> list[int]:
 
 
 def _best_resolution(size: Size, resolutions: Sequence[Size]) -> Size:
-    """The one that keeps most of the picture's pixels, and then the smallest."""
+    """The resolution that keeps most of the picture's pixels, and in a tie the smallest."""
 
     def merit(resolution: Size) -> tuple[int, int]:
         scale = min(resolution[0] / size[0], resolution[1] / size[1])
@@ -125,7 +125,7 @@ def _best_resolution(size: Size, resolutions: Sequence[Size]) -> Size:
 
 
 def _resolutions(settings: Mapping[str, Any]) -> list[Size]:
-    """Those that a picture may be split at: none unless `split_image`."""
+    """The resolutions at which a picture may be split: none unless `split_image`."""
     if not isinstance(split := settings.get("split_image") or False, bool):
         raise ValueError(f"split_image must be true or false, not {split!r}")
     pairs = settings.get("split_resolutions") or RESOLUTIONS

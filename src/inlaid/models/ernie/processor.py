@@ -43,7 +43,7 @@ AREAS = {
 
 
 @dataclass(frozen=True)
-class Pace:
+class FrameSampling:
     """How many frames to take."""
 
     fps: float
@@ -51,16 +51,16 @@ class Pace:
     most: int
 
     @classmethod
-    def read(cls, settings: Mapping[str, Any]) -> "Pace":
+    def read(cls, settings: Mapping[str, Any]) -> "FrameSampling":
         bounds = settings.get("min_frames", 16), settings.get("max_frames", 180)
         least, most = (settings.get("num_frames", bound) for bound in bounds)
-        pace = cls(float(settings.get("fps", 2)), int(least), int(most))
-        if not (0 < pace.fps < math.inf and pace.least > 0 and pace.most > 0):
+        sampling = cls(float(settings.get("fps", 2)), int(least), int(most))
+        if not (0 < sampling.fps < math.inf and sampling.least > 0 and sampling.most > 0):
             raise InputError("the processor options for fps and numbers of frames must be positive")
-        return pace
+        return sampling
 
     def sample(self, clip: Clip, item: Video) -> list[int]:
-        """Evenly spaced in time. At a steady frame rate, these are the reference's frames."""
+        """Frame indices evenly spaced in time. At a steady rate, they are the reference's."""
         total = len(clip.times)
         count = max(clip.duration * (item.fps or self.fps), self.least)
         count = round(min(count, item.max_frames or self.most, total), 6)
@@ -79,13 +79,13 @@ class CanvasProcessor(Processor):
         image, video = (_settings(checkpoint, kind, options) for kind in AREAS)
         merge, patch = config.vision.merge, config.vision.patch_size
         self._image, self._video = (GridSizing.read(s, merge * patch) for s in (image, video))
-        self._pace = Pace.read(video)
+        self._sampling = FrameSampling.read(video)
         draws = video.get("draw_on_frames", True)
         self._stamp = Stamp(checkpoint, video.get("font")) if draws else None
         self.most_tokens = int(max(self._image.most, self._video.most)) // (merge * patch) ** 2
 
     def expand(self, item: Media) -> Iterator[str | Span]:
-        """The markers around an item are the template's to write."""
+        """Yields spans only: the chat template writes the markers around an item."""
         if isinstance(item, Video):
             yield from self._expand_video(item)
         else:
@@ -100,7 +100,7 @@ class CanvasProcessor(Processor):
 
     def _expand_video(self, item: Video) -> Iterator[Span]:
         with open_video(item) as clip:
-            indices, together = self._pace.sample(clip, item), self._vision.frames
+            indices, together = self._sampling.sample(clip, item), self._vision.frames
             frames = self._frames(clip, indices, item.max_pixels)
             for step in range(math.ceil(len(indices) / together)):
                 # A last frame that is left over is paired with itself, as a still is.
@@ -117,7 +117,7 @@ class CanvasProcessor(Processor):
 
 
 def _placeholders(checkpoint: Checkpoint, config: ErnieConfig) -> dict[str, Placeholder]:
-    """Baidu's templates write texts that are not tokens; transformers' write the tokens."""
+    """The placeholders that the template writes: Baidu's plain texts, or transformers' tokens."""
     source = template_source(checkpoint)
     is_baidus = "@placeholder|>" in source if source else "im_patch_id" in checkpoint.config
     ids = {"image": config.image_token_id, "video": config.video_token_id}

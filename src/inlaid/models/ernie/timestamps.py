@@ -1,4 +1,4 @@
-"""ERNIE learns when a frame was taken by reading it off the frame."""
+"""Draws each frame's time onto it, which is how ERNIE is told the time."""
 
 import io
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""What tells nano from small, and a checkpoint of several tasks from a merged one."""
+"""Reads Jina's configs: the size (nano or small), the text model, and the tasks."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -14,7 +14,7 @@ MAX_TOKENS = 32_768
 
 
 def is_nano(config: Mapping[str, Any]) -> bool:
-    """Both sizes share the `model_type` of their checkpoints of several tasks."""
+    """Whether the model is nano. The `model_type` does not tell: nano and small may share it."""
     text_type = section(config, "text_config").get("model_type")
     return text_type in ("eurobert", "llama") or config.get("image_token_index") is not None
 
@@ -29,7 +29,7 @@ def text_config(config: Mapping[str, Any]) -> DecoderConfig:
 
 
 def task_folders(config: Mapping[str, Any]) -> dict[str, str]:
-    """By the task's name among the tensors, the default first. Empty if one task was merged."""
+    """Each task's adapter folder, the default first. Empty if one task was merged in."""
     if config["model_type"] != "jina_embeddings_v5_omni":
         return {}
     names = sorted(config.get("task_names") or TASKS, key=lambda name: name != TASKS[0])

@@ -1,4 +1,4 @@
-"""Jina's prompts: text bare after its role, and anything with media as a turn of the user's."""
+"""Jina's prompts. Text follows a prefix for its role; input with media is a user's chat turn."""
 
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -72,7 +72,7 @@ class JinaEmbedding(Embedding):
             return prompts.from_raw(text, [part for part in parts if not isinstance(part, str)])
 
     def _with_sound_tracks(self, parts: Sequence[Part], files: ExitStack) -> Iterator[Part]:
-        """Each video after its sound. Its file stays open for both, so a URL is fetched once."""
+        """Puts each video's sound before it. Both share one open file, so a URL is fetched once."""
         for part in parts:
             if isinstance(part, Video) and is_encoded(part.source):
                 content = files.enter_context(opened(part.source, part.modality))

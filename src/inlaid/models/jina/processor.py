@@ -1,4 +1,4 @@
-"""Jina's sizes and frames for Qwen3-VL's canvases, and sound."""
+"""Qwen3-VL's processor with Jina's picture sizes and choice of frames, and with sound."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -78,7 +78,7 @@ class JinaProcessor(CanvasProcessor):
         return self._side
 
     def sound_lengths(self) -> Sequence[int]:
-        """In samples, ascending. If there are any, sound is padded to the first that holds it."""
+        """Fixed lengths in samples, ascending. Sound is padded to the first that holds it."""
         return [self._samples] if self._samples else []
 
     def expand(self, item: Media) -> Iterator[str | Span]:
@@ -96,7 +96,7 @@ class JinaProcessor(CanvasProcessor):
         return prompt
 
     def sound_track(self, video: Content) -> Audio | None:
-        """A video is only ever sampled, so its sound is cut, as in the reference, not refused."""
+        """A video's sound, if any. As in the reference, it is cut to the limit, not refused."""
         if self.picture_size() or not _has_sound(video):
             return None
         limit = self._longest_sound()
@@ -147,7 +147,7 @@ def _spaced(clip: Clip, item: Video, most: int) -> list[int]:
 
 
 def _beginning(item: Audio, count: int) -> NDArray[np.float32]:
-    """At least `count` samples, if there are so many. The rest is not decoded."""
+    """Decodes the first `count` samples or a few more, and none of the rest."""
     pieces = []
     with closing(stream_audio(item, SAMPLE_RATE)) as stream:
         for piece in stream:

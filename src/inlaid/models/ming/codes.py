@@ -1,4 +1,4 @@
-"""The talker writes runs of speech codes as the ids of a BPE, to which a code is a character."""
+"""Converts between speech codes and the talker's tokens, a BPE with a character for each code."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ TOKENIZER_FILE, MAPPING_FILE = "s3_bpe/tokenizer.json", "s3_bpe/char_mapping.txt
 
 
 class CodeBook:
-    """Ids count from 0: the talker's own are higher by the size of its text vocabulary."""
+    """The BPE over speech codes. The talker's ids are these plus its text vocabulary's size."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         checkpoint.require(TOKENIZER_FILE)
@@ -32,7 +32,7 @@ class CodeBook:
         return self._tokenizer.encode(text).ids
 
     def to_codes(self, ids: Sequence[int]) -> list[int]:
-        """Each id gives its own codes, so they may come in any portions. Other ids give none."""
+        """The codes of `ids`, which may be converted one at a time. An unknown id gives none."""
         text = self._tokenizer.decode([i for i in ids if 0 <= i < self.size])
         return [self._codes[character] for character in text if character in self._codes]
 

@@ -53,7 +53,7 @@ def _length(character: str) -> int:
 
 
 def _cut(window: str, least: int, most: int) -> int:
-    """The first end of a sentence from `least` characters on, or else the best pause by `most`."""
+    """Where to cut: the first sentence end past `least` characters, or the best pause by `most`."""
 
     def ends(pause: re.Pattern[str]) -> list[int]:
         return [found.end() for found in pause.finditer(window) if 0 < found.end() <= most]

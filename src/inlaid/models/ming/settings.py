@@ -1,4 +1,4 @@
-"""What the vocoder's tensors cannot tell, from its HyperPyYAML file.
+"""Reads the vocoder's hyperparameters from its HyperPyYAML file.
 
 That format names Python classes to call. Here a tag is dropped, and what follows it is data.
 """

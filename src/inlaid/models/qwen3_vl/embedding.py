@@ -44,7 +44,7 @@ class TurnEmbedding(Instructed):
 
 
 class EmbeddingProcessor(CanvasProcessor):
-    """A video's `size` bounds each frame here, as it does in qwen-vl-utils."""
+    """Sizes media as qwen-vl-utils does, where a video's `size` bounds each frame."""
 
     def __init__(
         self, checkpoint: Checkpoint, tower: TowerConfig, options: Mapping[str, Any]

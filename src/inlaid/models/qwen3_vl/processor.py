@@ -120,7 +120,7 @@ class CanvasProcessor(Processor):
                 first += len(group)
 
     def _around(self, first: int, times: Sequence[float]) -> tuple[str, str]:
-        """The texts around a group of frames, which begins with the `first` of those taken."""
+        """The texts before and after a group of frames. `first` counts the frames before it."""
         return f"<{(times[0] + times[-1]) / 2:.1f} seconds>{START}", END
 
     def _sample(self, clip: Clip, item: Video) -> list[int]:

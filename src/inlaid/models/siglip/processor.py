@@ -68,7 +68,7 @@ class FrameProcessor(Processor):
 
 
 def _sampled(item: Video) -> Iterator[Pillow.Image]:
-    """The middles of equal stretches, since a video often begins and ends in black."""
+    """The frame in the middle of each equal stretch, since a video often starts and ends black."""
     with open_video(item) as clip:
         total = len(clip.times)
         wanted = math.ceil(min(clip.duration * (item.fps or DEFAULT_FPS) - 1e-6, total))

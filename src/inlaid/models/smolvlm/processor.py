@@ -131,7 +131,7 @@ class TileProcessor(Processor):
 
 
 def sample_frames(clip: Clip, fps: float, max_frames: int) -> list[int]:
-    """Evenly spaced in time. At a steady frame rate, these are the reference's frames."""
+    """Frame indices evenly spaced in time. At a steady rate, they are the reference's."""
     total = len(clip.times)
     count = max(1, round(min(fps * clip.duration, max_frames, total)))
     first, last = 0, total - 1
@@ -142,7 +142,7 @@ def sample_frames(clip: Clip, fps: float, max_frames: int) -> list[int]:
 
 
 def _scaled(size: tuple[int, int], edge: int | None) -> tuple[int, int]:
-    """With its longer side at `edge`, and the shorter one rounded to an even length."""
+    """`size` with its longer side at `edge`, and the shorter rounded up to an even length."""
     if edge is None and max(size) <= MAX_EDGE:
         return size
     edge, aspect = min(edge or MAX_EDGE, MAX_EDGE), size[0] / size[1]

@@ -64,7 +64,7 @@ class Aria(MediaAdapter):
         return super().process(item, keywords | {"max_image_size": SMALL})
 
     def values(self, modality: str, spans: Sequence[Span], inputs: Inputs) -> tuple[Tensor, Tensor]:
-        """`[pixels, 3]`, of the patches that hold some of the picture. The others are masked."""
+        """Compares `[pixels, 3]` of the patches that hold the picture; the others are masked."""
         patch, theirs = self.config.vision_config.patch_size, []
         for canvas, mask in zip(inputs["pixel_values"], inputs["pixel_mask"], strict=True):
             height, width = (

@@ -86,7 +86,7 @@ class Ernie(MediaAdapter):
 
 
 class BaidusErnie(Ernie):
-    """One token stands for pictures and frames alike. transformers needs another for frames."""
+    """Baidu's format has one token for pictures and frames; transformers needs a second."""
 
     def read_config(self, stored: dict[str, Any]) -> Any:
         self.tokenizer.add_tokens([self.named_tokens["video_token"]], special_tokens=True)

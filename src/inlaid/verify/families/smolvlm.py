@@ -60,6 +60,6 @@ class SmolVlm(MediaAdapter):
 
 
 class Idefics3(SmolVlm):
-    """transformers has no video for it. SmolVLM's processor writes the same prompts, and has."""
+    """Idefics3's processor takes no video, so SmolVLM's is used. It writes the same prompts."""
 
     image_processor_class = hf.Idefics3ImageProcessorPil
