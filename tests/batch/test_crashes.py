@@ -1,4 +1,4 @@
-"""The search for a line that crashes its actor, with the counter in this process."""
+"""The search for a line that crashes its actor, with the supervisor in this process."""
 
 import json
 import threading
@@ -21,18 +21,18 @@ class Death(BaseException):
 
 
 class Cluster:
-    """Restarts an actor and repeats its call, as Ray does. A dead actor reaches no counter."""
+    """Restarts an actor and repeats its call, as Ray does. A dead actor reaches no supervisor."""
 
     def __init__(self, monkeypatch, is_fatal, loads=True):
         self.deaths, self._is_fatal, self._loads, self._is_dead = 0, is_fatal, loads, False
-        counter = crashes.CrashCounter()
-        self._counter = SimpleNamespace(
+        supervisor = crashes.Supervisor()
+        self._supervisor = SimpleNamespace(
             **{
-                name: self._remote(getattr(counter, name))
-                for name in ("crashes", "begin", "finish")
+                name: self._remote(getattr(supervisor, name))
+                for name in ("enlist", "crashes", "begin", "finish")
             }
         )
-        context = SimpleNamespace(get_actor_id=lambda: "actor")
+        context = SimpleNamespace(get_actor_id=lambda: "actor", current_actor=None)
         ray = SimpleNamespace(get=lambda value: value, get_runtime_context=lambda: context)
         monkeypatch.setattr(crashes, "ray", ray)
         monkeypatch.setattr(crashes, "BatchClient", self._load)
@@ -42,7 +42,7 @@ class Cluster:
         for _ in range(20):
             self._is_dead = False
             try:
-                return crashes.GuardedBatchActor(Settings(["model"]), self._counter)(batch)
+                return crashes.GuardedBatchActor(Settings(["model"]), self._supervisor)(batch)
             except Death:
                 self.deaths += 1
         pytest.fail("it is retried without end")
@@ -82,6 +82,17 @@ def test_only_a_line_that_crashes_alone_fails(monkeypatch, is_fatal, failed, dea
 def test_a_model_that_kills_its_actor_is_given_up(monkeypatch):
     cluster = Cluster(monkeypatch, None, loads=False)
     assert "died 3 times while loading" in cluster.call(1)["load_error"][0]
+
+
+def test_stopping_kills_each_actor_and_any_that_comes_later(monkeypatch):
+    killed = []
+    monkeypatch.setattr(crashes, "ray", SimpleNamespace(kill=killed.append))
+    supervisor = crashes.Supervisor()
+    supervisor.enlist("busy")
+    assert killed == []
+    supervisor.stop()
+    supervisor.enlist("late")
+    assert killed == ["busy", "late"]
 
 
 def test_a_suspect_waits_until_the_actor_is_idle():

@@ -1,8 +1,10 @@
-"""Joins a Ray cluster, or starts a private one."""
+"""Joins a Ray cluster, or starts a private one. Only this module uses a private name of Ray."""
 
+import io
 import logging
 import os
 import secrets
+import signal
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout
@@ -27,43 +29,68 @@ PRIVATE = {
     "RAY_worker_niceness": "0",  # Or any other busy program would starve the engine.
     "RAY_AUTH_MODE": "token",  # The machine's other users can reach loopback too.
 }
+# Even with the dashboard and the statistics off, Ray starts the dashboard's process, which asks
+# the clouds' metadata addresses where it is running. No public option prevents that.
+DASHBOARD_STARTER = "ray._private.node.Node.start_api_server"
+
+
+class _FaultLog(io.StringIO):
+    """Ray prints its actors' faults to stdout. They go to stderr, but for our own kills."""
+
+    def write(self, text: str) -> int:
+        if text.strip() and "`ray.kill`" not in text:
+            print(text.rstrip("\n"), file=sys.stderr)
+        return len(text)
 
 
 @contextmanager
 def connected(address: str, threads: int | None) -> Iterator[None]:
+    """Be the driver of the cluster at `address` for the block. "local" starts a private one."""
     if not all(map(find_spec, ("ray", "pandas", "pyarrow"))):
         raise InputError("--ray needs Ray Data; install inlaid[ray]")
-    with redirect_stdout(sys.stderr), ExitStack() as stack:  # Ray prints its actors' faults.
+    with redirect_stdout(_FaultLog()), ExitStack() as stack:
         if address == "local":
             secret = {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
             stack.enter_context(patch.dict(os.environ, PRIVATE | secret))
         import ray.data  # It takes seconds, and there is nothing to clean up yet.
 
         if address == "local":
-            folder = stack.enter_context(TemporaryDirectory(ignore_cleanup_errors=True))
+            # macOS's own temporary folder has too long a path for Ray's sockets.
+            parent = "/tmp" if sys.platform == "darwin" else None
+            folder = TemporaryDirectory(dir=parent, ignore_cleanup_errors=True)
+            os.environ["RAY_TMPDIR"] = stack.enter_context(folder)
         stack.callback(ray.shutdown)
         try:
-            if address == "local":
-                _start(folder, max(default_threads(), threads or 1))
-            else:
-                ray.init(address, **QUIET)
+            with _keeping_sigterm():
+                if address == "local":
+                    _start(max(default_threads(), threads or 1))
+                else:
+                    ray.init(address, **QUIET)
         except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
             raise InputError(f"--ray {address}: {one_line(error)}") from None
         yield
 
 
-def _start(folder: str, cpus: int) -> None:
+def _start(cpus: int) -> None:
     import ray
 
-    # Even with the dashboard and the statistics off, Ray starts the dashboard's process, which
-    # asks the clouds' metadata addresses where it is running. No option prevents that.
-    with patch("ray._private.node.Node.start_api_server"):
+    with patch(DASHBOARD_STARTER):  # It raises if that name is gone, so nothing is probed.
         ray.init(
             "local",
             num_cpus=cpus,
             resources={"TPU": 0},  # Those are described by a metadata address too.
             object_store_memory=OBJECT_STORE_BYTES,
             include_dashboard=False,
-            _temp_dir=folder,
             **QUIET,
         )
+
+
+@contextmanager
+def _keeping_sigterm() -> Iterator[None]:
+    """Put back the handler of SIGTERM that `ray.init` replaces."""
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        if signal.getsignal(signal.SIGTERM) is not handler:
+            signal.signal(signal.SIGTERM, handler)

@@ -1,8 +1,8 @@
 """Finds the line that crashes an actor, so that it fails alone.
 
-Ray restarts an actor that dies and gives it the same lines again, without end. A counter in another
-process records how often each line was begun and not finished. A line that was under way in a crash
-is then answered with nothing beside it, so that any further crash is its own.
+Ray restarts an actor that dies and gives it the same lines again, without end. A supervisor in
+another process counts how often each line was begun and not finished. A line that was under way in
+a crash is then answered with nothing beside it, so that any further crash is its own.
 """
 
 import json
@@ -22,11 +22,24 @@ from inlaid.server.settings import Settings
 MAX_CRASHES = 3  # Of a line, once among others and twice alone; or of an actor, as it loads.
 
 
-class CrashCounter:
-    """Counts the unfinished tries of each key. It runs as an actor of its own."""
+class Supervisor:
+    """Counts the unfinished tries of each key, and stops the actors. It is an actor of its own."""
 
     def __init__(self) -> None:
         self._unfinished: Counter[Hashable] = Counter()
+        self._actors: list[Any] = []
+        self._is_stopped = False
+
+    def enlist(self, actor: Any) -> None:
+        self._actors.append(actor)
+        if self._is_stopped:
+            self.stop()
+
+    def stop(self) -> None:
+        """Kill every actor for good, whatever it is doing, and any that enlists later."""
+        self._is_stopped = True
+        while self._actors:
+            ray.kill(self._actors.pop())
 
     def crashes(self, keys: Sequence[Hashable]) -> list[int]:
         return [self._unfinished[key] for key in keys]
@@ -45,9 +58,11 @@ class GuardedBatchActor:
     If the model cannot be loaded, the column `load_error` takes the place of `result`.
     """
 
-    def __init__(self, settings: Settings, counter: Any) -> None:
-        self._counter, self._lock, self._load_error = counter, _ReadWriteLock(), ""
-        this_actor = [ray.get_runtime_context().get_actor_id()]  # The same after a restart.
+    def __init__(self, settings: Settings, supervisor: Any) -> None:
+        self._supervisor, self._lock, self._load_error = supervisor, _ReadWriteLock(), ""
+        context = ray.get_runtime_context()
+        ray.get(supervisor.enlist.remote(context.current_actor))
+        this_actor = [context.get_actor_id()]  # The same after a restart.
         try:
             if self._crashes(this_actor) == [MAX_CRASHES]:
                 raise LoadError(
@@ -81,15 +96,15 @@ class GuardedBatchActor:
             return dict(self._client.answer(lines))
 
     def _crashes(self, keys: Sequence[Hashable]) -> list[int]:
-        return ray.get(self._counter.crashes.remote(keys))
+        return ray.get(self._supervisor.crashes.remote(keys))
 
     @contextmanager
     def _recorded(self, keys: Sequence[Hashable]) -> Iterator[None]:
-        ray.get(self._counter.begin.remote(keys))
+        ray.get(self._supervisor.begin.remote(keys))
         try:
             yield
         finally:
-            ray.get(self._counter.finish.remote(keys))
+            ray.get(self._supervisor.finish.remote(keys))
 
 
 class _ReadWriteLock:

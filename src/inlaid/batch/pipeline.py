@@ -3,20 +3,23 @@
 import json
 import logging
 from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 from typing import Any
 
 import ray
 import ray.data
 
 from inlaid.batch.client import IN_FLIGHT
-from inlaid.batch.crashes import CrashCounter, GuardedBatchActor
+from inlaid.batch.crashes import GuardedBatchActor, Supervisor
 from inlaid.batch.lines import Line, LoadError, Outcomes
+from inlaid.cancellation import POLL_SECONDS
 from inlaid.errors import InlaidError, InputError
 from inlaid.server.settings import Settings
 
 # Results come back a block at a time, so small blocks leave a kill little to undo.
 BLOCK_BYTES = 16 << 10
-COUNTER_OPTIONS: dict[str, Any] = {"num_cpus": 0, "max_restarts": -1, "max_task_retries": -1}
+SUPERVISOR_OPTIONS: dict[str, Any] = {"num_cpus": 0, "max_restarts": -1, "max_task_retries": -1}
 
 
 def answer_on_ray(lines: Iterable[Line], settings: Settings) -> Outcomes:
@@ -34,10 +37,10 @@ def answer_on_ray(lines: Iterable[Line], settings: Settings) -> Outcomes:
     here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
     rows = ray.data.from_items([0]).flat_map(read, num_cpus=0, label_selector=here)
     actors, resources = _divide(settings.engine_options)
-    counter = ray.remote(CrashCounter).options(label_selector=here, **COUNTER_OPTIONS).remote()
+    supervisor = ray.remote(Supervisor).options(label_selector=here, **SUPERVISOR_OPTIONS).remote()
     results = rows.map_batches(
         GuardedBatchActor,
-        fn_constructor_args=[settings, counter],
+        fn_constructor_args=[settings, supervisor],
         batch_size=IN_FLIGHT // 2,
         # Two batches at once, so that the engine is not left with one's last answers alone.
         compute=ray.data.ActorPoolStrategy(
@@ -45,8 +48,11 @@ def answer_on_ray(lines: Iterable[Line], settings: Settings) -> Outcomes:
         ),
         **resources,
     )
+    # Interrupted in a wait of its own, Ray would let the actors work on while it winds down.
+    batches = iter(results.iter_batches(batch_size=None, prefetch_batches=0))
+    reader = ThreadPoolExecutor(1, "inlaid-ray")
     try:
-        for batch in results.iter_batches(batch_size=None, prefetch_batches=0):
+        while batch := _result(reader.submit(next, batches, None)):
             if "load_error" in batch:
                 raise LoadError(batch["load_error"][0])
             for number, result in zip(batch["line"].tolist(), batch["result"], strict=True):
@@ -54,6 +60,16 @@ def answer_on_ray(lines: Iterable[Line], settings: Settings) -> Outcomes:
     except ray.exceptions.RayError as error:
         last_line = str(error).strip().rpartition("\n")[2]  # Of the actor's traceback.
         raise InlaidError(f"the job failed on Ray: {last_line[:400]}") from error
+    finally:
+        with suppress(ray.exceptions.RayError):
+            ray.get(supervisor.stop.remote())
+        reader.shutdown()
+
+
+def _result(future: Future[Any]) -> Any:
+    while not wait([future], POLL_SECONDS).done:  # On Windows, Ctrl-C ends no endless wait.
+        pass
+    return future.result()
 
 
 def _divide(options: Mapping[str, Any]) -> tuple[int, dict[str, Any]]:
