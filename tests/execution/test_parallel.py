@@ -12,9 +12,12 @@ import pytest
 from inlaid import Audio, Engine, InlaidError
 from inlaid.config import EngineConfig
 from inlaid.errors import InputError
+from inlaid.models.family import TranscriptionParams
+from inlaid.tasks.transcribe import transcribe
 from tests import families, tiny
 from tests.compare import OBSERVED, largest_gap, table
 from tests.driving import chat_request, run_together
+from tests.execution.forked import ForkedWorkers
 from tests.families.whisper import babble
 from tests.server.running import CHAT, asking, serving, until
 
@@ -35,6 +38,12 @@ def has_ended(process):
         return True
 
 
+@pytest.fixture
+def forked(monkeypatch):
+    """For tests of the numbers. Those of starting and ending use the real launcher."""
+    monkeypatch.setattr("inlaid.execution.parallel.group.LocalWorkers", ForkedWorkers)
+
+
 @pytest.fixture(scope="module", params=families.NAMES)
 def family(request, tmp_path_factory):
     module, folder = import_module(f"tests.families.{request.param}"), tmp_path_factory.mktemp("f")
@@ -51,20 +60,21 @@ def family(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize(("ranks", "stages"), [(2, 1), (1, 2), (2, 2)])
-def test_every_family_equals_its_plain_run(family, ranks, stages):
+def test_every_family_equals_its_plain_run(forked, family, ranks, stages):
     for reply, plain in zip(family.answers(ranks, stages), family.plain, strict=True):
         assert reply.token_ids == plain.token_ids
         assert largest_gap(table(reply), table(plain)) <= (1e-4 if ranks > 1 else 0)
 
 
-def test_whisper(whisper):
+def test_whisper(forked, whisper):
     clip = Audio(babble(2), sample_rate=16_000)
+    once = TranscriptionParams(temperature=1)  # From 0, babble is read again at each temperature.
     with divided(whisper.folder) as plain, divided(whisper.folder, 3, 2) as engine:
-        heard, expected = engine.transcribe(clip), plain.transcribe(clip)
+        heard, expected = (transcribe(e._service, clip, once) for e in (engine, plain))
     assert heard.text == expected.text != ""
 
 
-def test_the_talker(ming):
+def test_the_talker(forked, ming):
     with divided(ming.folder) as plain, divided(ming.folder, 2, 2) as engine:
         assert engine.speak("Hello.", seed=3).codes == plain.speak("Hello.", seed=3).codes
 
