@@ -2,8 +2,10 @@
 
 import functools
 import gc
+import glob
 import inspect
 import json
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, fields, is_dataclass, replace
@@ -28,6 +30,15 @@ Track = Annotated[int | None, Option(min=1, help="Which sound track to hear, fro
 SkipExisting = Annotated[
     bool, Option("--skip-existing", help="Do nothing where the output is already there.")
 ]
+
+
+def _expand_patterns(paths: list[str] | None) -> list[str] | None:
+    """Expand `*.jpg` in the arguments that name files, which no shell does on Windows."""
+    if sys.platform != "win32" or not paths:
+        return paths
+    # Only * and ? are wildcards there. What matches nothing, such as a URL, stays as it is.
+    found = (sorted(glob.glob(path.replace("[", "[[]"))) or [path] for path in paths)  # noqa: PTH207
+    return [match for matches in found for match in matches]
 
 
 @dataclass
@@ -171,6 +182,8 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
             name: group(**{field.name: flags.pop(field.name) for field in fields(group)})
             for name, group in groups.items()
         }
+        if "files" in flags:
+            flags["files"] = _expand_patterns(flags["files"])
         command(**flags, **gathered)
 
     keywords = [p.replace(kind=inspect.Parameter.KEYWORD_ONLY) for p in flat]
