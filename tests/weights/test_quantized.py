@@ -1,7 +1,10 @@
 """A quantized checkpoint answers as a plain one does that holds what its tensors stand for."""
 
+import json
 import re
 import shutil
+import subprocess
+import sys
 from functools import partial
 
 import pytest
@@ -118,6 +121,30 @@ def test_four_bits_stay_four_bits(plain, tmp_path, name):
         EngineConfig(folder, "bf16", "cpu").plan.weights for folder in (quantized, twin)
     )
     assert 1.3 < (large - small) / matrices < 1.5
+
+
+READ_WITHOUT_TORCH = """
+import sys
+sys.modules["torch"] = None
+from inlaid.weights import Checkpoint
+from inlaid.weights.quantized import tensor_files
+for folder in sys.argv[1:]:
+    files = tensor_files(Checkpoint(folder))
+    (weight,) = (tensor for tensor in files.tensors if tensor.name == "x.weight")
+    print(sum(block.size for block in files.blocks(weight, 0, 96)))
+"""
+
+
+def test_every_format_is_read_without_torch(tmp_path):
+    for name, (settings, write) in FORMATS.items():
+        (folder := tmp_path / name).mkdir()
+        parts = {f"x.{part}": x.contiguous().clone() for part, x in write(96, 64)[0].items()}
+        save_file(parts, folder / "model.safetensors")
+        (folder / "config.json").write_text(json.dumps({"quantization_config": settings}))
+    counts = subprocess.check_output(
+        [sys.executable, "-c", READ_WITHOUT_TORCH, *tmp_path.iterdir()]
+    )
+    assert counts.split() == [b"6144"] * len(FORMATS)
 
 
 def group(layout, targets, **weights):

@@ -237,6 +237,7 @@ NAMES = {
         "Source.changed": "compat.sources:changed",
     },
     "weights.tensors": {
+        "MAPPED_VALUES": "BLOCK_VALUES",
         "StateDict": "weights.pickled:StateDict",
         "read_pickled": "weights.pickled:read_pickled",
     },

@@ -88,10 +88,11 @@ class Codes:
         return len(self.codes)
 
     def decoded(self) -> NDArray[np.float32]:
-        levels = self.levels[self.codes]
+        values = np.take(self.levels, self.codes)  # `take` is much faster here than indexing.
         if self.zeros is not None:
-            levels -= self.zeros[:, self.group_of]
-        return levels * self.scales[:, self.group_of]
+            values -= np.take(self.zeros, self.group_of, 1)
+        values *= np.take(self.scales, self.group_of, 1)
+        return values
 
 
 @dataclass(frozen=True, eq=False)
