@@ -6,11 +6,13 @@ import warnings
 from importlib import import_module
 from types import SimpleNamespace
 
+import huggingface_hub.constants
 import pytest
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+WAS_OFFLINE = huggingface_hub.constants.HF_HUB_OFFLINE
 
 
 def _checkpoint(factory, module, maker):
@@ -89,3 +91,11 @@ def backend(request, monkeypatch):
     if request.param == "torch":
         monkeypatch.setenv("INLAID_ISA", "torch")
     return request.param
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """Only a test that is marked for it may reach the Hub, so a mock that misses fails here."""
+    offline = WAS_OFFLINE or not item.get_closest_marker("real_weights")
+    huggingface_hub.constants.HF_HUB_OFFLINE = offline
+    os.environ["HF_HUB_OFFLINE"] = str(int(offline))

@@ -28,7 +28,7 @@ def divided(folder, ranks=1, stages=1):
 
 
 def workers(engine):
-    return [psutil.Process(child.pid) for child in engine._service.workers._local.processes]
+    return [psutil.Process(child.pid) for child in engine._core.workers._local.processes]
 
 
 def has_ended(process):

@@ -3,7 +3,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-import torch
 
 from inlaid import Audio, Engine, Image, Video
 from inlaid.config import EngineConfig
@@ -162,7 +161,7 @@ def test_the_plan_counts_each_task_and_shared_weights_once(loaded):
     assert engine_config.plan.weights == shared + key_biases + len(TASKS) * (own + rows)
     first, second = engine_config.load().adapted.values()
     assert first.embeddings is second.embeddings
-    assert not torch.equal(first.rows, second.rows)
+    assert not np.array_equal(*map(first.ops.download, (first.rows, second.rows)))
 
 
 def test_refusals(loaded, tmp_path):

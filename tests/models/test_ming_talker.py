@@ -4,7 +4,6 @@ import shutil
 from copy import deepcopy
 from types import SimpleNamespace
 
-import huggingface_hub
 import numpy as np
 import pytest
 import torch
@@ -87,7 +86,7 @@ def test_batched_cached_and_preempted_it_answers_as_it_does_alone(ming):
 
     with Engine(ming.folder, device="cpu") as engine:
         alone = [engine.generate(embeds=rows, **SAMPLING) for rows in PROMPTS]
-        assert engine._core._runner._stage._recordings
+        assert engine._core._runner._executor._recordings
     assert mean_kl(table(alone[0]), ming.reference.table(PROMPTS[0], alone[0].token_ids)) < 1e-3
 
     with Engine(ming.folder, device="cpu") as engine:
@@ -195,17 +194,15 @@ def test_only_the_talkers_folder_is_downloaded(ming, tmp_path, monkeypatch):
     listing = [*own, "config.json", "model.safetensors", "tokenizer.json", "talker/campplus.onnx"]
     fetched = set()
 
-    def download(_, file, revision):
+    def fetch(file):
+        if file not in listing:
+            return None
         fetched.add(file)
         (tmp_path / file).parent.mkdir(exist_ok=True)
         return shutil.copy(ming.folder / file, tmp_path / file)
 
-    for name, stand_in in {
-        "try_to_load_from_cache": lambda *_: str(tmp_path / "config.json"),
-        "get_cached_repo_tree": lambda *_, **__: [SimpleNamespace(path=f) for f in listing],
-        "hf_hub_download": download,
-    }.items():
-        monkeypatch.setattr(huggingface_hub, name, stand_in)
+    repository = SimpleNamespace(has=listing.__contains__, fetch=fetch, commit="0")
+    monkeypatch.setattr("inlaid.weights.checkpoint.HubRepository", lambda name: repository)
     with Engine("owner/omni", device="cpu") as engine:
         assert engine.speak("Hi").codes
     assert fetched == own

@@ -15,7 +15,7 @@ LoraOption = Location | Mapping[str, Location] | None
 
 
 class Adapters:
-    """One that is merged into the model, or several that requests choose from by name."""
+    """One adapter that is merged into the model, or several that requests choose from by name."""
 
     def __init__(self, lora: LoraOption) -> None:
         self.merged = Lora.open(lora) if isinstance(lora, str | os.PathLike) else None
@@ -32,7 +32,7 @@ class Adapters:
 
     @property
     def nbytes(self) -> int:
-        """About: they are kept in bf16, but padded with zeros."""
+        """An estimate for the named adapters, whose factors are bf16 but padded with zeros."""
         return 4 * sum(lora.count_values() for lora in self.named.values())
 
     def applied(self, weights: Weights) -> Weights:
@@ -46,7 +46,7 @@ class Adapters:
             raise InputError(f"there is no adapter {name!r:.60}; there are: {loaded}")
 
     def marked(self, prompt: Prompt, name: str | None) -> Prompt:
-        """So that no cache takes it for the same prompt under another adapter."""
+        """Marks a prompt with its adapter, so that the caches keep different adapters apart."""
         if name is None:
             return prompt
         spans = prompt.spans

@@ -20,6 +20,8 @@ MAX_THREADS = 1024
 
 
 class EngineConfig:
+    """The checked options, the back end, the family and the memory plan of one engine."""
+
     def __init__(
         self,
         model: str | os.PathLike[str],
@@ -36,7 +38,7 @@ class EngineConfig:
         if precision not in ("auto", *BYTES):
             raise InputError(f"precision must be auto, {', '.join(BYTES)}; not {precision!r}")
         options, degrees = dict(processor_options or {}), (tensor_parallel, pipeline_parallel)
-        # Each other process calls this with its number, to make its own.
+        # A worker process calls this with its number, to make its own config.
         self.recipe = partial(
             EngineConfig, model, precision, device, threads, memory, options, lora, *degrees
         )
@@ -69,7 +71,9 @@ class EngineConfig:
                 outline, weights = surveys[0][0], max(manifest.nbytes for _, manifest in surveys)
             weights += self.adapters.nbytes
             self.plan = plan_memory(outline, weights, memory, placement.neighbours(share))
-            self.plan_within = partial(plan_within, outline, weights)  # For a smaller budget.
+            self.plan_within = partial(
+                plan_within, outline, weights
+            )  # Plans again, for a given budget.
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
             cause = f"{error} is missing" if isinstance(error, KeyError) else one_line(error)
             given = " with these processor_options" if processor_options else ""
@@ -100,7 +104,7 @@ class EngineConfig:
             )
 
     def revision(self) -> str:
-        """Changes whenever the weights may have."""
+        """A stamp that changes whenever the weights may have changed."""
         merged = self.adapters.merged
         return self.checkpoint.revision() + (merged.stamp() if merged else "")
 
@@ -135,7 +139,7 @@ def choose_threads(threads: int | None) -> int:
 
 
 def _precision_for(ops: Ops, part: str, asked: str, preferred: Precision) -> Precision:
-    """int4 is for the decoder alone, which holds nearly all the weights."""
+    """The precision of one part. Only the decoder, with nearly all the weights, takes int4."""
     for precision in BYTES:
         if precision == asked and (precision != "int4" or part == "decoder"):
             return precision

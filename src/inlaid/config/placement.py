@@ -46,7 +46,8 @@ def neighbours(share: Share) -> int:
 
 
 def threads_for(share: Share, threads: int) -> int:
-    """The ranks of a stage run at once, but the stages in turn. torchrun has divided already."""
+    """One process's threads. The ranks of a stage run at once and share the cores, but stages run
+    in turn. torchrun divides the cores itself."""
     return threads if in_torchrun() else max(1, threads // share.ranks)
 
 

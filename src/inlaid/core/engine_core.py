@@ -66,12 +66,13 @@ Sink = Callable[[Any], None]
 
 class EngineCore:
     def __init__(
-        self, model: Model | EncoderModel, plan: MemoryPlan, workers: "WorkerGroup | None" = None
+        self, model: Model | EncoderModel, plan: MemoryPlan, *, workers: "WorkerGroup | None" = None
     ) -> None:
         state, causal = model.spec.state, model.spec.causal
         self.scheduler = Scheduler(
             plan.pages, STEP_TOKENS, plan.sequences, state.window, causal, state.rewind_unit
         )
+        self.workers = workers
         self._ops = model.ops
         self._encoders = EncoderRunner(model.encoders, plan.encoder_cache, model.ops)
         self.encoded = self._encoders.cache

@@ -11,7 +11,7 @@ _moved = threading.Condition()
 
 @contextmanager
 def turn() -> Iterator[None]:
-    """First come, first served: with a plain lock, a busy engine would keep taking it back."""
+    """Holds the cores. Turns are in order of arrival, since a busy engine would starve a lock."""
     _join_line()
     try:
         yield
@@ -20,7 +20,7 @@ def turn() -> Iterator[None]:
 
 
 def give_way() -> None:
-    """In the middle of a long turn, let all who are waiting have theirs."""
+    """Interrupts a long turn, so that each engine that is waiting has its turn first."""
     _leave_line()
     _join_line()
 

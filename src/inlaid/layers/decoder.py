@@ -219,7 +219,7 @@ class BareDecoder:
 
     @property
     def choices(self) -> int:
-        """How many tokens it can produce."""
+        """How many different tokens the head can produce."""
         return self.head.outputs if self.head else 0
 
     @property

@@ -130,7 +130,7 @@ class Slice(NamedTuple):
 
 
 def _slices(ops: Ops, lengths: Sequence[int], pages: Sequence[list[int]]) -> Iterator[Slice]:
-    """A layer over a large canvas takes seconds, so it is done some rows at a time."""
+    """Cuts the rows into slices with pauses between: one layer can take seconds in all."""
     size = max(MIN_SLICE_ROWS, min(SLICE_ROWS, SLICE_SCORES // max(lengths)))
     starts = [0, *accumulate(lengths)]
     for first in range(0, starts[-1], size):

@@ -1,10 +1,10 @@
 """A handful of coarse ops: on the native kernels, in plain torch, and on Triton."""
 
 from inlaid.ops.base import Ops
+from inlaid.ops.paging import PAGE_TOKENS, pages_for
 from inlaid.ops.selection import has_torch, instruction_sets, require_torch, select_backend
 from inlaid.ops.types import (
     BYTES,
-    PAGE_TOKENS,
     Activation,
     AttentionMetadata,
     Buffer,
@@ -16,7 +16,6 @@ from inlaid.ops.types import (
     Norm,
     Precision,
     Rotation,
-    pages_for,
     unquantized,
 )
 

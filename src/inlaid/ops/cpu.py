@@ -18,8 +18,8 @@ from inlaid.ops import _native  # type: ignore[attr-defined]
 from inlaid.ops.base import Ops
 from inlaid.ops.buffer import CpuBuffer
 from inlaid.ops.memory import Arena, Pool, untouched_words
+from inlaid.ops.paging import PAGE_TOKENS
 from inlaid.ops.types import (
-    PAGE_TOKENS,
     Activation,
     AttentionMetadata,
     B,

@@ -12,10 +12,10 @@ from numpy.typing import DTypeLike, NDArray
 from torch import Tensor
 
 from inlaid.ops.base import Ops
+from inlaid.ops.paging import PAGE_TOKENS
 from inlaid.ops.rounding import Nibbles, Ranges, quantize, quantize_int4
 from inlaid.ops.transfer import as_array, as_tensor, upload
 from inlaid.ops.types import (
-    PAGE_TOKENS,
     Activation,
     AttentionMetadata,
     Cache,

@@ -8,20 +8,17 @@ import numpy as np
 from numpy.typing import NDArray
 from typing_extensions import TypeVar
 
+from inlaid.ops.paging import PAGE_TOKENS
+
 Precision = Literal["int4", "int8", "bf16", "fp32"]
 Activation = Literal["none", "silu", "gelu", "gelu_tanh", "quick_gelu"]
 
 BYTES: dict[Precision, float] = {"int4": 4.5 / 8, "int8": 1, "bf16": 2, "fp32": 4}
-PAGE_TOKENS = 32
 
 
 def unquantized(precision: Precision) -> Precision:
     """The precision of what stays in floating point in a quantized model: caches, embeddings."""
     return "fp32" if precision == "fp32" else "bf16"
-
-
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_TOKENS)
 
 
 class Buffer(Protocol):

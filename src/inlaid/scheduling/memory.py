@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from inlaid.errors import InputError
 from inlaid.models import EncoderModel, Model
-from inlaid.ops import PAGE_TOKENS, pages_for
+from inlaid.ops.paging import PAGE_TOKENS, pages_for
 from inlaid.scheduling.machine import available_memory
 from inlaid.scheduling.scheduler import MAX_RUNNING, STEP_TOKENS
 from inlaid.scheduling.windows import Windows

@@ -5,7 +5,7 @@ from collections.abc import Callable, Container
 from itertools import count
 from typing import NamedTuple
 
-from inlaid.ops import PAGE_TOKENS, pages_for
+from inlaid.ops.paging import PAGE_TOKENS, pages_for
 from inlaid.prompt import ROWS, Span
 from inlaid.scheduling.pages import PagePool
 from inlaid.scheduling.sequence import Sequence

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from inlaid.models import Pooling
-from inlaid.ops import PAGE_TOKENS
+from inlaid.ops.paging import PAGE_TOKENS
 from inlaid.prompt import Prompt
 
 

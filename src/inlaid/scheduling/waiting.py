@@ -24,13 +24,13 @@ class WaitingQueue:
         self._count += 1
 
     def appendleft(self, sequence: Sequence) -> None:
-        """For a preempted sequence, whose owner is then next in turn."""
+        """Puts a preempted sequence first, and makes its owner next in turn."""
         self._queues.setdefault(sequence.owner, deque()).appendleft(sequence)
         self._queues.move_to_end(sequence.owner, last=False)
         self._count += 1
 
     def remove(self, sequence: Sequence) -> None:
-        """Its owner has had its turn, and goes to the back."""
+        """Takes a sequence out. Its owner has had its turn, and goes to the back."""
         queue = self._queues.pop(sequence.owner)
         queue.remove(sequence)
         if queue:

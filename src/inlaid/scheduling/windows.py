@@ -4,7 +4,7 @@ They hold all state that has a window: a sliding window's keys, a convolution's 
 falls out of the window is released, but stays in the prefix cache until its room is needed.
 """
 
-from inlaid.ops import PAGE_TOKENS, pages_for
+from inlaid.ops.paging import PAGE_TOKENS, pages_for
 from inlaid.scheduling.pages import PagePool
 from inlaid.scheduling.sequence import Sequence
 

@@ -62,7 +62,9 @@ class ServedModels:
     def failures(self) -> list[str]:
         """The cause of each loaded model that has stopped for good."""
         services = list(self.loaded.values())
-        causes = (s.core.failure or (s.workers.failure if s.workers else "") for s in services)
+        causes = (
+            s.core.failure or (s.core.workers.failure if s.core.workers else "") for s in services
+        )
         return [cause for cause in causes if cause]
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""Inputs to unit vectors: a prompt for each, which ends at its prefill in a pooled row."""
+"""Makes a unit vector of each input: its prompt is prefilled, and the rows are pooled."""
 
 from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import closing
@@ -27,7 +27,7 @@ class Vectors(NamedTuple):
 
 
 class Embedder:
-    """One call's options, checked before any input is read."""
+    """Runs one `embed` call. Its options are checked before any input is read."""
 
     def __init__(
         self,
@@ -58,7 +58,7 @@ class Embedder:
         return client.outcomes(self._service.core, (self._attempt(s, read) for s in sources))
 
     def all(self, inputs: Part | Iterable[EmbedInput]) -> Vectors:
-        """Raises the first input's error, if any has one."""
+        """The vectors of all inputs. If any of them fails, the first error is raised."""
         if isinstance(inputs, bytes | dict) or not isinstance(inputs, Part | Iterable):
             raise InputError("inputs must be a list of strings, media, or lists of both")
         listed = [inputs] if isinstance(inputs, Part) else list(inputs)
@@ -80,7 +80,7 @@ class Embedder:
     def _attempt(
         self, source: T, read: Callable[[T], EmbedInput], label: str = ""
     ) -> "_Pooled | InlaidError":
-        """The source's task, or its error. `label` stands before each of its warnings."""
+        """The task for a source, or its error. `label` stands before each of its warnings."""
         try:
             with self._service.call() as warnings:
                 task = self._prepare(read(source))

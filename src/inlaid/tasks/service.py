@@ -3,17 +3,13 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
 from inlaid import cancellation, notices
 from inlaid.config import EngineConfig
-from inlaid.core.engine_core import EngineCore
+from inlaid.core.startup import start_core
 from inlaid.errors import CheckpointError
 from inlaid.prompt import ChatTemplate, ExpansionCache, PromptBuilder, Tokenizer
 from inlaid.sampling.grammar import Vocabulary
-
-if TYPE_CHECKING:
-    from inlaid.execution.parallel.group import WorkerGroup
 
 
 class Service:
@@ -39,14 +35,7 @@ class Service:
         self.generation_config = checkpoint.read_json("generation_config.json")
         self.eos_ids = self._find_eos_ids()
         self.vocabulary = Vocabulary(self.tokenizer, config.choices, self.eos_ids)
-        self.workers = workers = _start_workers(config) if config.is_divided else None
-        try:
-            model = config.load(workers.share if workers else None)
-            self.core = EngineCore(model, plan, workers)
-        except BaseException:
-            if workers:
-                workers.close()
-            raise
+        self.core = start_core(config)
 
     @contextmanager
     def call(self) -> Iterator[list[str]]:
@@ -82,9 +71,3 @@ class Service:
             f"model {self.config.checkpoint.name!r}: eos_token_id must be a token id or a list "
             f"of them, not {given!r:.40}; mend it in generation_config.json or config.json"
         )
-
-
-def _start_workers(config: EngineConfig) -> "WorkerGroup":
-    from inlaid.execution.parallel.group import WorkerGroup  # It imports torch.
-
-    return WorkerGroup(config)

@@ -62,7 +62,7 @@ class Tower:
         self.most_patches = max(config.queries)
 
     def working_bytes(self, tokens: int) -> int:
-        """The projector comes after the stack, and needs less."""
+        """The stack's working memory. The projector runs after it, and needs less."""
         return self.trunk.stack.working_bytes(self.most_patches)
 
     def __call__(self, crop: Crop) -> Encoding:

@@ -198,6 +198,6 @@ def _decoder(text: Mapping[str, Any], tied: bool) -> DecoderConfig:
 
 
 def _by_bank(config: Mapping[str, Any], key: str, default: int = 0) -> list[int]:
-    """Baidu gives one value for both banks, or one for each."""
+    """A setting for each bank of experts. Baidu's config may give one value for both."""
     value = config.get(key)
     return value if isinstance(value, list) else [setting(config, key, default)] * 2

@@ -16,7 +16,7 @@ def banked_mixture(weights: Weights, text: DecoderConfig, config: ExpertsConfig)
     rule = {"chosen": config.chosen, "activation": text.activation}
 
     def packed_bank(number: int) -> Bank:
-        """As transformers keeps it in memory, and can save it."""
+        """A bank whose experts are stacked in one tensor, as transformers can save them."""
         part, hidden = own.at(PACKED_BANKS[number]), config.widths[number]
         ups = part.source("experts.gate_up_proj", count, 2 * hidden, width).unstacked()
         downs = part.source("experts.down_proj", count, width, hidden).unstacked()
@@ -25,7 +25,7 @@ def banked_mixture(weights: Weights, text: DecoderConfig, config: ExpertsConfig)
         return Bank(weights, router, [[both] for both in ups], downs, bias=bias, **rule)
 
     def published_bank(number: int) -> Bank:
-        """Experts are numbered through both banks."""
+        """A bank as Baidu publishes it: a tensor for each expert, numbered through both banks."""
         hidden = config.widths[number]
         experts = [own.at(f"experts.{number * count + i}") for i in range(count)]
         ups = [

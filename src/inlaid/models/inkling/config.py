@@ -52,7 +52,7 @@ MAX_TAPS = 16
 
 @dataclass(frozen=True)
 class LogGain:
-    """Full layers sharpen their attention far into a sequence."""
+    """A factor on the attention scores of layers without a window, which grows with position."""
 
     floor: int | None
     alpha: float

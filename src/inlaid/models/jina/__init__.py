@@ -86,7 +86,7 @@ class JinaOmni(Family):
 
 @dataclass(frozen=True)
 class ByTask:
-    """Encoders that share a tower."""
+    """An encoder for each task, chosen by the payload. They share one tower."""
 
     encoders: Mapping[str, Encoder]
 
@@ -98,7 +98,7 @@ class ByTask:
 
 
 class TaskDecoder(Decoder):
-    """The table of embeddings is every task's, but each has its own rows for `retrained` tokens."""
+    """One task's decoder. All share the embedding table, but for the rows of `retrained` tokens."""
 
     def __init__(
         self, weights: Weights, config: DecoderConfig, task: str, retrained: Sequence[int]

@@ -41,7 +41,7 @@ TOKENS = {
 
 
 class CompiledJina(Family):
-    """The NPU is untouched until `load`."""
+    """The family of NPU packages. Nothing runs on the NPU before `load`."""
 
     precisions: ClassVar[Mapping[str, Precision]] = {}  # They were settled when it was compiled.
     option_names = ("picture_size", "audio_seconds", "max_frames")
@@ -181,7 +181,7 @@ class CompiledDecoder(BareDecoder):
         return self.ops.upload(self._package.look_up(self.ops.download(token_ids).tolist()))
 
     def states(self, batch: Batch) -> Buffer:
-        """Prompts come whole, so each output marks the end of one."""
+        """Each prompt's pooled row. Prompts come whole, so each output marks the end of one."""
         assert batch.outputs is not None
         ends = self.ops.download(batch.outputs) + 1
         prompts = np.split(self.ops.download(batch.rows), ends[:-1])
@@ -196,7 +196,7 @@ class Prepared(NamedTuple):
 
 
 def prepare(package: Package, item: Media, role: Role | None) -> Prepared:
-    """One item as the engine would run it, for a caller that drives the package itself."""
+    """An item's token ids and encoder input, for a caller that drives the package itself."""
     checkpoint, tokenizer = package.checkpoint, package.tokenizer
     processor = FittingProcessor(checkpoint, tokenizer, {})
     processor.package = package

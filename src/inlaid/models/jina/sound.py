@@ -48,7 +48,7 @@ class Sound:
         return Span("audio", digest_of(self.samples, self.padding), self.tokens, self)
 
     def spectrogram(self, bins: int) -> NDArray[np.float32]:
-        """`[frames, bins]`. As in the reference, the last ones are followed by silence."""
+        """`[frames, bins]`, computed on the sound padded with silence, as the reference does."""
         padded = np.pad(self.samples, (0, max(0, MAX_SAMPLES - len(self.samples))))
         return log_mel_spectrogram(padded, bins)[: self.frames]
 
@@ -65,7 +65,7 @@ class SoundConfig:
 
 
 class SoundTower:
-    """Up to the projector, which is the task's."""
+    """The sound tower without its projector, of which each task has its own."""
 
     def __init__(self, weights: Weights, config: SoundConfig) -> None:
         self.ops = weights.ops
@@ -104,7 +104,7 @@ class SoundEncoder:
 
 
 def _projector(weights: Weights, name: str, width: int, inputs: int) -> Matrix:
-    """Some revisions keep the tower's own last layer. It is folded in, as it is in the others."""
+    """The projector. Where a checkpoint keeps the tower's last layer apart, it is folded in."""
     if not weights.has("audio_tower.proj.weight"):
         return weights.linear({name: width}, inputs, bias=True)
     between = weights.size("audio_tower.proj.weight", 0)

@@ -23,7 +23,7 @@ MARKERS = [*BEFORE_THINKER, *AFTER_THINKER, "<audio_bos>", END, "<text_eos>", TE
 
 
 class Composer:
-    """For one voice. Ids from `first_speech_id` on are speech, as those in `reference` are."""
+    """Builds the prompts for one voice. Ids from `first_speech_id` on stand for speech."""
 
     def __init__(
         self,
@@ -57,7 +57,7 @@ class Composer:
         self.length = len(self._head) + len(self._speech)
 
     def fits(self, sentence: str) -> bool:
-        """The text track may be no longer than the speech track."""
+        """Whether the sentence leaves the text track no longer than the speech track."""
         return len(self._spell(sentence)) <= self._room
 
     def __call__(self, sentence: str) -> Tensor:
@@ -67,7 +67,7 @@ class Composer:
         return torch.cat([self._head, self._speech + text])
 
     def _spell(self, text: str) -> list[int]:
-        """A marker or a speech id stays text, even if the tokenizer does not count it special."""
+        """Tokenizes a text. Markers and speech tokens that are typed in it stay plain text."""
         tokenizer = self._tokenizer
         ids: list[int] = []
         for token_id in tokenizer.encode(tokenizer.escape(text)):

@@ -15,7 +15,7 @@ TIME_SCALE = 1000
 
 
 class Block(EncoderBlock):
-    """Its attention is `config.width` wide, and its rows `width`."""
+    """A transformer block whose rows are `width` wide, and its attention `config.width`."""
 
     def __init__(self, weights: Weights, config: EncoderConfig, width: int) -> None:
         self.attention_norm = weights.layer_norm("norm1", width, config.eps)
@@ -37,7 +37,7 @@ class Unit:
 
 
 class UNetBlock:
-    """Two convolutions that are told the time, then transformer blocks."""
+    """Two convolutions with the flow's time step added, then transformer blocks."""
 
     def __init__(
         self, weights: Weights, config: EncoderConfig, inputs: int, width: int, time_width: int

@@ -37,7 +37,7 @@ class Flow:
         return networks + 4 * self.bins * NOISE_FRAMES
 
     def noise(self) -> Tensor:
-        """`[frames, bins]`: the one draw from which the authors start every sentence."""
+        """`[frames, bins]` of the fixed noise from which the authors start every sentence."""
         return torch.randn(self.bins, NOISE_FRAMES, generator=torch.Generator().manual_seed(0)).T
 
     def __call__(self, codes: Sequence[int], voice: Voice, noise: Tensor) -> Steps:

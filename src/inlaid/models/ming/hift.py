@@ -59,7 +59,7 @@ class Filter:
 
 
 class SnakeFilter:
-    """A filter after the activation x + sin(ax)^2 / a."""
+    """The snake activation, x + sin(ax)^2 / a, and then a convolution."""
 
     def __init__(self, weights: Weights, place: str, width: int, dilation: int = 1) -> None:
         self.rates = tensor(weights.tensor(f"activations{place}.alpha", width))[:, None]
@@ -87,7 +87,7 @@ class Residual:
 
 
 class UpsamplingBlock:
-    """Raises the rate, and mixes in the spectrum of the excitation, lowered to that rate."""
+    """Upsamples, and adds the excitation's spectrum, which is downsampled to the new rate."""
 
     def __init__(
         self, weights: Weights, settings: Settings, number: int, inputs: int, spectrum: int
@@ -161,7 +161,7 @@ class Hift:
         return (yield from self.shape(mel, excitation))
 
     def pitch(self, mel: Tensor) -> Steps:
-        """In Hz, for each frame."""
+        """The pitch of each frame, in Hz."""
         x = mel.T
         for layer in self.pitch_layers:
             x = F.elu(layer(x))

@@ -34,7 +34,7 @@ def waves(positions: Tensor, pairs: int, last: int) -> tuple[Tensor, Tensor]:
 
 
 class Convolution:
-    """A frame and those before it, or after it if `ahead`, side by side through a linear layer."""
+    """A causal convolution, or with `ahead` one over the next frames, run as a linear layer."""
 
     def __init__(
         self, weights: Weights, name: str, inputs: int, outputs: int, ahead: bool = False

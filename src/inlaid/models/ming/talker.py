@@ -14,7 +14,7 @@ PROJECTIONS = {"vp_head": (192, 1), "thinker_to_talker_proj": (2048,)}
 
 
 class Projection(NamedTuple):
-    """Not packed: prompts are composed on the caller's thread, where no op may run."""
+    """A linear layer that stays unpacked, for the caller's thread, where no op may run."""
 
     weight: Buffer
     bias: Buffer
@@ -33,7 +33,7 @@ class Talker(Decoder):
         self._text_pad = self.ops.upload(np.array([text_pad_id], np.int64))
 
     def embed(self, token_ids: Buffer) -> Buffer:
-        """An id, given or generated, is on the speech track. The text track then holds the pad."""
+        """The sum of two tracks: the id's embedding for speech, and the pad's for text."""
         return self.ops.add(super().embed(token_ids), super().embed(self._text_pad))
 
 

@@ -52,7 +52,7 @@ def voice_names(folder: Path | None = None) -> list[str]:
 def load_voice(
     voice: str | os.PathLike[str] | None, text: str = "", folder: Path | None = None
 ) -> Voice:
-    """A file, if `voice` looks like a path, or else as `named_voice`."""
+    """Reads a voice from a file if `voice` looks like a path, and otherwise finds it by name."""
     if voice is None or (isinstance(voice, str) and not re.search(r"[/\\]|\.pt$", voice)):
         return named_voice(voice, text, folder)
     if not isinstance(voice, str | os.PathLike):
@@ -61,7 +61,7 @@ def load_voice(
 
 
 def named_voice(name: str | None, text: str = "", folder: Path | None = None) -> Voice:
-    """Opens nothing outside the folder. With no name, prefers the published voice for `text`."""
+    """A voice in the folder. With no name, the published one that suits `text` is preferred."""
     folder = folder or voices_folder()
     names = voice_names(folder)
     suited = CHINESE if HAN.search(text) else ENGLISH
@@ -128,7 +128,7 @@ def _numbers(saved: Mapping[str, Any], key: str, axes: int) -> Tensor:
 
 
 def _entry(saved: Mapping[str, Any], key: str, axes: int) -> Tensor:
-    """Without its leading axis of one."""
+    """A checked tensor of the voice file, without its batch axis."""
     x = saved.get(key)
     if not isinstance(x, Tensor) or x.layout != torch.strided or x.is_meta or x.is_quantized:
         raise ValueError(f"it has no tensor {key}")

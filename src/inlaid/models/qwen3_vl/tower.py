@@ -117,7 +117,7 @@ class Tower:
         self.deepstack = {i: deepstack[i] for i in range(config.encoder.layers) if i in deepstack}
 
     def with_merger(self, merger: Merger) -> "Tower":
-        """It shares all other weights with this one."""
+        """A tower with another merger, which shares all other weights with this one."""
         tower = copy(self)
         tower.merger = merger
         return tower

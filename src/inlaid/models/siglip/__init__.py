@@ -37,5 +37,5 @@ class Siglip(Family):
         return EncoderModel(weights.ops, towers, self.text.outputs, MAX_PARTS)
 
     def rename(self, name: str) -> str | None:
-        """The scale and bias that turn a cosine into a probability are of no use to a vector."""
+        """Skips the scale and bias that turn a cosine into a probability."""
         return None if name in ("logit_scale", "logit_bias") else name

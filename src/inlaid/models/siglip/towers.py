@@ -11,7 +11,7 @@ from inlaid.weights import Weights
 
 
 def _unit_length(ops: Ops, x: Buffer) -> Buffer:
-    """A row of unit length has a root mean square of 1 / sqrt(width)."""
+    """Scales each row to unit length, as an RMSNorm whose weights are 1 / sqrt(width)."""
     width = x.shape[1]
     weight = ops.upload(np.full(width, width**-0.5, np.float32))
     return ops.norm(x, Norm(weight, None, eps=1e-30, centered=False))
@@ -34,7 +34,7 @@ class TextTower:
         return self.stack.working_bytes(self.config.length)
 
     def __call__(self, caption: Caption) -> Encoding:
-        """The model was trained with the padding in view, and reads its vector off the last."""
+        """As in training, padding is not masked, and the vector comes from the last position."""
         ops = self.ops
         token_ids = ops.upload(np.array(caption.padded(self.config.length), np.int64))
         x = ops.add(ops.gather(self.tokens, token_ids), self.positions)

@@ -35,7 +35,7 @@ class TrunkConfig:
 
     @property
     def side(self) -> int:
-        """Of the table of positions, in patches."""
+        """The side of the square table of positions, in patches."""
         return self.image_size // self.patch_size
 
 

@@ -1,4 +1,4 @@
-"""Whisper: a tower that hears 30 seconds at a time, and a decoder that attends across to it."""
+"""Whisper: an encoder of 30 seconds at a time, and a decoder with cross-attention to it."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar

@@ -1,4 +1,4 @@
-"""Whisper's decoder: LayerNorms, learned positions, and attention across to the sound."""
+"""Whisper's decoder: LayerNorms, learned positions, and cross-attention to the sound."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -1,4 +1,4 @@
-"""From a window of samples to the rows that the decoder attends across to."""
+"""Whisper's encoder: from a window of samples to the rows for the decoder's cross-attention."""
 
 import numpy as np
 from numpy.typing import NDArray

@@ -1,4 +1,4 @@
-"""Whisper's way from samples to rows, which other families' sound towers share."""
+"""Whisper's spectrogram, convolutions and encoder stack, which other sound towers share."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -77,7 +77,7 @@ class Trunk:
         self.stack = EncoderStack(weights.at("layers"), config.encoder)
 
     def __call__(self, mels: Sequence[NDArray[np.float32]], positions: Buffer) -> Encoding:
-        """A row for every other frame, before the final norm. Each of `mels` is heard alone, with
+        """A row for every other frame, before the final norm. Each of `mels` is encoded alone, with
         `positions` from their start."""
         parts = []
         for mel in mels:

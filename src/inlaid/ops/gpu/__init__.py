@@ -11,7 +11,7 @@ from torch import Tensor
 
 from inlaid.ops.gpu import attention, caching, convolution, mixture
 from inlaid.ops.gpu.graph import Graph
-from inlaid.ops.gpu.layout import DeviceMetadata
+from inlaid.ops.gpu.metadata import DeviceMetadata
 from inlaid.ops.portable import ACTIVATIONS, TorchOps
 from inlaid.ops.types import AttentionMetadata, Cache, Experts, Norm, Rotation
 

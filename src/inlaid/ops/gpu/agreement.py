@@ -40,14 +40,14 @@ class Problem:
         return torch.cat([q.flatten(), cache.packed.float().flatten()])
 
     def attention(self) -> Tensor:
-        """A prompt, a decode step, an encoder's, and one with a window, a bias and a gain."""
-        (cache, q), whole = self._filled_cache(), self._layout(LENGTHS)
+        """Attention in a prefill, a decode step, an encoder, and with a window, bias and gain."""
+        (cache, q), whole = self._filled_cache(), self._metadata(LENGTHS)
         attend = partial(self._ops.attend, scale=HEAD_SIZE**-0.5)
         bias, gain = self._normal(len(q), GROUP * 9), self._normal(len(q), 1).sigmoid() + 0.5
         return torch.cat(
             [
                 attend(q, cache, whole),
-                attend(q[:2], cache, self._layout([1, 1])),
+                attend(q[:2], cache, self._metadata([1, 1])),
                 attend(q, cache, whole, causal=False),
                 attend(q, cache, whole, window=9, bias=bias, gain=gain),
             ]
@@ -59,7 +59,7 @@ class Problem:
         before = [length - 1 for length in LENGTHS]
         steps = (before, before), ([1, 1], LENGTHS)
         outputs = [
-            self._ops.convolve(self._normal(sum(n), WIDTH), taps, state, self._layout(n, lengths))
+            self._ops.convolve(self._normal(sum(n), WIDTH), taps, state, self._metadata(n, lengths))
             for n, lengths in steps
         ]
         return torch.cat(outputs)
@@ -75,19 +75,19 @@ class Problem:
         return self._ops.experts(self._normal(5, WIDTH), self._normal(5, 3), experts)
 
     def _filled_cache(self) -> tuple[Cache, Tensor]:
-        """And the queries, rotated."""
+        """A cache with keys and values in it, and the rotated queries."""
         cache = self._ops.new_cache(Heads(1, HEAD_SIZE, self._precision), PAGE_COUNT)
         cache.packed.zero_()
         q, k, v = (self._normal(sum(LENGTHS), n * HEAD_SIZE) for n in (GROUP, 1, 1))
         angles = self._normal(len(q), HEAD_SIZE // 2)
         rotation = Rotation(angles.cos(), angles.sin())
-        self._ops.write_cache(q, k, v, cache, self._layout(LENGTHS), rotation=rotation)
+        self._ops.write_cache(q, k, v, cache, self._metadata(LENGTHS), rotation=rotation)
         return cache, q
 
-    def _layout(self, counts: list[int], lengths: list[int] = LENGTHS) -> AttentionMetadata:
-        layout = self._ops.new_metadata()
-        layout.assign(counts, lengths, PAGES)
-        return layout
+    def _metadata(self, counts: list[int], lengths: list[int] = LENGTHS) -> AttentionMetadata:
+        metadata = self._ops.new_metadata()
+        metadata.assign(counts, lengths, PAGES)
+        return metadata
 
     def _weights(self, *shape: int) -> NDArray[np.float32]:
         return torch.randn(shape, generator=self._generator).numpy() / 8

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from inlaid.ops.gpu.launch import block, launch
-from inlaid.ops.gpu.layout import DeviceMetadata, own_sequence, slot_of
+from inlaid.ops.gpu.metadata import DeviceMetadata, own_sequence, slot_of
 from inlaid.ops.types import Cache
 
 TILE_BYTES = 16 << 10  # Of queries, keys or values. Several must fit in shared memory.
@@ -19,7 +19,7 @@ UNSEEN = tl.constexpr(-1e30)
 def attend(
     q: Tensor,
     cache: Cache,
-    layout: DeviceMetadata,
+    metadata: DeviceMetadata,
     scale: float,
     causal: bool,
     window: int,
@@ -31,8 +31,8 @@ def attend(
     heads = q.shape[1] // size
     group = heads // kv_heads
     key_tile = block(TILE_BYTES // (block(size) * keys.element_size()), most=64)
-    query_tile = block(layout.most_rows * group, most=key_tile)
-    tiles, sequences, _ = layout.grid(query_tile, kv_heads, per_row=group)
+    query_tile = block(metadata.most_rows * group, most=key_tile)
+    tiles, sequences, _ = metadata.grid(query_tile, kv_heads, per_row=group)
     splits = min(MOST_SPLITS, triton.cdiv(BUSY_PROGRAMS, sequences * kv_heads)) if tiles == 1 else 1
 
     parts = q.new_empty(len(q), heads, splits, size)
@@ -40,7 +40,7 @@ def attend(
     launch(
         _attend,
         (tiles, sequences, kv_heads * splits),
-        *(q, q.stride(0), keys, values, layout.address, scale),
+        *(q, q.stride(0), keys, values, metadata.address, scale),
         *(None if extra is None else extra.contiguous() for extra in (bias, gain)),
         *(parts, masses),
         KV_HEADS=kv_heads,
@@ -65,7 +65,7 @@ def _attend(
     q_stride,
     keys,
     values,
-    layout,
+    metadata,
     scale,
     bias,
     gain,
@@ -82,7 +82,7 @@ def _attend(
     CHANNELS: tl.constexpr,
 ):
     """A query is one head of one row. A tile's queries share a key head, which is read once."""
-    first, count, length, pages = own_sequence(layout)
+    first, count, length, pages = own_sequence(metadata)
     start = tl.program_id(0) * QUERIES
     if start >= count * GROUP:
         return

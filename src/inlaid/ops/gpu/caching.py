@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from inlaid.ops.gpu.launch import block, launch
-from inlaid.ops.gpu.layout import DeviceMetadata, own_sequence, slot_of
+from inlaid.ops.gpu.metadata import DeviceMetadata, own_sequence, slot_of
 from inlaid.ops.types import Cache, Rotation
 
 
@@ -15,17 +15,17 @@ def write(
     k: Tensor,
     v: Tensor,
     cache: Cache,
-    layout: DeviceMetadata,
+    metadata: DeviceMetadata,
     rotation: Rotation[Tensor] | None,
 ) -> None:
     kv_heads, size, _ = cache.heads
     cos, sin = (table.contiguous() for table in rotation) if rotation else (None, None)
-    tile = block(layout.most_rows, most=64)
+    tile = block(metadata.most_rows, most=64)
     launch(
         _write,
-        layout.grid(tile, kv_heads),
+        metadata.grid(tile, kv_heads),
         *(q, 0 if q is None else q.stride(0), k, k.stride(0), v, v.stride(0)),
-        *(cos, sin, *cache.packed, layout.address),
+        *(cos, sin, *cache.packed, metadata.address),
         GROUP=0 if q is None else q.shape[1] // k.shape[1],
         SIZE=size,
         ROWS=tile,
@@ -45,13 +45,13 @@ def _write(
     sin,
     keys,
     values,
-    layout,
+    metadata,
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
     ROWS: tl.constexpr,
     PAIRS: tl.constexpr,
 ):
-    first, count, length, pages = own_sequence(layout)
+    first, count, length, pages = own_sequence(metadata)
     if tl.program_id(0) * ROWS >= count:
         return
     own = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]

@@ -6,17 +6,17 @@ import triton.language as tl
 from torch import Tensor
 
 from inlaid.ops.gpu.launch import block, launch
-from inlaid.ops.gpu.layout import PAGE, DeviceMetadata, own_sequence, page_of
+from inlaid.ops.gpu.metadata import PAGE, DeviceMetadata, own_sequence, page_of
 
 CHANNELS = tl.constexpr(128)
 
 
-def convolve(x: Tensor, weights: Tensor, state: Tensor, layout: DeviceMetadata) -> Tensor:
-    """In two kernels, since the new state takes the place of what the first rows read."""
+def convolve(x: Tensor, weights: Tensor, state: Tensor, metadata: DeviceMetadata) -> Tensor:
+    """Runs two kernels in turn, since the new state overwrites what the first rows read."""
     (taps, width), out = weights.shape, x.new_empty(x.shape)
-    tile = block(layout.most_rows, most=32)
-    grid = layout.grid(tile, triton.cdiv(width, CHANNELS.value))
-    inputs = x, x.stride(0), state, layout.address
+    tile = block(metadata.most_rows, most=32)
+    grid = metadata.grid(tile, triton.cdiv(width, CHANNELS.value))
+    inputs = x, x.stride(0), state, metadata.address
     launch(
         _convolve, grid, *inputs, weights.contiguous(), out, WIDTH=width, KEPT=taps - 1, ROWS=tile
     )
@@ -29,14 +29,14 @@ def _convolve(
     x,
     stride,
     state,
-    layout,
+    metadata,
     weights,
     out,
     WIDTH: tl.constexpr,
     KEPT: tl.constexpr,
     ROWS: tl.constexpr,
 ):
-    first, count, length, pages = own_sequence(layout)
+    first, count, length, pages = own_sequence(metadata)
     own, channels, live = _tile(count, WIDTH, ROWS)
     y = tl.load(x + (first + own) * stride + channels, live, other=0)
     for tap in range(KEPT + 1):
@@ -52,9 +52,9 @@ def _convolve(
 
 @triton.jit
 def _remember(
-    x, stride, state, layout, WIDTH: tl.constexpr, KEPT: tl.constexpr, ROWS: tl.constexpr
+    x, stride, state, metadata, WIDTH: tl.constexpr, KEPT: tl.constexpr, ROWS: tl.constexpr
 ):
-    first, count, length, pages = own_sequence(layout)
+    first, count, length, pages = own_sequence(metadata)
     own, channels, live = _tile(count, WIDTH, ROWS)
     tokens = length - count + own
     last = live & (tl.minimum(length, (tokens // PAGE + 1) * PAGE) - tokens <= KEPT)

@@ -11,7 +11,7 @@ EAGER_RUNS = 3
 
 
 class Graph:
-    """Each call runs the step exactly once: it changes caches, so there can be no rehearsal."""
+    """Each call runs the step exactly once: it changes caches, so there can be no warm-up run."""
 
     def __init__(self, step: Callable[[], Tensor], device: torch.device) -> None:
         self._step = step

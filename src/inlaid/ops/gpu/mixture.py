@@ -22,7 +22,7 @@ DEPTH_BYTES = 128  # Of each row of a tile, in one turn of the product's loop.
 
 
 class Routes(NamedTuple):
-    """Pairs are numbered row by row."""
+    """The router's choices, as pairs of a row and an expert. Pairs are numbered row by row."""
 
     shares: Tensor  # [rows, experts of a row]
     order: Tensor  # The pairs, sorted by expert.

@@ -1,5 +1,5 @@
 # mypy: disable-error-code="import, no-untyped-def, no-untyped-call, untyped-decorator"
-"""A batch's layout on the device, and how kernels read it."""
+"""A batch's attention metadata on the device, and how kernels read it."""
 
 from collections.abc import Sequence
 from itertools import accumulate, chain
@@ -9,8 +9,8 @@ import torch
 import triton
 import triton.language as tl
 
+from inlaid.ops.paging import PAGE_TOKENS
 from inlaid.ops.transfer import upload
-from inlaid.ops.types import PAGE_TOKENS
 
 PAGE = tl.constexpr(PAGE_TOKENS)
 FIELDS = tl.constexpr(4)
@@ -44,9 +44,9 @@ class DeviceMetadata:
 
 
 @triton.jit
-def own_sequence(layout):
+def own_sequence(metadata):
     """This program's first row, count of rows, length and pages."""
-    table = tl.load(layout).to(tl.pointer_type(tl.int32))
+    table = tl.load(metadata).to(tl.pointer_type(tl.int32))
     entry = table + FIELDS * tl.program_id(1)
     first = tl.load(entry).to(tl.int64)
     return first, tl.load(entry + 1), tl.load(entry + 2), table + tl.load(entry + 3)
