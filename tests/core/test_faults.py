@@ -51,7 +51,7 @@ def test_any_exception_fails_only_its_request(engine, monkeypatch, place, fault)
     owner, name = {
         "sampler": (Request, "step"),
         "decoder": (engine._core._runner, "run"),
-        "encoder": (engine._core.encoded, "_keep"),
+        "encoder": (engine._core._encoders, "_keep"),
     }[place]
     question = [Image(tiny.picture(40, 40)), "What is it?"]
     with monkeypatch.context() as patch:

@@ -82,7 +82,7 @@ def test_vectors_are_alike(cuda, siglip):
 def test_the_torch_ops_never_mix_devices_but_do_wait(cuda, backend, tmp_path):
     family("inkling", tmp_path)
     assert largest_gap(*on_both(tmp_path, chats(["Well?"], tokens=2), cuda)) < GAP
-    assert {wait.split(":")[0] for wait in cuda.waits} == {"ops/portable.py", "execution/runner.py"}
+    assert {wait.split(":")[0] for wait in cuda.waits if wait != DOWNLOAD} == {"ops/portable.py"}
 
 
 @pytest.mark.parametrize(

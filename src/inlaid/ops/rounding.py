@@ -45,7 +45,7 @@ def hadamard(device: torch.device) -> Tensor:
 
 
 def rotate(x: Tensor) -> Tensor:
-    """A Hadamard rotation, which spreads outliers. Weights and inputs both get it, so it cancels."""
+    """A Hadamard rotation, which spreads outliers. It cancels between weights and inputs."""
     blocks = F.pad(x, (0, -x.shape[1] % ROTATION_BLOCK)).unflatten(1, (-1, ROTATION_BLOCK))
     return (blocks @ hadamard(x.device)).flatten(1)
 

@@ -29,7 +29,7 @@ class Vocoder:
     sample_rate = SAMPLE_RATE
 
     def working_bytes(self, codes: int = MAX_CODES, reference: int = MAX_REFERENCE_CODES) -> int:
-        """The working memory for a sentence. The ops keep the flow's buffers, so both parts count."""
+        """Working memory for a sentence. The ops keep the flow's buffers, so both parts count."""
         ratio = self.flow.conformer.frames_per_code
         flow = self.flow.working_bytes(ratio * (reference + codes))
         return flow + self.hift.working_bytes(ratio * codes)
