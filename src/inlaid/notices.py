@@ -1,4 +1,4 @@
-"""Tells the caller what of an input was left out or changed.
+"""Warns the caller of the parts of an input that were left out or changed.
 
 Code that reads input calls `warn`. A call whose result has a `warnings` field gathers the lines
 with `collected`. Anywhere else, they are issued through Python's `warnings`.

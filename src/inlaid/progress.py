@@ -1,15 +1,16 @@
-"""How slow work tells a front end where it stands."""
+"""Reports the progress of slow work to a front end, through a callback in a context variable."""
 
 from collections.abc import Callable
 from contextvars import ContextVar
 
-# (what is being done, units done, units in all)
+# Called with (what is being done, units done, units in all)
 Callback = Callable[[str, int, int], None]
 
 
 def ignore(task: str, done: int, total: int) -> None:
+    """The default callback, which shows nothing."""
     pass
 
 
-# A request keeps the callback of the context that made it, and calls it from the engine's thread.
+# A request takes the callback from the context that made it, and calls it on the engine's thread.
 callback: ContextVar[Callback] = ContextVar("progress_callback", default=ignore)

@@ -37,7 +37,7 @@ class Decoder(threading.Thread):
 
 def waiting():
     lanes = budget._SMALL_PICTURES, budget._LARGE_PICTURES, budget._VIDEOS
-    return sum(len(lane._line) for lane in lanes)
+    return sum(len(lane._queue) for lane in lanes)
 
 
 @pytest.fixture

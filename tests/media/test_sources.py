@@ -18,6 +18,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
+from inlaid import cancellation
 from inlaid.errors import InputError
 from inlaid.media import (
     Audio,
@@ -62,6 +63,9 @@ def load(item):
 
 
 def pipe_of(data, path):
+    if not hasattr(os, "mkfifo"):  # Windows
+        path.write_bytes(data)
+        return path
     os.mkfifo(path)
     threading.Thread(target=path.write_bytes, args=(data,), daemon=True).start()
     return path
@@ -70,7 +74,7 @@ def pipe_of(data, path):
 @every_kind
 def test_every_route_gives_the_same(kind, tmp_path, server):
     data = server.routes["/a"] = FILES[kind]
-    path = tmp_path / "a b: é 100%.xyz"
+    path = tmp_path / ("a b é 100%.xyz" if os.name == "nt" else "a b: é 100%.xyz")
     path.write_bytes(data)
     text = base64.b64encode(data).decode()
     for source in (
@@ -263,5 +267,24 @@ def test_damage_ends_in_a_result_or_one_line(choice, edits):
 
 
 def test_importing_loads_no_heavy_library():
-    code = "import sys, inlaid.media; print({'av', 'pillow_heif', 'torch'} & set(sys.modules))"
+    heavy = {"av", "http.client", "PIL.ImageFile", "pillow_heif", "psutil", "rawpy", "torch"}
+    code = f"import sys, inlaid.media.speech; print({heavy} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_tensors_are_read_as_arrays():
+    torch = pytest.importorskip("torch")
+    picture, sound = noise(8, 12), tone(440, 0.1, 8000).astype(np.float32)
+    tensor = torch.from_numpy(picture).permute(2, 0, 1)
+    assert_array_equal(load(Image(tensor)), picture)
+    assert_array_equal(load(Video(tensor[None])), [picture])
+    assert_array_equal(load(Audio(torch.from_numpy(sound), sample_rate=8000)), sound)
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs a named pipe")
+def test_cancelling_does_not_wait_for_a_pipes_writer(tmp_path):
+    os.mkfifo(path := tmp_path / "pipe")
+    (left := threading.Event()).set()
+    with cancellation.stopped_by(left), pytest.raises(cancellation.Cancelled):
+        load_image(Image(path))
+    path.write_bytes(b"")  # Lets the abandoned reader end.

@@ -1,4 +1,9 @@
-"""Bytes to upright RGB pixels, mono samples and timed frames. Knows no model."""
+"""Decodes media to upright RGB pixels, mono samples and timed frames. No model is known here.
+
+`items` has the types that callers pass. `source/` opens their bytes, and `image/`, `audio/` and
+`video/` decode them, within `limits` and the memory `budget`. FFmpeg and the other large libraries
+are imported when a file first needs them.
+"""
 
 from inlaid.media.audio.load import load_audio, stream_audio
 from inlaid.media.detect import from_file

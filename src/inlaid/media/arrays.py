@@ -1,4 +1,4 @@
-"""Reading the layout and the scale of a caller's array of pixels or samples."""
+"""Checks the layout and the scale of a caller's array of pixels or samples."""
 
 from typing import Any
 
@@ -15,6 +15,7 @@ _MOST_CHANNELS = 64
 
 
 def as_array(source: object, name: str) -> NDArray[Any]:
+    """View a caller's array or tensor as a numpy array of real numbers."""
     try:
         array = np.asarray(source)
     except (TypeError, ValueError, RuntimeError) as error:
@@ -28,6 +29,7 @@ def as_array(source: object, name: str) -> NDArray[Any]:
 
 
 def image_from_array(source: object, name: str) -> PIL.Image.Image:
+    """Convert an array of pixels to an 8-bit image."""
     pixels = _channels_last(as_array(source, name), name)
     limits.check_pixels(name, pixels.shape[1], pixels.shape[0], limits.IMAGE_PIXELS)
     budget.claim(peak_memory.of_array(pixels.shape[1], pixels.shape[0]))
@@ -35,7 +37,7 @@ def image_from_array(source: object, name: str) -> PIL.Image.Image:
 
 
 def samples_from_array(source: object, name: str) -> NDArray[Any]:
-    """A [channels, time] view, in the caller's own type."""
+    """View an array of samples as [channels, time], keeping its type."""
     samples = np.atleast_2d(as_array(source, name))
     if samples.ndim > 2 or min(samples.shape) > _MOST_CHANNELS:
         remedy = "pass [time], [time, channels] or [channels, time]"
@@ -51,7 +53,7 @@ def samples_from_array(source: object, name: str) -> NDArray[Any]:
 
 
 def _channels_last(array: NDArray[Any], name: str) -> NDArray[Any]:
-    """[H, W] or [H, W, 2..4]. Where both readings of three axes fit, channels come last."""
+    """View pixels as [H, W] or [H, W, 2..4]. An ambiguous shape is read as channels last."""
     if array.ndim == 3 and array.shape[2] not in (1, 3, 4) and array.shape[0] in (1, 3, 4):
         array = np.moveaxis(array, 0, 2)
     if array.ndim == 3 and array.shape[2] <= 4:

@@ -1,9 +1,9 @@
-"""The memory that all media decoding in this process shares.
+"""The memory budget that all media decoding in this process shares, and its only limiter.
 
 A decoder calls `claim` once it has read a header, and waits there until its pixels fit. The claim
 lasts to the end of the enclosing `lease`, since the pixels are still being resized until then.
 
-The budget is divided into lanes, so that a small picture never waits for a large one, nor any
+The budget is divided into lanes, so that a small picture never waits for a large picture, nor any
 picture for a video.
 """
 
@@ -22,21 +22,21 @@ class _Lane:
 
     def __init__(self, capacity: int, decoders: int) -> None:
         self.capacity = capacity
-        self.least = capacity // decoders  # Smaller claims count as this, to spare the cores.
+        self.min_share = capacity // decoders  # Smaller claims count as this, to spare the cores.
         self._free = capacity
-        self._line: deque[object] = deque()
+        self._queue: deque[object] = deque()
         self._changed = threading.Condition()
 
     def acquire(self, nbytes: int) -> None:
         with self._changed:
-            self._line.append(ticket := object())
+            self._queue.append(ticket := object())
             try:
-                while self._line[0] is not ticket or nbytes > self._free:
+                while self._queue[0] is not ticket or nbytes > self._free:
                     cancellation.check()
                     self._changed.wait(cancellation.POLL_SECONDS)
                 self._free -= nbytes
             finally:
-                self._line.remove(ticket)
+                self._queue.remove(ticket)
                 self._changed.notify_all()
 
     def release(self, nbytes: int) -> None:
@@ -66,7 +66,7 @@ _current: ContextVar[_Lease | None] = ContextVar("decoding_lease", default=None)
 
 @contextmanager
 def lease() -> Iterator[None]:
-    """Hold what is claimed inside the block until it ends."""
+    """Hold the memory that is claimed inside the block until the block ends."""
     token = _current.set(own := _Lease())
     try:
         yield
@@ -78,8 +78,8 @@ def lease() -> Iterator[None]:
 def claim(nbytes: int, *, is_video: bool = False) -> None:
     """Wait until `nbytes` fit. A lease holds the largest of its claims, not their sum.
 
-    `is_video` marks a video, which may hold its claim for minutes. A claim that exceeds its lane
-    has the lane to itself. Outside a lease, as when a benchmark decodes a file, nothing is counted.
+    A video has its own lane because it may hold its claim for minutes. A claim that exceeds its
+    lane has the lane to itself. Outside a lease, as in a benchmark, nothing is counted.
     """
     if (own := _current.get()) is None:
         return
@@ -87,8 +87,8 @@ def claim(nbytes: int, *, is_video: bool = False) -> None:
     if is_video or own.lane is _VIDEOS:
         lane = _VIDEOS
     else:
-        lane = _SMALL_PICTURES if nbytes <= _SMALL_PICTURES.least else _LARGE_PICTURES
-    nbytes = min(max(nbytes, lane.least), lane.capacity)
+        lane = _SMALL_PICTURES if nbytes <= _SMALL_PICTURES.min_share else _LARGE_PICTURES
+    nbytes = min(max(nbytes, lane.min_share), lane.capacity)
     if (lane, nbytes) != (own.lane, own.nbytes):
         own.release()  # Two leases that each held on while they grew could deadlock.
         lane.acquire(nbytes)

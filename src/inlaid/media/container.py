@@ -1,4 +1,4 @@
-"""Opening audio and video with FFmpeg, confined to the bytes of the input."""
+"""Opens audio and video with FFmpeg, which is confined to the bytes of the input."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +9,7 @@ from av.container import InputContainer
 from av.stream import Discard, Disposition, Stream
 
 from inlaid.media import limits
-from inlaid.media.errors import damaged, reason, warn
+from inlaid.media.errors import damaged, reason, warn_of_damage
 from inlaid.media.formats.byte_range import ByteRange, RangeReader
 from inlaid.media.formats.pcm import pcm_range
 from inlaid.media.formats.signatures import is_foreign, is_recording, unreadable
@@ -24,7 +24,7 @@ _S = TypeVar("_S", bound=Stream)
 
 
 def decoder_options() -> dict[str, str]:
-    """Holds FFmpeg to the frame limit when a stream outgrows its header."""
+    """Options that hold a decoder to the frame limit, even if a stream outgrows its header."""
     return {"max_pixels": str(limits.FRAME_PIXELS)}
 
 
@@ -32,17 +32,20 @@ def decoder_options() -> dict[str, str]:
 def open_container(
     reader: Reader, wanted: str, part: ByteRange | None = None
 ) -> Iterator[InputContainer]:
-    """The file, or one `part` of it. Failures inside the block count as the file's."""
+    """Open the file, or one `part` of it. Any failure inside the block becomes an InputError.
+
+    `wanted` names the expected kind of media, for messages.
+    """
     content = reader.content
     if is_foreign(content):  # FFmpeg would play the JPEGs in a scanned PDF as a video
         raise unreadable(content, wanted)
     with reader.decoding():
-        sound = pcm_range(content)
-        if sound is None or sound.missing:  # if all the sound is there, no other size matters
+        part = part or recording_at(content)
+        if part.missing and not part.start:
             check_whole(content.name, content.size, stated_size(content) or 0, "bytes")
         try:
             container = av.open(
-                RangeReader(reader, part or sound or ByteRange(0, content.size)),
+                RangeReader(reader, part),
                 "r",
                 options=decoder_options(),
                 container_options=NO_PROTOCOLS,
@@ -61,22 +64,27 @@ def open_container(
 
 
 def check_whole(name: str, present: int, stated: int, unit: str) -> None:
+    """Refuse a file that lacks much of the length that it states."""
     if present < _LEAST_PRESENT * stated:
         raise damaged(name, f"{present:,} of {stated:,} {unit}")
 
 
-def warn_of_truncation(content: Content, part: ByteRange | None = None) -> None:
-    """For a file that lacks too little to be refused."""
-    missing = part.missing if part else 0
-    if pcm_range(content) is None:
-        missing = max(missing, (stated_size(content) or 0) - content.size)
-    if missing > 1:  # one is a chunk's padding
-        loss = f"is truncated, and lacks at least {missing:,} bytes at its end"
-        warn(content.name, loss, "copy or export it again")
+def recording_at(content: Content, start: int = 0) -> ByteRange:
+    """The bytes of the recording that begins at `start`, and how many of them the file lacks."""
+    if pcm := pcm_range(content, start):
+        return pcm
+    missing = 0 if start else (stated_size(content) or 0) - content.size
+    return ByteRange(start, content.size, missing=max(missing, 0))
+
+
+def warn_of_truncation(name: str, part: ByteRange) -> None:
+    """Warn of a recording that lacks some bytes, but too few to be refused."""
+    if part.missing > 1:  # one is a chunk's padding
+        warn_of_damage(name, f"is truncated, and lacks at least {part.missing:,} bytes at its end")
 
 
 def picture_track(container: InputContainer) -> av.VideoStream | None:
-    """The track that a player would show, not counting cover art."""
+    """The video track that a player would show, not counting cover art."""
     tracks = [s for s in container.streams.video if Disposition.attached_pic not in s.disposition]
     return max(tracks, key=_preference, default=None)
 
@@ -86,7 +94,7 @@ def _preference(track: Stream) -> tuple[bool, bool]:
 
 
 def packets(container: InputContainer, track: _S, reader: Reader) -> Iterator["av.Packet[_S]"]:
-    """The track's packets in stored order, without PyAV's empty one at the end."""
+    """Yield the track's packets in stored order, without PyAV's empty packet at the end."""
     for other in container.streams:
         if other.index != track.index:
             other.discard = Discard.all

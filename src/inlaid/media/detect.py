@@ -1,4 +1,4 @@
-"""Telling an image from a recording from a video, by content."""
+"""Tells from a file's content whether it is an image, audio or video."""
 
 import os
 
@@ -9,9 +9,9 @@ from inlaid.media.video.animation import is_animated
 
 
 def from_file(path: str | os.PathLike[str], animations: bool = False) -> Media:
-    """The item for a path or a URL. What a pipe or a URL gave is kept, so each is read once.
+    """Make the `Image`, `Audio` or `Video` for a path or a URL. A pipe or a URL is read only once.
 
-    An animated image is a picture, or with `animations` a video.
+    An animated image becomes an `Image`, or with `animations` a `Video`.
     """
     content = fetch(path, "file")
     kind = _kind_of(content, animations)

@@ -1,4 +1,4 @@
-"""The one shape of a media error, and of a warning about media."""
+"""Errors and warnings about media. Each is one line: the input, what happened, the remedy."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,10 +6,17 @@ from contextlib import contextmanager
 from inlaid import notices
 from inlaid.errors import InlaidError, InputError
 
+_DAMAGE_REMEDY = "copy or export it again"
+
 
 def input_error(name: str, cause: str, remedy: str) -> InputError:
-    """`name: cause; remedy`, on one line whatever a file name or a library put into it."""
+    """The error `name: cause; remedy`, on one line even if a file name holds line breaks."""
     return InputError(printable(f"{name}: {cause}; {remedy}"))
+
+
+def damaged(name: str, evidence: str) -> InputError:
+    """The error for a file that is too damaged to use."""
+    return input_error(name, f"is truncated or damaged ({evidence})", _DAMAGE_REMEDY)
 
 
 @contextmanager
@@ -25,24 +32,26 @@ def as_input_errors(name: str) -> Iterator[None]:
         raise damaged(name, reason(error)) from error
 
 
-def damaged(name: str, evidence: str) -> InputError:
-    return input_error(name, f"is truncated or damaged ({evidence})", "copy or export it again")
-
-
 def warn(name: str, loss: str, remedy: str) -> None:
-    """Tell the caller what of an input was left out or changed, in the shape of a refusal."""
+    """Tell the caller what of an input was left out or changed."""
     notices.warn(printable(f"{name}: {loss}; {remedy}"))
 
 
+def warn_of_damage(name: str, loss: str) -> None:
+    """Tell the caller what was lost from a damaged file that can still be used."""
+    warn(name, loss, _DAMAGE_REMEDY)
+
+
 def printable(text: str) -> str:
+    """Escape line breaks and other control characters."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def shorten(text: str, width: int = 100) -> str:
-    """Cut out the middle, since both ends of a path or a URL tell something."""
+    """Cut out the middle of a long text, since both ends of a path or a URL tell something."""
     return text if len(text) <= width else f"{text[: width // 2]}...{text[-width // 2 :]}"
 
 
 def reason(error: BaseException) -> str:
-    """A library's account of a failure, without its error number and file name."""
+    """Another library's error message, without its error number and file name."""
     return shorten(getattr(error, "strerror", None) or str(error) or type(error).__name__, 160)

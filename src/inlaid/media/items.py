@@ -1,4 +1,4 @@
-"""What a caller hands over: a source and its options. Nothing is read until it is used."""
+"""The media that a caller passes: a source and its options. Nothing is read until it is used."""
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, fields

@@ -1,4 +1,4 @@
-"""What an input may cost. Each limit lies above what people bring, and `docs/media.md` lists it."""
+"""Limits on what an input may cost. They lie above ordinary files; docs/media.md lists them."""
 
 from inlaid.media.errors import input_error
 

@@ -1,4 +1,4 @@
-"""Sound that a model made, and the formats that it is written in."""
+"""The sound that a speech model makes, and its encoding as a file or a stream."""
 
 import io
 import os
@@ -42,7 +42,7 @@ class Speech:
     codes: list[int] = field(repr=False)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """In the format that the suffix names: wav, pcm, mp3, flac or opus."""
+        """Write the sound in the format that the suffix names: wav, pcm, mp3, flac or opus."""
         data = encoded([self], format_of(path))
         try:
             Path(path).write_bytes(data)
@@ -51,7 +51,7 @@ class Speech:
 
 
 def format_of(path: str | os.PathLike[str]) -> Format:
-    """WAV, if there is no suffix."""
+    """The format that a path's suffix names, or WAV if the path has no suffix."""
     suffix = Path(path).suffix.lower().removeprefix(".") or "wav"
     for form in FORMATS:
         if form == suffix:
@@ -60,13 +60,13 @@ def format_of(path: str | os.PathLike[str]) -> Format:
 
 
 def encoded(pieces: Iterable[Speech], form: Format) -> bytes:
-    """A whole file, which states its length."""
+    """Encode the pieces as a whole file, whose header states its length."""
     write(pieces, form, file := io.BytesIO())
     return file.getvalue()
 
 
 def write(pieces: Iterable[Speech], form: Format, file: BinaryIO) -> None:
-    """The header gets the length at the end, if the file can seek."""
+    """Encode the pieces into `file` as they come. If it can seek, its header gets the length."""
     journal = _SeekableJournal() if file.seekable() else _Journal()
     start, position = file.tell() if file.seekable() else 0, 0
     for _ in _writing(pieces, form, journal):
@@ -79,14 +79,14 @@ def write(pieces: Iterable[Speech], form: Format, file: BinaryIO) -> None:
 
 
 def streamed(pieces: Iterable[Speech], form: Format) -> Generator[bytes]:
-    """The bytes of each piece as it comes, and then the last ones. No length is stated."""
+    """Yield each piece's bytes as it comes, and then the closing bytes. No length is stated."""
     journal = _Journal()
     for _ in _writing(pieces, form, journal):
         yield b"".join(data for _, data in journal.take())
 
 
 class _Journal:
-    """Records FFmpeg's writes. Given a real file that fails, PyAV prints tracebacks of its own."""
+    """A file that records FFmpeg's writes. On a real file that fails, PyAV prints tracebacks."""
 
     def __init__(self) -> None:
         self._writes: list[tuple[int, bytes]] = []
@@ -116,7 +116,7 @@ class _SeekableJournal(_Journal):
 
 
 def _writing(pieces: Iterable[Speech], form: Format, file: _Journal) -> Generator[None]:
-    """Pauses after each piece, and at the end."""
+    """Encode the pieces into `file`, yielding after each piece and once more at the end."""
     import av  # Here, so that a text model starts without FFmpeg.
 
     coding, stream, position = FORMATS[form], None, 0

@@ -1,4 +1,4 @@
-"""Decoding a file's sound to blocks of samples at the file's own rate."""
+"""Decodes a file's sound to blocks of samples at the file's own rate."""
 
 from collections.abc import Generator, Iterator
 from itertools import chain
@@ -15,11 +15,16 @@ from inlaid.media import limits
 from inlaid.media.audio.downmix import as_floats
 from inlaid.media.audio.sync import TOLERANCE, Block, Clock, Stamped
 from inlaid.media.audio.tracks import Track, require_track, sound_tracks, warn_of_choice
-from inlaid.media.container import check_whole, open_container, packets, warn_of_truncation
-from inlaid.media.errors import damaged, input_error, warn
+from inlaid.media.container import (
+    check_whole,
+    open_container,
+    packets,
+    recording_at,
+    warn_of_truncation,
+)
+from inlaid.media.errors import damaged, input_error, warn, warn_of_damage
 from inlaid.media.formats.byte_range import ByteRange
 from inlaid.media.formats.ogg import ogg_link
-from inlaid.media.formats.pcm import pcm_range
 from inlaid.media.formats.stated_size import mp3_states_length
 from inlaid.media.image.opener import is_image, open_image
 from inlaid.media.source import Reader
@@ -34,15 +39,14 @@ _MOST_TRACKS_TRIED = 8
 
 
 def decode_sound(reader: Reader, number: int | None = None) -> Generator[Block]:
-    """The sound track with that number, or else the one that a player would take."""
+    """Decode sound track `number`, or by default the track that a player would take."""
     name = reader.content.name
     if is_image(reader.content):
         with open_image(reader):  # unless it only begins like one, which this explains
             raise input_error(name, "is an image, not audio", "pass it as Image")
     clock, start = Clock(reader), 0
     while start < reader.content.size:
-        part = pcm_range(reader.content, start) or ogg_link(reader, start)
-        part = part or ByteRange(start, reader.content.size)
+        part = ogg_link(reader, start) or recording_at(reader.content, start)
         try:
             yield from _decode_part(reader, part, number, clock)
         except InputError:
@@ -70,7 +74,7 @@ def _decode_part(
 
 
 def _has_sound(reader: Reader, part: ByteRange, track: Track) -> bool:
-    """Decodes only as far as its first sound."""
+    """Whether a track is ever audible. Decoding stops at the first sound."""
     with open_container(reader, "audio", part) as container:
         blocks = _Decoder(reader, container, container.streams.audio[track.number - 1]).blocks()
         return any(
@@ -84,14 +88,14 @@ def _decode_track(
     content, kind = reader.content, _kind(container)
     stream = container.streams.audio[track.number - 1]
     decoder, began, gaps = _Decoder(reader, container, stream), clock.now, clock.inner_gaps
-    warn_of_truncation(content, part)
+    warn_of_truncation(content.name, part)
     try:
         yield from clock.place(decoder.blocks())
     finally:  # also for a caller who wants only the beginning
         lost = decoder.lost + (clock.inner_gaps - gaps) * (kind in _GAPLESS)
         if lost and decoder.has_decoded:
             loss = f"is damaged, and {lost:.2f} s of its sound were replaced by silence"
-            warn(content.name, loss, "copy or export it again")
+            warn_of_damage(content.name, loss)
     if not decoder.has_decoded:
         raise damaged(content.name, "no samples decode")
     if kind == "flac" or (kind == "mp3" and mp3_states_length(content)):  # in samples, not bytes
@@ -100,7 +104,7 @@ def _decode_track(
             check_whole(content.name, round(present * stream.rate), stream.duration or 0, "samples")
         if stated - present > (2 * TOLERANCE if kind == "mp3" else 1e-3):
             loss = f"is truncated or damaged, and has only {present:.2f} of its {stated:.2f} s"
-            warn(content.name, loss, "copy or export it again")
+            warn_of_damage(content.name, loss)
 
 
 def _kind(container: InputContainer) -> str:
@@ -108,7 +112,7 @@ def _kind(container: InputContainer) -> str:
 
 
 class _Decoder:
-    """A damaged packet becomes silence, so that what follows keeps its time."""
+    """Decodes one track. A damaged packet becomes silence, so later sound keeps its time."""
 
     def __init__(self, reader: Reader, container: InputContainer, stream: av.AudioStream) -> None:
         self.lost = 0.0  # seconds
@@ -146,7 +150,7 @@ class _Decoder:
 
 
 def _origin(container: InputContainer, first: "av.Packet[Any]") -> float:
-    """Where a player's clock starts, in seconds: with the earliest track."""
+    """The timestamp, in seconds, that a player shows as zero: the earliest track's start."""
     origin = (container.start_time or 0) / av.time_base
     is_art = Disposition.attached_pic in first.stream.disposition
     # FFmpeg leaves out a picture that has only a few frames before the sound begins.
@@ -157,7 +161,7 @@ def _origin(container: InputContainer, first: "av.Packet[Any]") -> float:
 
 
 def _samples(frame: av.AudioFrame) -> NDArray[Any]:
-    """As `frame.to_ndarray`, which lacks 64-bit integers and leaves channels interleaved."""
+    """A frame's samples as [channels, time]. `frame.to_ndarray` lacks 64-bit integers."""
     dtype = _SAMPLE_TYPES[frame.format.packed.name]
     planes = cast(tuple[bytes, ...], frame.planes)  # buffers, which the stubs do not say
     count = frame.samples * frame.layout.nb_channels // len(planes)

@@ -1,4 +1,4 @@
-"""Channels to mono. It is their plain mean, except where that would cancel the sound."""
+"""Mixes channels to mono by their mean, first inverting a channel that would cancel another."""
 
 from collections.abc import Iterable, Iterator
 from itertools import groupby
@@ -20,7 +20,7 @@ FADE_SAMPLES = 64  # a channel's sign changes over these, so as not to click
 
 
 def mix_down(blocks: Iterable[NDArray[Any]], rate: int) -> Iterator[Samples]:
-    """From `[channels, time]` of any type. FFmpeg's own downmix drops some channels."""
+    """Mix `[channels, time]` blocks of any type. FFmpeg's own downmix drops some channels."""
     for (_, channels), alike in groupby(blocks, key=lambda block: (block.dtype, len(block))):
         frame = max(1, min(rate, MOST_STRETCH_SAMPLES // channels) // FRAMES)
         last = np.ones(channels, np.float32)
@@ -36,7 +36,7 @@ def mix_down(blocks: Iterable[NDArray[Any]], rate: int) -> Iterator[Samples]:
 
 
 def regrouped(blocks: Iterable[NDArray[Any]], length: int) -> Iterator[NDArray[Any]]:
-    """Pieces of `length` on the last axis, and then the rest."""
+    """Recut blocks into pieces of `length` on the last axis. The last piece may be shorter."""
     held: list[NDArray[Any]] = []
     count = 0
     for block in blocks:
@@ -51,7 +51,7 @@ def regrouped(blocks: Iterable[NDArray[Any]], length: int) -> Iterator[NDArray[A
 
 
 def as_floats(stored: NDArray[Any]) -> Samples:
-    """A finite copy, with full scale at ±1."""
+    """Copy samples to finite floats, with full scale at ±1."""
     samples = stored.astype(np.float32, order="C")
     if stored.dtype.kind == "f":
         if not np.isfinite(samples).all():
@@ -62,7 +62,7 @@ def as_floats(stored: NDArray[Any]) -> Samples:
 
 
 def _signs(samples: Samples, frame: int) -> Samples:
-    """`[frames, channels]`. A channel that would cancel an earlier one gets the other sign."""
+    """The sign of each `[frame, channel]`: -1 where a channel would cancel an earlier one."""
     centred = samples - samples.mean(axis=1, keepdims=True)
     if short := -samples.shape[1] % frame:
         centred = np.pad(centred, [(0, 0), (0, short)])
@@ -86,7 +86,7 @@ def _left_of_pairs(products: Samples) -> Samples:
 
 
 def _gains(last: Samples, signs: Samples, frame: int) -> Samples:
-    """`[channels, time]`: each frame's signs, faded in from those of the frame before."""
+    """The gain of each `[channel, sample]`: its frame's sign, faded in from the frame before."""
     before = np.vstack([last, signs[:-1]]).T[..., None]
     fade = np.minimum(np.arange(frame, dtype=np.float32) / FADE_SAMPLES, 1)
     gains: Samples = before + (signs.T[..., None] - before) * fade

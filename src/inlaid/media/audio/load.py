@@ -1,4 +1,4 @@
-"""An Audio to its samples."""
+"""Loads an `Audio` item as mono samples."""
 
 from collections.abc import Generator, Iterator
 from contextlib import closing
@@ -17,7 +17,7 @@ Piece = tuple[NDArray[np.float32], int, int]  # With how much of the source is r
 
 
 def load_audio(item: Audio, sample_rate: int) -> NDArray[np.float32]:
-    """The whole recording: mono, within ±1, at `sample_rate`."""
+    """Decode the whole recording to mono samples within ±1, at `sample_rate`."""
     whole = bytearray()  # grows in place, where joining a list would hold everything twice
     for piece in stream_audio(item, sample_rate):
         whole += piece.data
@@ -27,7 +27,7 @@ def load_audio(item: Audio, sample_rate: int) -> NDArray[np.float32]:
 def stream_audio(
     item: Audio, sample_rate: int, report: progress.Callback = progress.ignore
 ) -> Generator[NDArray[np.float32]]:
-    """The samples of `load_audio` in pieces of about a second, in bounded memory."""
+    """Yield the samples of `load_audio` in pieces of about a second, in bounded memory."""
     name = name_of(item.source, item.modality)
     limits.check_sample_rate(name, sample_rate)
     pieces = _from_file if is_encoded(item.source) else _from_array

@@ -1,4 +1,4 @@
-"""Blocks of samples of any type, rate and channel count to mono float32 at one rate."""
+"""Converts blocks of samples of any type, rate and channel count to mono float32 at one rate."""
 
 from collections.abc import Iterable, Iterator
 from itertools import chain, groupby
@@ -14,7 +14,7 @@ from inlaid.media.audio.sync import Block
 
 
 def to_mono(blocks: Iterable[Block], target_rate: int, name: str) -> Iterator[Samples]:
-    """Pieces of about a second, within ±1. The source's rate may change along the way."""
+    """Yield pieces of about a second, within ±1. The source's rate may change along the way."""
     seconds = 0.0
     for rate, run in groupby(blocks, key=itemgetter(0)):
         limits.check_sample_rate(name, rate)

@@ -26,7 +26,7 @@ class Stamped(NamedTuple):
 
 
 class Clock:
-    """Gaps become silence. Where timestamps overlap or start over, no sound is dropped."""
+    """Counts the sound given out. It fills gaps with silence, and speeds up overlapping sound."""
 
     def __init__(self, reader: Reader) -> None:
         self.now = 0.0  # seconds given out
@@ -36,7 +36,7 @@ class Clock:
         self._allowance = max(GAP_SECONDS, reader.content.size / BYTES_PER_GAP_SECOND)
 
     def place(self, blocks: Iterable[Stamped]) -> Iterator[Block]:
-        """One recording's blocks, after those of any before it."""
+        """Yield one recording's blocks at their times, following any earlier recordings."""
         start = shift = self.now
         latest, late = -np.inf, 0.0
         for block, following in pairwise(chain(blocks, [None])):

@@ -1,4 +1,4 @@
-"""Which of a file's sound tracks is heard, and telling the caller when there was a choice."""
+"""Chooses among a file's sound tracks, and warns the caller when there was a choice."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from av.stream import Disposition
 from inlaid.media.errors import input_error, shorten, warn
 
 _MOST_LISTED = 8
-_ASIDES = {
+_SECONDARY = {
     Disposition.comment: "commentary",
     Disposition.visual_impaired: "audio description",
     Disposition.descriptions: "audio description",
@@ -21,32 +21,33 @@ class Track(NamedTuple):
     number: int  # from 1, among the sound tracks
     is_supported: bool
     is_default: bool
-    is_aside: bool
+    is_secondary: bool  # a commentary or an audio description
     label: str  # its number, and what the file says about it
 
 
 def sound_tracks(container: InputContainer) -> list[Track]:
-    """In the order that a player prefers them."""
+    """The file's sound tracks, in the order that a player prefers them."""
     tracks = []
     for number, stream in enumerate(container.streams.audio, 1):
         is_supported = stream.codec_context is not None
-        asides = [word for flag, word in _ASIDES.items() if flag in stream.disposition]
-        words = [stream.language, stream.metadata.get("title"), *asides[:1]]
+        roles = [word for flag, word in _SECONDARY.items() if flag in stream.disposition]
+        words = [stream.language, stream.metadata.get("title"), *roles[:1]]
         words.append(None if is_supported else "unsupported codec")
         about = ", ".join(shorten(word, 40) for word in words if word and word != "und")
         label = f"{number} ({about})" if about else str(number)
         is_default = Disposition.default in stream.disposition
-        tracks.append(Track(number, is_supported, is_default, bool(asides), label))
-    return sorted(tracks, key=lambda t: (not t.is_supported, not t.is_default, t.is_aside))
+        tracks.append(Track(number, is_supported, is_default, bool(roles), label))
+    return sorted(tracks, key=lambda t: (not t.is_supported, not t.is_default, t.is_secondary))
 
 
 def sound_track(container: InputContainer) -> av.AudioStream | None:
+    """The sound track that a player would take, if there is any."""
     tracks = sound_tracks(container)
     return container.streams.audio[tracks[0].number - 1] if tracks else None
 
 
 def require_track(name: str, tracks: Sequence[Track], number: int | None) -> Track:
-    """The track with that number, or else the preferred one. Refuses one that cannot be heard."""
+    """Return track `number`, or by default the preferred track. Raises if it cannot be decoded."""
     if not tracks:
         raise input_error(name, "has no sound track", "pass it as Video")
     track = next((track for track in tracks if number in (None, track.number)), None)

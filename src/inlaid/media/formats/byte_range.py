@@ -1,4 +1,4 @@
-"""One recording's bytes within a file that may hold several, joined end to end."""
+"""The bytes of one recording, in a file that may hold several joined end to end."""
 
 import io
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ class ByteRange:
 
 
 class RangeReader(io.RawIOBase):
-    """Reads a part, with its patches, as if it were the whole file."""
+    """Reads a `ByteRange`, with its patches, as if that were the whole file."""
 
     def __init__(self, reader: Reader, part: ByteRange) -> None:
         self._reader, self._part = reader, part

@@ -1,4 +1,4 @@
-"""What the boxes of MP4, HEIF, AVIF and JPEG 2000 state, where their decoders do not pass it on."""
+"""Reads the boxes of MP4, HEIF, AVIF and JPEG 2000 files (the ISO base media file format)."""
 
 import io
 import struct
@@ -8,6 +8,7 @@ from typing import IO
 
 Crop = tuple[int, int, int, int]  # left, top, right, bottom
 
+UNBOUNDED = 1 << 65  # an offset beyond any that a file can state
 _LARGEST_READ = 16 << 20  # a box of metadata is far smaller
 _PICTURE_ITEMS = (b"av01", b"hvc1", b"avc1", b"jpeg", b"grid", b"iovl", b"iden")
 _SAMPLE_ENTRY_BYTES = 78  # the fixed fields of a video track's entry, before its boxes
@@ -29,7 +30,7 @@ class Box:
         return self.file.read(min(self.end - self.start, _LARGEST_READ))
 
     def children(self, skip: int = 0) -> Iterator["Box"]:
-        """The boxes that follow `skip` bytes of its own fields, as far as they are well formed."""
+        """The boxes inside this box, after `skip` bytes of fields and up to a malformed box."""
         position = self.start + skip
         while position + 8 <= self.end:
             self.file.seek(position)
@@ -41,6 +42,7 @@ class Box:
             position += size
 
     def find(self, *path: bytes) -> Iterator["Box"]:
+        """The boxes at `path`, a list of box types that leads down from this box."""
         for child in self.children(4 if self.kind == b"meta" else 0):  # it has a version first
             if child.kind == path[0]:
                 yield from child.find(*path[1:]) if path[1:] else [child]
@@ -73,11 +75,13 @@ def clean_aperture(clap: bytes, size: tuple[int, int]) -> Crop | None:
 
 
 def inside(crop: Crop, size: tuple[int, int]) -> Crop | None:
+    """Return `crop` if it lies within a picture of `size`, and otherwise None."""
     left, top, right, bottom = crop
     return crop if 0 <= left < right <= size[0] and 0 <= top < bottom <= size[1] else None
 
 
 def track_aperture(root: Box, track_id: int, size: tuple[int, int]) -> Crop | None:
+    """The crop that an MP4 track's `clap` box states, if it has such a box."""
     for track in root.find(b"moov", b"trak"):
         header = b"".join(box.read() for box in track.find(b"tkhd"))
         if int.from_bytes(header[20:24] if header[:1] == b"\1" else header[12:16]) != track_id:
@@ -91,6 +95,7 @@ def track_aperture(root: Box, track_id: int, size: tuple[int, int]) -> Crop | No
 
 
 def _properties(meta: Box, item: int) -> Iterator[tuple[bytes, bytes]]:
+    """The type and contents of each property box of an item."""
     listed = [box for shelf in meta.find(b"iprp", b"ipco") for box in shelf.children()]
     for box in meta.find(b"iprp", b"ipma"):
         fields = io.BytesIO(box.read())
@@ -107,6 +112,7 @@ def _properties(meta: Box, item: int) -> Iterator[tuple[bytes, bytes]]:
 
 
 def _pictures(meta: Box) -> set[int]:
+    """The ids of the items that are pictures in their own right."""
     items = set()
     for table in meta.find(b"iinf"):
         for entry in table.children(8 if table.read()[:1] != b"\0" else 6):

@@ -1,4 +1,4 @@
-"""The links of a chained Ogg file. FFmpeg gives up where the next has another rate or codec."""
+"""Finds the links of a chained Ogg file. FFmpeg stops at a link with another rate or codec."""
 
 from inlaid.media.formats.byte_range import ByteRange
 from inlaid.media.source import Content, Reader
@@ -11,7 +11,7 @@ _SCAN_BYTES = 1 << 18
 
 
 def ogg_link(reader: Reader, start: int) -> ByteRange | None:
-    """The link that begins at `start`, if this is Ogg."""
+    """The link that begins at `start`. None unless the file is Ogg."""
     content, offset = reader.content, start
     while content.read_at(offset, len(_FIRST_PAGE)) == _FIRST_PAGE:  # one for each of its streams
         reader.check_time()

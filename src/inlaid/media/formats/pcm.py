@@ -1,4 +1,4 @@
-"""Where the sound really lies in a WAV, RF64, Wave64, AIFF, AU or CAF file.
+"""Finds the true extent of the sound in a WAV, RF64, Wave64, AIFF, AU or CAF file.
 
 A program that writes to a pipe, or is killed, cannot go back to put the length in the header, and
 FFmpeg stops where the header says. So FFmpeg is shown the file with its true length written in.
@@ -32,7 +32,7 @@ class _Field(NamedTuple):
         return int.from_bytes(content.read_at(self.offset, self.width), self.order)
 
     def ending_at(self, end: int) -> tuple[int, bytes]:
-        """The patch that makes it reach `end`. All ones means "to the end of the file"."""
+        """The patch that makes this size reach `end`. All ones means "to the file's end"."""
         size = min(end - self.origin, 256**self.width - 1)
         return self.offset, size.to_bytes(self.width, self.order)
 
@@ -71,12 +71,12 @@ _LAYOUTS = {
 
 
 def _is_placeholder(size: int) -> bool:
-    """Writers to a pipe put a size at or just under the largest, signed or not."""
+    """Whether a size means "unknown": at or just under the largest integer, signed or not."""
     return 0x7EFF0000 <= size <= 0x8000FFFF or size >> 16 == 0xFFFF or size >= 1 << 62
 
 
 def pcm_range(content: Content, start: int = 0) -> ByteRange | None:
-    """The recording that begins at `start`, if it is in one of these formats."""
+    """The bytes of the recording that begins at `start`. None for any other format."""
     head = content.read_at(start, 32)
     layout = _layout_of(head)
     if layout is None or (found := _find_sound(content, start, head, layout)) is None:
@@ -111,7 +111,7 @@ def _layout_of(head: bytes) -> _Layout | None:
 def _find_sound(
     content: Content, start: int, head: bytes, layout: _Layout
 ) -> tuple[int, _Field] | None:
-    """Where the sound's chunk has its content, and the field that gives its size."""
+    """The offset of the samples, and the header's field that gives their size."""
     if not layout.sound:
         first = start + int.from_bytes(head[4:8])
         return (first, _Field(start + 8, 4, "big", first)) if start < first < content.size else None
@@ -145,7 +145,7 @@ def _end_of_metadata(content: Content, offset: int, layout: _Layout) -> int | No
 
 
 def _end_of_sound(content: Content, first: int, layout: _Layout) -> int:
-    """Where metadata begins, after sound whose size is not known."""
+    """The offset at which metadata follows sound of unknown size, or else the file's size."""
     tail = max(first, content.size - _TAIL_BYTES)
     names = _METADATA.finditer(content.read_at(tail, _TAIL_BYTES))
     for _, name in zip(range(_MOST_CANDIDATES), names, strict=False):

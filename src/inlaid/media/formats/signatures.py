@@ -1,4 +1,4 @@
-"""What a file's first bytes say about it. Used to explain a refusal, never to choose a decoder."""
+"""Recognises a file by its first bytes, to explain an error. It never chooses a decoder."""
 
 import codecs
 import re
@@ -27,18 +27,18 @@ _FOREIGN = (
 
 
 def is_recording(content: Content) -> bool:
-    """Whether it begins as the common audio and video containers do."""
+    """Whether a file begins as the common audio and video containers do."""
     return re.match(_RECORDING, content.read_at(0, 16), re.DOTALL) is not None
 
 
 def is_foreign(content: Content) -> bool:
-    """Whether it is a known kind of file that is not media, though it may have some inside."""
+    """Whether a file is of a known format that is not media, though it may hold some."""
     head = content.read_at(0, 1024)
     return any(re.match(pattern, head, re.DOTALL) for pattern, _, _ in _FOREIGN)
 
 
 def unreadable(content: Content, wanted: str, evidence: str | None = None) -> InputError:
-    """Why no decoder took this file. `evidence` is the complaint of one that should have."""
+    """The error for a file that no decoder opened. `evidence` is the expected decoder's error."""
     head = content.read_at(0, 1024)
     for pattern, kind, remedy in _FOREIGN:
         if re.match(pattern, head, re.DOTALL):

@@ -1,5 +1,6 @@
-"""Tells which directories of a TIFF file are pages, previews or a sensor's raw data."""
+"""Tells which directories of a TIFF file are pages, previews or a camera's raw data."""
 
+import re
 import struct
 from collections import deque
 from collections.abc import Iterator
@@ -16,6 +17,13 @@ _THUMBNAIL_SIDE = 256
 _SENSOR_LAYOUTS = (32803, 34892)  # a colour filter array; linear raw
 # Those of Kodak, Sony, Epson, Samsung, Nikon and Pentax.
 _RAW_COMPRESSIONS = (262, 65000, 32767, 32769, 32770, 32772, 34713, 65535)
+# Olympus, Panasonic, Fujifilm, Canon (CR3, CR2, CRW), Sigma, Minolta and Phase One. DNG, NEF, ARW,
+# PEF and the rest begin as any TIFF does.
+_RAW_SIGNATURES = re.compile(
+    rb"IIR[OS]|MMOR|IIU\0|FUJIFILMCCD-RAW|....ftypcrx |II\*\0....CR\x02|II....HEAPCCDR|FOVb|\0MRM"
+    rb"|II\*\0....IIII",
+    re.DOTALL,
+)
 
 
 @dataclass(frozen=True)
@@ -37,7 +45,7 @@ class Directory:
         )
 
     def is_preview_of(self, other: "Directory") -> bool:
-        """By its own word; or, unmarked, as a tiled level or a thumbnail of the same shape."""
+        """Whether this is marked as a preview, or looks like a thumbnail or level of `other`."""
         if self.tags.get(Tag.NewSubfileType, 0) & _REDUCED_OR_MASK:
             return True
         if self.tags.get(Tag.SubfileType) == 2:
@@ -48,12 +56,22 @@ class Directory:
         return is_alike and (is_thumbnail or (Tag.TileWidth in self.tags and scale < 0.51))
 
 
+def has_raw_signature(head: bytes) -> bool:
+    """Whether a file begins as a camera's raw format that is not a plain TIFF."""
+    return _RAW_SIGNATURES.match(head) is not None
+
+
+def is_raw(head: bytes, found: list[Directory]) -> bool:
+    return has_raw_signature(head) or any(directory.is_raw for directory in found)
+
+
 def directories(file: IO[bytes]) -> list[Directory]:
-    """Each followed by its sub-directories, as far as they can be read. Empty unless a TIFF."""
+    """A TIFF's readable directories, each before its sub-directories. Empty for other files."""
     return list(islice(_walk(file), _MOST_DIRECTORIES))
 
 
 def pages(found: list[Directory]) -> list[Directory]:
+    """The directories that are pages, as opposed to previews or masks."""
     pictures = [directory for directory in found if all(directory.size)]
     if not pictures:
         return []
@@ -62,7 +80,7 @@ def pages(found: list[Directory]) -> list[Directory]:
 
 
 def header_for(head: bytes, first: Directory) -> bytes:
-    """The header that `head` begins with, changed to point at `first`."""
+    """A TIFF header like the one in `head`, but whose first directory is `first`."""
     order, offset = _layout(head)
     return head[: struct.calcsize(order + offset)] + struct.pack(order + offset, first.offset)
 

@@ -1,7 +1,7 @@
-"""What goes behind a picture's transparent parts: white, unless content would be lost on it.
+"""Chooses the background for transparent parts: white, unless content would be lost on white.
 
-Content is lost when it has nearly the background's colour and is not part of a body that shows.
-So white lettering is lost on white, but the paper around black text is not.
+Content is lost when it has nearly the background's colour and is not part of a body that shows. So
+white lettering is lost on white, but the paper around black text is not.
 """
 
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ _Mask = NDArray[np.bool_]
 
 
 def flattened(image: PIL.Image.Image, background: int | None = None) -> PIL.Image.Image:
-    """RGB from RGB or RGBA, by default on the grey level that suits this picture."""
+    """Blend an RGBA image onto a grey level, by default the one that suits it. RGB is unchanged."""
     if image.mode == "RGB":
         return image
     level = background_for([sample(image)]) if background is None else background
@@ -54,6 +54,7 @@ def background_for(samples: Sequence[Sample]) -> int:
 
 
 def _lost_share(pixels: Sample, level: int) -> float:
+    """The share of a sample's content that cannot be seen on that grey level."""
     colour, alpha = pixels[:3], pixels[3]
     content = alpha > alpha.max() // 4
     shows = (colour.min(axis=0) <= level - _FAINT) | (colour.max(axis=0) >= level + _FAINT)
@@ -70,14 +71,14 @@ def _lost_share(pixels: Sample, level: int) -> float:
 
 
 def _dilated(mask: _Mask, radius: int) -> _Mask:
-    """Grown by `radius` each way. One axis at a time, so that no mean rounds to zero."""
+    """Grow a mask by `radius` each way, one axis at a time so that no mean rounds to zero."""
     for reach in ((radius, 0), (0, radius)):
         mask = np.asarray(PIL.Image.fromarray(mask * np.uint8(255)).filter(BoxBlur(reach))) > 0
     return mask
 
 
 def _spread(marked: _Mask, region: _Mask) -> _Mask:
-    """`marked`, and each run along a row of `region` that touches it."""
+    """Add to `marked` each horizontal run of `region` that touches a marked pixel."""
     gaps = ~region
     gaps[:, 0] = True  # a run ends with its row
     runs = gaps.cumsum(dtype=np.int32).reshape(region.shape)

@@ -1,36 +1,19 @@
-"""A camera's raw file, developed by LibRaw. Read as a TIFF, it would give only its thumbnail."""
+"""Develops a camera's raw file with LibRaw. Read as a TIFF, the file gives only a thumbnail."""
 
 import io
-import re
 from typing import Any
 
 import PIL.Image
 import PIL.ImageFile
 
 from inlaid.media.errors import input_error, reason
-from inlaid.media.formats import tiff
 from inlaid.media.source import Reader
 
-# Olympus, Panasonic, Fujifilm, Canon (CR3, CR2, CRW), Sigma, Minolta and Phase One. DNG, NEF, ARW,
-# PEF and the rest begin as any TIFF does.
-_SIGNATURES = re.compile(
-    rb"IIR[OS]|MMOR|IIU\0|FUJIFILMCCD-RAW|....ftypcrx |II\*\0....CR\x02|II....HEAPCCDR|FOVb|\0MRM"
-    rb"|II\*\0....IIII",
-    re.DOTALL,
-)
 _EXPORT = "export it as JPEG or TIFF"
 
 
-def has_raw_signature(head: bytes) -> bool:
-    return _SIGNATURES.match(head) is not None
-
-
-def is_raw(head: bytes, directories: list[tiff.Directory]) -> bool:
-    return has_raw_signature(head) or any(directory.is_raw for directory in directories)
-
-
 class RawImageFile(PIL.ImageFile.ImageFile):
-    """Like Pillow's own, it reads its header when opened and its pixels when loaded."""
+    """A Pillow image plugin: opening reads the header, and loading develops the pixels."""
 
     format = "RAW"
 

@@ -1,4 +1,4 @@
-"""Colours as an ordinary screen shows them: HDR is tone-mapped, and wide gamuts become sRGB."""
+"""Converts colours for an ordinary screen: HDR is tone-mapped, and wide gamuts become sRGB."""
 
 import io
 import struct
@@ -49,27 +49,28 @@ class ColourSpace:
 
     @classmethod
     def coded(cls, primaries: int, transfer: int, is_narrow: bool = False) -> "ColourSpace":
-        """From code points. The many that differ little from BT.709's count as those."""
+        """Make one from H.273 code points. Those that differ little from BT.709 count as it."""
         hdr = transfer if transfer in (_PQ, _HLG) else None
         gamma = 1.0 if transfer == _LINEAR else None
         return cls(_PRIMARIES.get(primaries, _BT2020 if hdr else _BT709), hdr, gamma, is_narrow)
 
 
 def for_still(space: ColourSpace | None, profile: bytes | None) -> Conversion | None:
-    """None if the colours are near sRGB. Reference processors leave those as they are."""
+    """The conversion for a still. None for colours near sRGB, which reference processors keep."""
     if profile and not (space and space.hdr):
         return _from_profile(profile)
     return None if space is None else _for_still(space)
 
 
 def for_video(space: ColourSpace, profile: bytes | None) -> Conversion | None:
+    """The conversion for a video frame. None if the frame needs no conversion."""
     if space == ColourSpace():
         return for_still(None, profile)
-    return _lookup(space, is_video=True)
+    return _lut_conversion(space, is_video=True)
 
 
 def converted(image: PIL.Image.Image, conversion: Conversion) -> PIL.Image.Image:
-    """A new RGB or RGBA image, made in bands so that the work can be cancelled."""
+    """Apply a conversion to a copy of an RGB or RGBA image, in bands so as to be cancellable."""
     result, rows = PIL.Image.new("RGB", image.size), max(1, _BAND_PIXELS // image.width)
     for top in range(0, image.height, rows):
         cancellation.check()
@@ -88,11 +89,11 @@ def _for_still(space: ColourSpace) -> Conversion | None:
                 return None
         except np.linalg.LinAlgError:  # the primaries span no colours
             return None
-    return _lookup(space, is_video=False)
+    return _lut_conversion(space, is_video=False)
 
 
 def _is_near(shown: _Floats) -> bool:
-    """Whether the probes, which a colour space shows as `shown`, may be left as they are."""
+    """Whether a colour space is near sRGB, judged by how it has `shown` the test colours."""
     moves = shown - (_GREYS + _COLOURS)
     greys, colours = moves[: len(_GREYS)], moves[len(_GREYS) :]
     tints = colours - colours.mean(axis=1, keepdims=True)
@@ -101,11 +102,11 @@ def _is_near(shown: _Floats) -> bool:
 
 @lru_cache(maxsize=8)
 def _from_profile(profile: bytes) -> Conversion | None:
-    """Through an ICC profile for RGB or grey. One that cannot be used is ignored, as by viewers."""
+    """The conversion for an RGB or grey ICC profile. None if it is near sRGB, or unusable."""
     from PIL import ImageCms
 
     if (space := _profile_code_points(profile)) and space.hdr:
-        return _lookup(space, is_video=False)
+        return _lut_conversion(space, is_video=False)
     mode = "L" if profile[16:20] == b"GRAY" else "RGB"
 
     def transform(flags: ImageCms.Flags) -> Conversion:
@@ -117,9 +118,8 @@ def _from_profile(profile: bytes) -> Conversion | None:
     try:
         exact = transform(ImageCms.Flags.NOOPTIMIZE)  # quick to build, and slow to apply
         if mode == "L":
-            curve = np.asarray(exact(PIL.Image.frombytes("L", (256, 1), bytes(range(256)))))[
-                0, :, 1
-            ]
+            ramp = PIL.Image.frombytes("L", (256, 1), bytes(range(256)))
+            curve = np.asarray(exact(ramp))[0, :, 1]
             is_near = _is_near(np.vstack([curve[np.array(_GREYS)], _COLOURS]).astype(np.float64))
             return None if is_near else lambda image: image.point(curve.tolist() * 3)
         probes = PIL.Image.fromarray(np.array([_GREYS + _COLOURS], np.uint8))
@@ -130,7 +130,7 @@ def _from_profile(profile: bytes) -> Conversion | None:
 
 
 def _profile_code_points(profile: bytes) -> ColourSpace | None:
-    """An HDR profile's curves are only a stand-in for its `cicp` tag."""
+    """The colour space in a profile's `cicp` tag. In an HDR profile it outranks the curves."""
     count = min(int.from_bytes(profile[128:132]), (len(profile) - 132) // 12, 100)
     for tag, start, _ in struct.iter_unpack(">4sII", profile[132:][: 12 * max(count, 0)]):
         if tag == b"cicp" and start + 10 <= len(profile):
@@ -139,13 +139,13 @@ def _profile_code_points(profile: bytes) -> ColourSpace | None:
 
 
 @lru_cache(maxsize=8)
-def _lookup(space: ColourSpace, *, is_video: bool) -> Conversion:
-    """A curve for each channel, and then a table that is interpolated between its nodes."""
+def _lut_conversion(space: ColourSpace, *, is_video: bool) -> Conversion:
+    """Build a conversion from a curve for each channel and an interpolated 3D lookup table."""
     levels = np.arange(256) / 255
     if space.is_narrow:
         levels = ((255 * levels - 16) / 219).clip(0, 1)
     if space.gamma:  # near black, linear values are too steep to interpolate
-        levels = _encoded(levels**space.gamma, is_video)
+        levels = _from_linear(levels**space.gamma, is_video)
     curve = np.rint(255 * levels).astype(int).tolist() * 3
     nodes = np.indices((_LUT_SIDE,) * 3).reshape(3, -1).T[:, ::-1] / (_LUT_SIDE - 1)  # red first
     table = _shown(nodes, ColourSpace(space.primaries, space.hdr), is_video=is_video)
@@ -156,20 +156,20 @@ def _lookup(space: ColourSpace, *, is_video: bool) -> Conversion:
 
 
 def _shown(values: _Floats, space: ColourSpace, *, is_video: bool) -> _Floats:
-    """[n, 3] in 0..1, from `space` to an ordinary screen's."""
+    """Convert `[n, 3]` values in 0..1 from `space` to an ordinary screen's colours."""
     if space.hdr:
         light = (_pq_nits(values) if space.hdr == _PQ else _hlg_nits(values)) / _WHITE_NITS
     else:
-        light = values**space.gamma if space.gamma else _decoded(values, is_video)
+        light = values**space.gamma if space.gamma else _to_linear(values, is_video)
     light = (light @ np.linalg.solve(_to_cones(_BT709), _to_cones(space.primaries)).T).clip(0)
     if space.hdr:  # above the knee, a hyperbola that leaves it at slope 1 and tends to white
         excess = (light - _KNEE).clip(0)
         light -= excess**2 / (excess + 1 - _KNEE)
-    return _encoded(light.clip(0, 1), is_video)
+    return _from_linear(light.clip(0, 1), is_video)
 
 
 def _to_cones(primaries: tuple[float, ...]) -> _Floats:
-    """From linear RGB to cone responses, scaled so that white gives ones (Bradford adaptation)."""
+    """The matrix from linear RGB to cone responses, with white at 1 (Bradford adaptation)."""
     x, y = np.reshape(primaries, (4, 2)).T
     cones = _BRADFORD @ np.array([x, y, 1 - x - y])
     colours = cones[:, 1:] / cones[:, :1]
@@ -177,25 +177,25 @@ def _to_cones(primaries: tuple[float, ...]) -> _Floats:
 
 
 def _pq_nits(values: _Floats) -> _Floats:
-    """SMPTE ST 2084."""
+    """Convert PQ values to nits (SMPTE ST 2084)."""
     root = values ** (32 / 2523)
     return 10_000 * ((root - 107 / 128).clip(0) / (2413 / 128 - 2392 / 128 * root)) ** (8192 / 1305)
 
 
 def _hlg_nits(values: _Floats) -> _Floats:
-    """ITU-R BT.2100, on its reference screen of 1,000 nits."""
+    """Convert HLG values to nits, on the 1,000-nit reference screen of ITU-R BT.2100."""
     bright = (np.exp((values - 0.55991073) / 0.17883277) + 0.28466892) / 12
     scene = np.where(values <= 0.5, values**2 / 3, bright)
     return 1000 * scene * (scene @ [[0.2627], [0.6780], [0.0593]]) ** 0.2
 
 
-def _decoded(values: _Floats, is_video: bool) -> _Floats:
+def _to_linear(values: _Floats, is_video: bool) -> _Floats:
     if is_video:
         return values**_VIDEO_GAMMA
     return np.where(values <= 0.04045, values / 12.92, ((values + 0.055) / 1.055) ** 2.4)
 
 
-def _encoded(light: _Floats, is_video: bool) -> _Floats:
+def _from_linear(light: _Floats, is_video: bool) -> _Floats:
     if is_video:
         return light ** (1 / _VIDEO_GAMMA)
     return np.where(light <= 0.0031308, 12.92 * light, 1.055 * light ** (1 / 2.4) - 0.055)

@@ -1,4 +1,4 @@
-"""Any Pillow image to the RGB that a person would see. Every route passes through here."""
+"""Converts any Pillow image to what a viewer would show. Every still passes through here."""
 
 import io
 from contextlib import suppress
@@ -28,7 +28,7 @@ _OVERSHOOT = 0.1  # how far past black and white filtering may have pushed undec
 
 
 def upright(image: PIL.Image.Image, name: str) -> PIL.Image.Image:
-    """A new RGB or RGBA image. It has no metadata, so it cannot be turned a second time."""
+    """Apply an image's metadata, giving a new RGB or RGBA image that has no metadata left."""
     stated = metadata_of(image)
     limits.check_pixels(name, *stated.squared(image.size), limits.IMAGE_PIXELS)
     image.load()  # before the tag is read: Pillow turns a TIFF as it loads, and drops the tag
@@ -52,7 +52,8 @@ def upright(image: PIL.Image.Image, name: str) -> PIL.Image.Image:
     return shown
 
 
-def without_idle_alpha(rgba: PIL.Image.Image) -> PIL.Image.Image:
+def drop_opaque_alpha(rgba: PIL.Image.Image) -> PIL.Image.Image:
+    """Convert to RGB if no pixel is transparent."""
     return rgba.convert("RGB") if rgba.getchannel("A").getextrema()[0] == 255 else rgba
 
 
@@ -64,13 +65,13 @@ def _orientation(image: PIL.Image.Image) -> int:
 
 
 def _to_rgb(image: PIL.Image.Image, key_bits: int) -> PIL.Image.Image:
-    """RGB, or RGBA if any of it is transparent."""
+    """Convert to RGB, or to RGBA if any pixel is transparent."""
     if image.mode == "F" or image.mode.startswith("I"):
         image = _deep_grey_to_8_bits(image)
     if image.mode == "CMYK":
         return _cmyk_to_rgb(image)
     if image.has_transparency_data:
-        return without_idle_alpha(_to_rgba(image, key_bits))
+        return drop_opaque_alpha(_to_rgba(image, key_bits))
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
@@ -90,7 +91,7 @@ def _to_rgba(image: PIL.Image.Image, key_bits: int) -> PIL.Image.Image:
 
 
 def _cmyk_to_rgb(image: PIL.Image.Image) -> PIL.Image.Image:
-    """Through the press profile where there is a usable one: inks mean little without it."""
+    """Convert CMYK through its ICC profile, or by formula if it has no usable profile."""
     if profile := image.info.get("icc_profile"):
         from PIL import ImageCms
 
@@ -102,7 +103,7 @@ def _cmyk_to_rgb(image: PIL.Image.Image) -> PIL.Image.Image:
 
 
 def _deep_grey_to_8_bits(image: PIL.Image.Image) -> PIL.Image.Image:
-    """Scale, where Pillow's own conversion would clip nearly everything to white."""
+    """Scale 16-bit or 32-bit grey to 8 bits. Pillow would clip nearly all of it to white."""
     values = np.asarray(image)
     tiff_tags = getattr(image, "tag_v2", {})
     if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM"):
@@ -119,7 +120,7 @@ def _deep_grey_to_8_bits(image: PIL.Image.Image) -> PIL.Image.Image:
 
 
 def _scale_undeclared(values: NDArray[np.int32 | np.float32]) -> NDArray[np.uint8]:
-    """32-bit pixels state no range: take the first usual one that fits, else their own."""
+    """Scale 32-bit pixels from the first usual range that fits them, or else from their own."""
     finite = np.isfinite(values)
     black = float(values.min(where=finite, initial=0))
     white = float(values.max(where=finite, initial=0))

@@ -1,4 +1,4 @@
-"""An Image to its pixels."""
+"""Loads an `Image` item as upright RGB pixels."""
 
 import io
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from PIL.ExifTags import Base as Tag
 from inlaid.errors import InputError
 from inlaid.media import budget, isolation, limits, peak_memory
 from inlaid.media.arrays import image_from_array
-from inlaid.media.errors import as_input_errors, input_error, warn
+from inlaid.media.errors import as_input_errors, input_error, warn, warn_of_damage
 from inlaid.media.image import decode_time, repair
 from inlaid.media.image.background import flattened
 from inlaid.media.image.display import upright
@@ -24,12 +24,15 @@ _UNDECODED = (128, (128, 128, 128))  # what a JPEG decoder shows where it has no
 
 
 def load_image(item: Image) -> PIL.Image.Image:
-    """A new, upright RGB image. Of several pages or frames it is the first, with a warning."""
+    """Decode to a new, upright RGB image. Of several pages or frames, take the first and warn."""
     return flattened(load_with_alpha(item.source, item.modality))
 
 
 def load_with_alpha(source: object, noun: str) -> PIL.Image.Image:
-    """A new, upright image: RGBA if any of it is transparent, and otherwise RGB."""
+    """Decode to a new, upright image: RGBA if any pixel is transparent, and otherwise RGB.
+
+    `noun` is what messages call a source that has no name.
+    """
     if is_encoded(source):
         with opened(source, noun) as content:
             return _from_file(content)
@@ -45,6 +48,7 @@ def load_with_alpha(source: object, noun: str) -> PIL.Image.Image:
 
 
 def _from_file(content: Content) -> PIL.Image.Image:
+    """Decode a file, or failing that a copy whose missing end has been repaired."""
     try:
         return _decode(content)
     except InputError as error:
@@ -64,7 +68,7 @@ def _decode(content: Content) -> PIL.Image.Image:
             picture = _first_picture(image, content.name)
             if _is_jpeg_ending_in_grey(image) and repair.jpeg_ends_early(reader):
                 loss = "lacks its last pixels, which are left grey"
-                warn(content.name, loss, "copy or export it again")
+                warn_of_damage(content.name, loss)
             return picture
     del image  # Its decoder may hold a copy of the file.
     (picture,) = isolation.run(_yield_picture, content)
@@ -81,7 +85,7 @@ def _is_jpeg_ending_in_grey(image: PIL.Image.Image) -> bool:
 
 
 def _from_pillow(image: PIL.Image.Image, name: str, noun: str) -> PIL.Image.Image:
-    """Where Pillow would show less than its file holds, that file is read in its place."""
+    """Convert a caller's image, or read its file where Pillow would show less than that holds."""
     file = cast("IO[bytes] | None", getattr(image, "fp", None))
     if getattr(image, "tile", None) and file is None:
         raise input_error(name, "its file was closed before it was read", "call .load() first")
@@ -99,6 +103,7 @@ def _from_pillow(image: PIL.Image.Image, name: str, noun: str) -> PIL.Image.Imag
 
 
 def _first_picture(image: PIL.Image.Image, name: str) -> PIL.Image.Image:
+    """Make the current page or frame upright, and warn if others are left out."""
     stated, picture = metadata_of(image), upright(image, name)
     if image.tell() and image.format != "HEIF":  # the caller chose this one
         return picture

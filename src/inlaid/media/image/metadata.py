@@ -1,4 +1,4 @@
-"""What a picture's file states about how it is shown, and how many more pictures it holds.
+"""Reads what a picture's file states about its display, and how many pictures the file holds.
 
 Pillow passes on only some of this. The rest is read from the file, while the image still has it.
 """
@@ -11,11 +11,10 @@ from typing import IO, Any
 
 import PIL.Image
 from PIL.ExifTags import Base as Tag
-from PIL.GifImagePlugin import GifImageFile
-from PIL.MpoImagePlugin import MpoImageFile
 
 from inlaid.media.formats import tiff
 from inlaid.media.formats.isobmff import Box, Collection, Crop, clean_aperture
+from inlaid.media.image import pillow_internals
 from inlaid.media.image.colour import ColourSpace
 
 ANIMATED_FORMATS = ("GIF", "WEBP", "PNG", "AVIF")  # the further images of others are not frames
@@ -49,7 +48,7 @@ class Metadata:
     is_animated: bool = False
 
     def squared(self, size: tuple[int, int]) -> tuple[int, int]:
-        """`size` in square pixels. The coarser axis grows, so that no detail is lost."""
+        """Stretch `size` to square pixels. The coarser axis grows, so that no detail is lost."""
         width, height = size
         if _SQUARE_ENOUGH < self.pixel_aspect <= _LONGEST_PIXEL:
             return round(width * self.pixel_aspect), height
@@ -59,7 +58,7 @@ class Metadata:
 
 
 def metadata_of(image: PIL.Image.Image) -> Metadata:
-    """Call it before `load`. It is kept on the image, which by the next call has no file."""
+    """Read an image's metadata, and cache it on the image. Call before `load` closes the file."""
     kept_for, stated = vars(image).get(_KEPT_AS, (None, None))
     page = 0 if image.format in ANIMATED_FORMATS else image.tell()
     if kept_for != page:
@@ -71,8 +70,7 @@ def metadata_of(image: PIL.Image.Image) -> Metadata:
 
 
 def _read(image: PIL.Image.Image, stated: Metadata) -> None:
-    # Pillow keeps the file of a loaded image as `_fp`, if it may have more frames to read.
-    info, file = image.info, getattr(image, "fp", None) or getattr(image, "_fp", None)
+    info, file = image.info, pillow_internals.file_of(image)
     if nclx := info.get("nclx_profile"):
         stated.space = ColourSpace.coded(nclx["color_primaries"], nclx["transfer_characteristics"])
     if ("gamma" in info or "chromaticity" in info) and "srgb" not in info:
@@ -124,6 +122,8 @@ def _read_png(image: PIL.Image.Image, file: IO[bytes], stated: Metadata) -> None
 
 
 def _read_gif(image: PIL.Image.Image, file: IO[bytes], stated: Metadata) -> None:
+    from PIL.GifImagePlugin import GifImageFile
+
     file.seek(12)
     if code := file.read(1)[0]:
         stated.pixel_aspect = (code + 15) / 64
@@ -148,7 +148,7 @@ def _read_tiff(image: PIL.Image.Image, file: IO[bytes], stated: Metadata) -> Non
 
 
 def _read_heif(image: PIL.Image.Image, file: IO[bytes], stated: Metadata) -> None:
-    """libheif has cropped and turned a HEIF already. An AVIF comes as it is stored."""
+    """Read a HEIF's or AVIF's boxes. libheif crops and rotates a HEIF; an AVIF comes as stored."""
     root = Box.whole(file)
     stated.is_animated |= image.format == "HEIF" and any(root.find(b"moov"))
     collection = Collection.read(root)
@@ -181,7 +181,9 @@ def _read_jp2(image: PIL.Image.Image, file: IO[bytes], stated: Metadata) -> None
 
 
 def _read_mpo(image: Any, file: IO[bytes], stated: Metadata) -> None:
-    """Phones add previews, depth maps and gain maps. A view has the picture's own size and mode."""
+    """Count a multi-picture JPEG's views, but not its previews, depth maps or gain maps."""
+    from PIL.MpoImagePlugin import MpoImageFile
+
     entries = image.mpinfo[0xB002][:_MOST_VIEWS]
     file.seek(0)
     count = 1

@@ -1,24 +1,22 @@
-"""Opening the listed image formats with Pillow, leaving its process-wide settings alone.
+"""Opens the supported image formats with Pillow, leaving its process-wide settings alone.
 
-`PIL.Image.open` would try every registered format, and refuse a 200-megapixel photo unless a
-global were raised. So the formats' own openers are called, under this package's limit.
+`PIL.Image.open` would try every registered format, and refuse a 200-megapixel photo unless a global
+were raised. So the formats' own openers are called, under this package's limit.
 """
 
 import struct
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
 from itertools import chain
-from typing import IO, cast
+from typing import IO
 
 import PIL.Image
-from PIL.ExifTags import Base as Tag
 
 from inlaid.media import limits
 from inlaid.media.errors import input_error, reason
 from inlaid.media.formats import tiff
 from inlaid.media.formats.signatures import is_recording, unreadable
-from inlaid.media.image import camera_raw
+from inlaid.media.image import pillow_internals
 from inlaid.media.source import Content, Reader
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "TIFF", "BMP", "GIF", "PPM", "ICO", "JPEG2000", "QOI")
@@ -28,26 +26,27 @@ _Opener = Callable[[IO[bytes], str], PIL.Image.Image]
 
 
 def is_image(content: Content) -> bool:
-    return bool(_openers(content)) or camera_raw.has_raw_signature(content.read_at(0, 16))
+    """Whether a file begins as a supported image format or a camera's raw file does."""
+    return bool(_openers(content)) or tiff.has_raw_signature(content.read_at(0, 16))
 
 
 def begins_with_preview(file: IO[bytes]) -> bool:
-    """Whether the picture that Pillow finds first in this TIFF only stands for another."""
+    """Whether the first picture of a TIFF file is only a preview."""
     directories = tiff.directories(file)
-    is_raw = camera_raw.is_raw(_head(file), directories)
+    is_raw = tiff.is_raw(_head(file), directories)
     return is_raw or _page_behind_preview(directories) is not None
 
 
 @contextmanager
 def open_image(reader: Reader) -> Iterator[PIL.Image.Image]:
-    """The image with only its header read. Failures inside the block count as the file's."""
+    """Open an image, reading only its header. A failure inside the block becomes an InputError."""
     name = reader.content.name
     with reader.decoding():
         try:
             image = _read_header(reader)
             limits.check_pixels(name, *image.size, limits.IMAGE_PIXELS)
             if image.format == "TIFF":
-                _allocate_tiff(image)
+                pillow_internals.allocate_tiff(image)
             yield image
         except PIL.Image.DecompressionBombError as error:
             cause = "has more pixels than Pillow allows in this format"
@@ -55,14 +54,17 @@ def open_image(reader: Reader) -> Iterator[PIL.Image.Image]:
 
 
 def _read_header(reader: Reader) -> PIL.Image.Image:
-    content, complaint, file = reader.content, None, cast(IO[bytes], reader)
+    content, complaint, file = reader.content, None, reader.file
     head, directories = _head(file), tiff.directories(file)
-    if camera_raw.is_raw(head, directories):
-        return camera_raw.RawImageFile(reader)
+    if tiff.is_raw(head, directories):
+        from inlaid.media.image.camera_raw import RawImageFile
+
+        return RawImageFile(reader)
     if page := _page_behind_preview(directories):
-        reader.seek(len(header := tiff.header_for(head, page)))
-        chunks = chain([header], iter(partial(reader.read, 1 << 20), b""))
-        file = cast(IO[bytes], Reader(Content.spool(content.name, chunks)))
+        header = tiff.header_for(head, page)
+        file = Reader(
+            Content.spool(content.name, chain([header], content.chunks(len(header))))
+        ).file
     for opener in _openers(content):
         file.seek(0)
         try:
@@ -87,7 +89,7 @@ def _page_behind_preview(directories: list[tiff.Directory]) -> tiff.Directory | 
 
 
 def _openers(content: Content) -> list[_Opener]:
-    """Those whose signature fits: one, except that AVIF and HEIF share some."""
+    """The openers whose signature fits the file. Only AVIF and HEIF can both fit."""
     PIL.Image.init()
     head = content.read_at(0, 16)
     is_iso = head[4:8] == b"ftyp"  # whose leading box size can pass for ICO's signature
@@ -102,10 +104,3 @@ def _openers(content: Content) -> list[_Opener]:
 
         openers.append(HeifImageFile)
     return openers
-
-
-def _allocate_tiff(image: PIL.Image.Image) -> None:
-    """Pillow applies its global limit when it allocates a TIFF, so do that for it."""
-    tags = image.getexif()
-    stored_size = tags[Tag.ImageWidth], tags[Tag.ImageLength]
-    image.im = PIL.Image.new(image.mode, stored_size, None).im

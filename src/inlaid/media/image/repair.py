@@ -1,4 +1,4 @@
-"""Mends a picture file that has all its pixels and lacks only its end.
+"""Repairs a picture file that has all its pixels and lacks only its end.
 
 Pillow's switch for truncated files is process-wide, and lets missing pixels pass as well.
 """
@@ -9,11 +9,8 @@ import re
 import struct
 import zlib
 from collections.abc import Iterator
-from typing import IO, cast
 
-from PIL.JpegImagePlugin import JpegImageFile
-
-from inlaid.media.errors import warn
+from inlaid.media.errors import warn_of_damage
 from inlaid.media.formats.isobmff import Box
 from inlaid.media.source import Content, Reader
 
@@ -27,36 +24,34 @@ _BLANK_END = bytes(64)  # what an unfinished download leaves in a file of the fu
 
 
 def repaired(reader: Reader) -> bytes | None:
-    """The file with an end, if it lacks one. Decoding it can still find pixels missing."""
+    """The file's bytes with its end restored, or None. Decoding may still find pixels missing."""
     head = reader.content.read_at(0, 16)
     if head.startswith(b"\xff\xd8"):
-        return _repaired_jpeg(_all(reader), reader)
+        return _repaired_jpeg(_read_all(reader), reader)
     if head.startswith(b"\x89PNG"):
-        return _repaired_png(_all(reader), reader)
+        return _repaired_png(_read_all(reader), reader)
     if head[8:12] == b"WEBP":
-        return _repaired_webp(_all(reader), reader)
+        return _repaired_webp(_read_all(reader), reader)
     if head[4:8] == b"jP  ":
         return _repaired_jp2(reader)
     return None
 
 
 def jpeg_ends_early(reader: Reader) -> bool:
-    """Whether the end marker comes before the last pixels, which a decoder then leaves grey."""
-    data = _all(reader)
+    """Whether a JPEG's end marker comes before its last pixels, which a decoder leaves grey."""
+    data = _read_all(reader)
     ends = [start for kind, start, _ in _segments(data, reader) if kind == _END[1]]
     return bool(ends) and _lacks_pixels(data[: ends[0]], reader)
 
 
-def _all(reader: Reader) -> bytes:
+def _read_all(reader: Reader) -> bytes:
     reader.seek(0)
     return reader.read()
 
 
 def _repaired_jpeg(data: bytes, reader: Reader) -> bytes | None:
     data = (data.rstrip(b"\0") if data.endswith(_BLANK_END) else data).removesuffix(b"\xff")
-    unsent: set[tuple[int, int]] = (
-        set()
-    )  # (component, coefficient), until its last bit is in a scan
+    unsent: set[tuple[int, int]] = set()  # (component, coefficient) whose last bit is in no scan
     for kind, _, fields in _segments(data, reader):
         if kind == _END[1]:
             return None
@@ -69,7 +64,7 @@ def _repaired_jpeg(data: bytes, reader: Reader) -> bytes | None:
 
 
 def _segments(data: bytes, reader: Reader) -> Iterator[tuple[int, int, bytes]]:
-    """Each marker of a JPEG up to its end: its kind, where it begins, and its fields."""
+    """Yield the kind, offset and fields of each marker of a JPEG, up to its end marker."""
     position = 0
     while marker := _MARKER.search(data, position):
         reader.check_time()
@@ -80,21 +75,23 @@ def _segments(data: bytes, reader: Reader) -> Iterator[tuple[int, int, bytes]]:
 
 
 def _lacks_pixels(data: bytes, reader: Reader) -> bool:
-    """A decoder that has all the pixels ignores what follows. One that lacks some uses it."""
+    """Whether a JPEG lacks pixels: only then does data added to its end change the picture."""
+    from PIL.JpegImagePlugin import JpegImageFile
+
     digests = set()
     for ending in (_END, _FILLER + _END):
         trial = Reader(Content(reader.content.name, io.BytesIO(data + ending)))
         with trial.decoding():
-            digests.add(hashlib.sha1(JpegImageFile(cast(IO[bytes], trial)).tobytes()).digest())
+            digests.add(hashlib.sha1(JpegImageFile(trial.file).tobytes()).digest())
     return len(digests) > 1
 
 
 def _repaired_jp2(reader: Reader) -> bytes | None:
-    for stream in Box.whole(cast(IO[bytes], reader)).find(b"jp2c"):
+    for stream in Box.whole(reader.file).find(b"jp2c"):
         start = stream.start - 8
         missing = start + int.from_bytes(reader.content.read_at(start, 4)) - reader.content.size
         if 0 < missing <= len(_END):
-            return _all(reader) + _END[-missing:]
+            return _read_all(reader) + _END[-missing:]
     return None
 
 
@@ -106,7 +103,8 @@ def _repaired_png(data: bytes, reader: Reader) -> bytes | None:
         if position + 12 + size > len(data):
             if not has_pixels or kind in (b"IDAT", b"fdAT"):
                 return None
-            _warn_of_lost_tags(kind == b"eXIf", reader)
+            if kind == b"eXIf":
+                _warn_of_lost_tags(reader)
             return data[:position] + struct.pack(">I4sI", 0, b"IEND", zlib.crc32(b"IEND"))
         position, has_pixels = position + 12 + size, has_pixels or kind == b"IDAT"
     return None
@@ -127,11 +125,10 @@ def _repaired_webp(data: bytes, reader: Reader) -> bytes | None:
     is_cut_in_pixels = position + 8 <= len(data) and kind not in (b"EXIF", b"XMP ")
     if is_cut_in_pixels or (flags & 0x02 and kind not in (b"EXIF", b"XMP ")):  # or between frames
         return None
-    _warn_of_lost_tags(bool(flags & 0x08) and b"EXIF" not in data[:position], reader)
+    if flags & 0x08 and b"EXIF" not in data[:position]:
+        _warn_of_lost_tags(reader)
     return b"RIFF" + struct.pack("<I", position - 8) + data[8:position].ljust(position - 8, b"\0")
 
 
-def _warn_of_lost_tags(are_lost: bool, reader: Reader) -> None:
-    if are_lost:
-        loss = "is cut off in its EXIF tags, so it may not be upright"
-        warn(reader.content.name, loss, "copy or export it again")
+def _warn_of_lost_tags(reader: Reader) -> None:
+    warn_of_damage(reader.content.name, "is cut off in its EXIF tags, so it may not be upright")

@@ -1,4 +1,4 @@
-"""The bytes of an input, and the view of them that a decoder gets."""
+"""The bytes of an input, and the file-like view of them that a decoder reads."""
 
 import io
 import time
@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from tempfile import SpooledTemporaryFile
-from typing import IO, Self
+from typing import IO, Self, cast
 
 from inlaid import cancellation
 from inlaid.errors import InputError
@@ -14,11 +14,12 @@ from inlaid.media import limits
 from inlaid.media.errors import as_input_errors, input_error
 from inlaid.media.source.locks import lock_for
 
+CHUNK_BYTES = 1 << 20
 _SPOOL_MEMORY_BYTES = 32 << 20
 
 
 class Content:
-    """Named bytes, never empty, that threads can read at any offset. Owns its file."""
+    """An input's name and bytes, never empty. Threads can read it at any offset. Owns its file."""
 
     def __init__(self, name: str, file: IO[bytes]) -> None:
         self.name = name
@@ -32,7 +33,7 @@ class Content:
 
     @classmethod
     def spool(cls, name: str, chunks: Iterable[bytes]) -> Self:
-        """Keep a stream that can be read only once: in memory if small, else on disk."""
+        """Copy a stream that can be read only once: to memory if it is small, or else to disk."""
         file = SpooledTemporaryFile(_SPOOL_MEMORY_BYTES)  # noqa: SIM115 (the Content closes it)
         try:
             for chunk in chunks:
@@ -51,18 +52,28 @@ class Content:
             self._file.seek(offset)
             return self._file.read(min(count, self.size - offset))
 
+    def chunks(self, start: int = 0) -> Iterator[bytes]:
+        for offset in range(start, self.size, CHUNK_BYTES):
+            cancellation.check()
+            yield self.read_at(offset, CHUNK_BYTES)
+
 
 class Reader(io.RawIOBase):
-    """One decoder's pass over a Content, against the clock.
+    """A file-like view of a Content for one pass of a decoder, with a time limit.
 
-    It has no file name, so nothing can guess a format from one. Once time is up, or the call is
-    cancelled, it reads as ended, which stops a decoder even in the middle of a call into C.
+    A reader has no file name, so nothing can guess a format from that. Once time is up or the call
+    is cancelled, it reads as ended, which stops a decoder even in the middle of a call into C.
     """
 
     def __init__(self, content: Content) -> None:
         self.content = content
         self._position = 0
         self._deadline = time.monotonic() + limits.DECODE_SECONDS
+
+    @property
+    def file(self) -> IO[bytes]:
+        """This reader, typed as the binary file that parsers and Pillow take."""
+        return cast(IO[bytes], self)
 
     def readable(self) -> bool:
         return True
@@ -98,7 +109,7 @@ class Reader(io.RawIOBase):
 
     @contextmanager
     def decoding(self) -> Iterator[None]:
-        """Report a failure as the input's fault, or as the clock's if that cut the input off."""
+        """Turn a failure in the block into `Cancelled`, the time limit's error or an InputError."""
         try:
             with as_input_errors(self.content.name):
                 yield

@@ -1,4 +1,4 @@
-"""The bytes in a `data:` URL. Its media type is not believed, so it is not read."""
+"""Decodes a `data:` URL. Its media type is ignored, since formats are found from content."""
 
 import base64
 import re

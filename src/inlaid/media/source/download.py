@@ -1,4 +1,4 @@
-"""Fetching an http(s) URL within limits of size, time and redirects."""
+"""Downloads an http(s) URL within limits of size, time and redirects."""
 
 import base64
 import socket
@@ -15,14 +15,15 @@ from urllib.request import HTTPHandler, HTTPSHandler, OpenerDirector, ProxyHandl
 from inlaid import cancellation
 from inlaid.media import limits
 from inlaid.media.errors import input_error, reason
-from inlaid.media.source.content import Content
+from inlaid.media.source.content import CHUNK_BYTES, Content
 
 _REDIRECT_STATUSES = {301, 302, 303, 307, 308}
-_CHUNK_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
 class Rules:
+    """The limits of one download, and the addresses that it may reach."""
+
     most_bytes: int
     seconds: float
     redirects: int
@@ -31,6 +32,7 @@ class Rules:
 
 
 def download(url: str, name: str, rules: Rules | None = None) -> Content:
+    """Fetch a URL. `name` is what messages call it."""
     rules = rules or Rules(limits.STREAM_BYTES, limits.DOWNLOAD_SECONDS, limits.REDIRECTS)
     transport = _Transport(name, rules)
     try:
@@ -59,7 +61,7 @@ def _fetch(transport: "_Transport", url: str, name: str, rules: Rules) -> Conten
 
 
 def _follow(opener: OpenerDirector, url: str, name: str, rules: Rules) -> HTTPResponse:
-    """The response at the end of the redirects. Every address visited passes through here."""
+    """Follow redirects to the final response. Every URL that is visited passes through here."""
     for _ in range(rules.redirects + 1):
         if urlsplit(url).scheme not in ("http", "https"):
             raise input_error(name, "redirects away from http(s)", "pass a direct link")
@@ -77,7 +79,7 @@ def _follow(opener: OpenerDirector, url: str, name: str, rules: Rules) -> HTTPRe
 
 
 def _request(url: str) -> Request:
-    """Accept what a browser's address bar does: spaces, any script, `user:password@`."""
+    """Build a request from any URL that a browser takes: spaces, any script, `user:password@`."""
     parts = urlsplit(url)
     login, _, host = parts.netloc.rpartition("@")
     headers = {"User-Agent": "inlaid", "Accept": "*/*"}
@@ -91,7 +93,7 @@ def _request(url: str) -> Request:
 def _body(response: HTTPResponse, name: str, rules: Rules) -> Iterator[bytes]:
     size = 0
     while size + (response.length or 0) <= rules.most_bytes:
-        if not (chunk := response.read(_CHUNK_BYTES)):
+        if not (chunk := response.read(CHUNK_BYTES)):
             break
         size += len(chunk)
         yield chunk

@@ -1,4 +1,4 @@
-"""Turns at an object with a cursor, such as a file, that several requests may share."""
+"""Locks for a caller's file or image, which several requests may read at once."""
 
 from __future__ import annotations
 
@@ -10,6 +10,6 @@ _table_lock = threading.Lock()
 
 
 def lock_for(shared: object) -> threading.RLock:
-    """The same lock for everyone who is using `shared`; it lives only while someone is."""
+    """The one lock of the object `shared`. The lock exists only while it is in use."""
     with _table_lock:
         return _locks.setdefault(id(shared), threading.RLock())

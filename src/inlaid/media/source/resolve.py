@@ -1,4 +1,4 @@
-"""Where encoded media comes from: paths, URLs, bytes and file objects, each to a Content."""
+"""Opens a path, a URL, bytes or a file object as a Content."""
 
 import io
 import os
@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 
 from inlaid import cancellation
 from inlaid.media.errors import input_error, reason, shorten
-from inlaid.media.source.content import Content
+from inlaid.media.source.content import CHUNK_BYTES, Content
 from inlaid.media.source.data_url import decode_data_url
 from inlaid.media.source.locks import lock_for
 
@@ -23,16 +23,15 @@ Source: TypeAlias = Encoded | PIL.Image.Image | ArrayLike
 
 _URL = re.compile(r"\s*(?:(data):|([a-z][a-z0-9+.-]+)://|(file):/)", re.IGNORECASE)
 _BYTES = (bytes, bytearray, memoryview)
-_CHUNK_BYTES = 1 << 20
 
 
 def is_encoded(source: object) -> bool:
-    """Whether this stands for the bytes of a file, as opposed to pixels or samples."""
+    """Whether a source stands for the bytes of a file, as opposed to pixels or samples."""
     return isinstance(source, (str, os.PathLike, Content, *_BYTES)) or hasattr(source, "read")
 
 
 def name_of(source: Any, noun: str) -> str:
-    """What messages call a source. Short, free of passwords, and found without reading."""
+    """A source's name in messages. It is short, has no password, and takes no reading to find."""
     if isinstance(source, Content):
         return source.name
     if scheme := _scheme(source):
@@ -54,7 +53,7 @@ def name_of(source: Any, noun: str) -> str:
 
 @contextmanager
 def opened(source: object, noun: str) -> Iterator[Content]:
-    """The Content of an encoded source, closed afterwards unless it was one already."""
+    """Open an encoded source for the block. A source that is already a Content is left open."""
     if isinstance(source, Content):
         yield source
         return
@@ -66,6 +65,7 @@ def opened(source: object, noun: str) -> Iterator[Content]:
 
 
 def fetch(source: Any, noun: str) -> Content:
+    """Open or download an encoded source. `noun` is what messages call it if it has no name."""
     name = name_of(source, noun)
     try:
         if scheme := _scheme(source):
@@ -121,7 +121,7 @@ def _from_pipe(path: Path, name: str) -> Content:
 
 
 def _from_file_object(file: IO[bytes], name: str) -> Content:
-    """Copy a caller's file: from its start, and leaving its position, if it can seek."""
+    """Copy a caller's file. A seekable file is copied from its start, and keeps its position."""
     with lock_for(file):
         if not (hasattr(file, "seekable") and file.seekable()):
             return Content.spool(name, _chunks(file, name))
@@ -136,5 +136,5 @@ def _from_file_object(file: IO[bytes], name: str) -> Content:
 def _chunks(file: IO[bytes], name: str) -> Iterator[bytes]:
     if isinstance(file, io.TextIOBase):
         raise input_error(name, "is open as text", "open it with mode 'rb'")
-    while chunk := file.read(_CHUNK_BYTES):
+    while chunk := file.read(CHUNK_BYTES):
         yield chunk

@@ -1,4 +1,4 @@
-"""A clip made of an animated GIF, WebP, PNG or AVIF."""
+"""Reads an animated GIF, WebP, PNG or AVIF as a clip."""
 
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
@@ -9,7 +9,7 @@ import PIL.Image
 
 from inlaid.errors import InlaidError, InputError
 from inlaid.media import budget, isolation, limits, peak_memory
-from inlaid.media.errors import warn
+from inlaid.media.errors import warn_of_damage
 from inlaid.media.image import decode_time
 from inlaid.media.image.display import upright
 from inlaid.media.image.metadata import ANIMATED_FORMATS, metadata_of
@@ -24,7 +24,7 @@ _GIF_TRAILER = b";"
 
 
 class Animation(Clip):
-    """Each frame is drawn over the one before, so timing the frames means decoding them all."""
+    """An animated image. Each frame is drawn over the last, so timing decodes every frame."""
 
     def __init__(self, content: Content) -> None:
         self._content = content
@@ -49,7 +49,7 @@ class Animation(Clip):
 
 
 def is_animated(content: Content) -> bool:
-    """False for a file whose header does not open: loading it mends it, or says what is wrong."""
+    """Whether an image file is an animation. False if its header does not open."""
     try:
         with open_image(Reader(content)) as image:
             return image.format in ANIMATED_FORMATS and metadata_of(image).is_animated
@@ -58,7 +58,7 @@ def is_animated(content: Content) -> bool:
 
 
 def _first_frame(image: PIL.Image.Image) -> int:
-    """An APNG may begin with a still for viewers that cannot animate."""
+    """The index at which the animation starts. An APNG may have a still before that."""
     return 1 if image.info.get("default_image") else 0
 
 
@@ -85,6 +85,7 @@ def _durations_ms(content: Content) -> Generator[float]:
 
 
 def _time_frames(image: PIL.Image.Image, reader: Reader) -> Iterator[float]:
+    """Decode every frame, and yield its duration in milliseconds."""
     name, first = reader.content.name, _first_frame(image)
     for frames in count():
         reader.check_time()
@@ -102,18 +103,14 @@ def _time_frames(image: PIL.Image.Image, reader: Reader) -> Iterator[float]:
             reader.check_time()
             if not frames:
                 raise
-            warn(
-                name,
-                f"is damaged after frame {frames:,}, and ends there",
-                "copy or export it again",
-            )
+            warn_of_damage(name, f"is damaged after frame {frames:,}, and ends there")
             return
         duration = image.info.get("duration") or 0
         yield duration if duration > _TOO_BRIEF_MS else DEFAULT_MS
 
 
 def _step(image: PIL.Image.Image, number: int, reader: Reader) -> bool:
-    """Go to that frame, unless the animation is over. A GIF does not state how many it has."""
+    """Seek to frame `number`; False if the animation is over. A GIF states no count of frames."""
     is_gif = image.format == "GIF"
     if not is_gif and number >= getattr(image, "n_frames", 1):
         return False

@@ -1,4 +1,4 @@
-"""What an opened video offers, whatever it is made of."""
+"""The interface of an opened video, whether it is a file, an animation or a list of frames."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable, Iterator
@@ -38,7 +38,7 @@ class Clip(ABC):
 
     @property
     def rate(self) -> float:
-        """Mean frames a second."""
+        """The mean number of frames a second."""
         return len(self.times) / self.duration
 
     def frames(self, indices: Iterable[int]) -> Iterator[Frame]:
@@ -58,21 +58,18 @@ class Clip(ABC):
 
     @abstractmethod
     def _frames(self, indices: list[int]) -> Generator[Frame]:
-        """As `frames`, except that one with transparent parts is RGBA."""
+        """Like `frames`, except that a frame with transparent parts is RGBA."""
 
     def _opaque_frames(self, indices: list[int]) -> Generator[Frame]:
         with closing(self._frames(indices)) as frames:
             for frame in frames:
-                is_opaque = frame.image.mode == "RGB"
-                yield (
-                    frame
-                    if is_opaque
-                    else Frame(frame.time, flattened(frame.image, self._background))
-                )
+                if frame.image.mode != "RGB":
+                    frame = Frame(frame.time, flattened(frame.image, self._background))
+                yield frame
 
     @cached_property
     def _sampled(self) -> list[int]:
-        """The frames that choose the background, whichever are asked for."""
+        """The indices of the frames from which the background is chosen."""
         places = np.linspace(0, len(self.times) - 1, _BACKGROUND_SAMPLES)
         return sorted({round(place) for place in places})
 

@@ -1,4 +1,4 @@
-"""A decoded video frame to the picture that a player would show."""
+"""Converts a decoded video frame to the picture that a player would show."""
 
 import av
 import numpy as np
@@ -9,7 +9,7 @@ from PIL.Image import Resampling, Transpose
 
 from inlaid.media.formats.isobmff import Crop
 from inlaid.media.image.colour import ColourSpace, converted, for_video
-from inlaid.media.image.display import without_idle_alpha
+from inlaid.media.image.display import drop_opaque_alpha
 
 _WIDEST_PIXEL = 8  # an aspect beyond this is a broken header
 # FFmpeg's default rounds deep colour down by a level or two, which HDR's curves would amplify.
@@ -30,7 +30,7 @@ _TURNS = {
 def as_displayed(
     frame: av.VideoFrame, pixel_aspect: float, crop: Crop | None = None
 ) -> PIL.Image.Image:
-    """RGB, or RGBA if any of it is transparent. PyAV applies only the colour range and matrix."""
+    """Apply a frame's crop, colours, aspect and rotation. The result is RGB, or RGBA if needed."""
     space = ColourSpace.coded(frame.color_primaries, frame.color_trc)
     conversion = for_video(space, _side_data(frame, Type.ICC_PROFILE))
     has_alpha = frame.format.has_palette or any(part.is_alpha for part in frame.format.components)
@@ -39,7 +39,7 @@ def as_displayed(
     )
     image = PIL.Image.fromarray(pixels)
     if has_alpha:
-        image = without_idle_alpha(image)
+        image = drop_opaque_alpha(image)
     if crop:
         image = image.crop(crop)
     if conversion:
@@ -62,7 +62,7 @@ def _side_data(frame: av.VideoFrame, kind: Type) -> bytes | None:
 
 
 def _turn(frame: av.VideoFrame) -> Transpose | None:
-    """The nearest quarter turn or mirroring. `frame.rotation` cannot tell the two apart."""
+    """The frame's nearest quarter turn or mirroring. `frame.rotation` cannot tell the two apart."""
     if (matrix := _side_data(frame, Type.DISPLAYMATRIX)) is None:
         return None
     # The matrix takes (x, y) to (ax + cy, bx + dy).

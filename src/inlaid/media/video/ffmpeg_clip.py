@@ -1,7 +1,7 @@
-"""A clip that FFmpeg decodes.
+"""Reads a video file as a clip, with FFmpeg.
 
-To reach a frame, packets are passed over undecoded up to the keyframe before it. That costs no
-more than reading the timeline did and, unlike a seek, lands exactly in every container.
+To reach a frame, packets are passed over undecoded up to the keyframe before it. That costs no more
+than reading the timeline did and, unlike a seek, lands exactly in every container.
 """
 
 import errno
@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
-from itertools import chain, repeat
+from itertools import chain, islice, repeat
 from typing import IO, cast
 
 import av
@@ -25,12 +25,14 @@ from inlaid.media.container import (
     open_container,
     packets,
     picture_track,
+    recording_at,
     warn_of_truncation,
 )
-from inlaid.media.errors import damaged, input_error, warn
+from inlaid.media.errors import damaged, input_error, warn_of_damage
+from inlaid.media.formats import matroska
+from inlaid.media.formats.isobmff import Box, Crop, inside, track_aperture
 from inlaid.media.source import Content, Reader
 from inlaid.media.video.clip import Clip, Frame
-from inlaid.media.video.crop import stated_crop
 from inlaid.media.video.display import as_displayed, displayed_width
 from inlaid.media.video.timeline import read_timeline
 
@@ -55,15 +57,15 @@ class FFmpegClip(Clip):
         with _open_track(reader) as (container, track):
             self._pixel_aspect = float(track.sample_aspect_ratio or 1)
             self._size = track.width, track.height
-            self._crop = stated_crop(cast(IO[bytes], Reader(content)), track)
+            self._crop = _stated_crop(Reader(content).file, track)
             with reader.paused():
-                self._make_room(*self._size, track.format)
+                self._admit(*self._size, track.format)
             self._timeline = read_timeline(track, packets(container, track, reader), content.name)
-        warn_of_truncation(content)
+        warn_of_truncation(content.name, recording_at(content))
         super().__init__(self._timeline.times, self._timeline.duration)
 
-    def _make_room(self, width: int, height: int, layout: av.VideoFormat | None) -> None:
-        """Checks a frame's size, as stored and as shown, and claims the memory for it."""
+    def _admit(self, width: int, height: int, layout: av.VideoFormat | None) -> None:
+        """Check a frame's size, as stored and as shown, and claim the memory for it."""
         width = max(width, displayed_width(width, self._pixel_aspect))
         limits.check_pixels(self._content.name, width, height, limits.FRAME_PIXELS)
         budget.claim(
@@ -81,7 +83,7 @@ class FFmpegClip(Clip):
                 is_missing |= failures.has_error and self._timeline.in_decode_order
                 if (is_missing or decoded.is_corrupt) and not has_warned:
                     loss = f"is damaged at {self.times[asked]:.1f} s, so some frames are replaced"
-                    warn(self._content.name, loss, "copy or export it again")
+                    warn_of_damage(self._content.name, loss)
                     has_warned = True
                 crop = self._crop if (decoded.width, decoded.height) == self._size else None
                 image = as_displayed(decoded, self._pixel_aspect, crop)
@@ -92,7 +94,7 @@ class FFmpegClip(Clip):
     def _select(
         self, wanted: deque[int], reader: Reader, failures: _Failures
     ) -> Generator[_Decoded]:
-        """For each wanted index the first good frame from there on, or else the last good one."""
+        """Yield for each wanted index the next good frame, or else the last good frame."""
         # Only a damaged end needs more than one pass. Those go on one thread, since an error
         # takes the frames in flight on others with it, and start ever further back.
         threads, earlier = _DECODER_THREADS, 0
@@ -125,7 +127,7 @@ class FFmpegClip(Clip):
     def _decode(
         self, reader: Reader, wanted: deque[int], earlier: int, threads: int, failures: _Failures
     ) -> Iterator[_Decoded]:
-        """Good frames in order, leaving out stretches that the next wanted one does not need."""
+        """Yield good frames in order, skipping packets that the next wanted frame does not need."""
         timeline, size = self._timeline, self._size
         with _open_track(reader) as (container, track):
             decoder = _decoder_for(track, threads)
@@ -147,7 +149,7 @@ class FFmpegClip(Clip):
                 for frame in frames:
                     if size != (size := (frame.width, frame.height)):
                         with reader.paused():
-                            self._make_room(*size, frame.format)
+                            self._admit(*size, frame.format)
                     index = heapq.heappop(in_flight) if in_flight else frame.pts
                     if index is not None and index < len(self.times):
                         yield index, frame
@@ -167,13 +169,13 @@ def _open_track(reader: Reader) -> Iterator[tuple[InputContainer, av.VideoStream
             raise input_error(name, "has no picture track", "pass it as Audio")
         if track.codec_context is None:
             raise input_error(name, "its picture has an unsupported codec", "convert it to H.264")
-        size = (track.width, track.height) if track.width else _stated_size(reader.content, track)
+        size = (track.width, track.height) if track.width else _header_size(reader.content, track)
         limits.check_pixels(name, *size, limits.FRAME_PIXELS)
         yield container, track
 
 
-def _stated_size(content: Content, track: av.VideoStream) -> tuple[int, int]:
-    """FFmpeg erases a size that its decoder refuses, so read the header again without decoders."""
+def _header_size(content: Content, track: av.VideoStream) -> tuple[int, int]:
+    """A track's size, read without decoders. FFmpeg erases a size that its decoder refuses."""
     options = {"codec_whitelist": "none", **NO_PROTOCOLS}
     with (
         suppress(av.FFmpegError),
@@ -191,6 +193,18 @@ def _stated_size(content: Content, track: av.VideoStream) -> tuple[int, int]:
     return 0, 0
 
 
+def _stated_crop(file: IO[bytes], track: av.VideoStream) -> Crop | None:
+    """The crop that the container states. FFmpeg's decoders apply only the stream's own."""
+    formats, size = track.container.format.name.split(","), (track.width, track.height)
+    if "mp4" in formats:
+        return track_aperture(Box.whole(file), track.id, size)
+    if "matroska" in formats:
+        position = [other.index for other in track.container.streams.video].index(track.index)
+        for left, top, right, bottom in islice(matroska.pixel_crops(file), position, None):
+            return inside((left, top, size[0] - right, size[1] - bottom), size)
+    return None
+
+
 def _decoder_for(track: av.VideoStream, threads: int) -> av.VideoCodecContext:
     decoder = track.codec_context
     has_alpha = any(
@@ -205,7 +219,7 @@ def _decoder_for(track: av.VideoStream, threads: int) -> av.VideoCodecContext:
 
 
 def _is_size_error(error: av.FFmpegError, decoder: av.VideoCodecContext) -> bool:
-    """At `max_pixels`, a decoder keeps the size, or erases it and reports an invalid argument."""
+    """Whether a decoder failed at `max_pixels`. Some keep the size; others erase it with EINVAL."""
     width = -(-decoder.width // 64) * 64  # as FFmpeg pads it for this test
     return width * decoder.height > limits.FRAME_PIXELS if width else error.errno == errno.EINVAL
 

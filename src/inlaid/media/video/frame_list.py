@@ -1,4 +1,4 @@
-"""A clip made of a caller's own frames."""
+"""Reads a caller's list or array of frames as a clip."""
 
 from collections.abc import Generator, Sequence
 

@@ -1,4 +1,4 @@
-"""A Video to its clip."""
+"""Opens a `Video` item as a clip."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -16,7 +16,7 @@ from inlaid.media.video.frame_list import FrameList
 
 @contextmanager
 def open_video(item: Video) -> Iterator[Clip]:
-    """The clip, whose frames can be read until the block ends."""
+    """Open a video. The clip's frames can be read until the block ends."""
     with ExitStack() as stack:
         if is_encoded(item.source):
             clip = _from_file(stack.enter_context(opened(item.source, item.modality)))

@@ -1,4 +1,4 @@
-"""When each frame of a track is shown, found by reading its packets without decoding them."""
+"""Finds when each frame of a track is shown, by reading its packets without decoding them."""
 
 from array import array
 from collections.abc import Iterable
@@ -18,7 +18,10 @@ _DECODE_ORDER_FORMATS = ("avi", "asf")  # they store no presentation times, so F
 
 @dataclass(frozen=True)
 class Timeline:
-    """Packets are numbered in stored order, frames in the order they are shown."""
+    """A track's frame times and entry points, which are the keyframes where decoding can begin.
+
+    Packets are numbered in stored order, and frames in the order that they are shown.
+    """
 
     times: NDArray[np.float64]  # [frames] seconds from the first
     duration: float
@@ -28,7 +31,7 @@ class Timeline:
     in_decode_order: bool  # frame_of_packet holds the right numbers, but not on the right packets
 
     def entry_before(self, frame: int, earlier: int = 0) -> int:
-        """The last entry from which `frame` decodes, or the one `earlier` entries before it."""
+        """The last entry from which `frame` decodes, stepped back by `earlier` entries."""
         return max(0, int(self.entry_frames.searchsorted(frame, "right")) - 1 - earlier)
 
 
