@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from schemathesis.checks import not_a_server_error
 
 EXAMPLES = {
-    "/v1/chat/completions": 120,
-    "/v1/completions": 120,
-    "/v1/embeddings": 120,
-    "/v1/audio/speech": 30,
+    "/v1/chat/completions": 40,
+    "/v1/completions": 40,
+    "/v1/embeddings": 40,
+    "/v1/audio/speech": 10,
 }
 
 
@@ -22,24 +22,32 @@ def document(server):
     return schemathesis.openapi.from_url(f"{server.url}/openapi.json")
 
 
+def parts_of(body, path):
+    """Deals the optional fields into three bodies, since one bad field hides all the others."""
+    if not isinstance(body, dict):
+        return [body]
+    needed = {k: v for k, v in body.items() if k in ("messages", "prompt", "input")}
+    if path == "/v1/completions" and "prompt_embeds" not in body:
+        needed.setdefault("prompt", "hi")  # The document cannot say that one of the two is needed.
+    if "completions" in path:
+        needed["n"] = 1
+    # A random model's name would stop every request at the door.
+    optional = [(k, v) for k, v in body.items() if k not in needed and k != "model"]
+    return [needed | dict(optional[start::3]) for start in range(min(3, len(optional)) or 1)]
+
+
 @pytest.mark.parametrize("mode", list(schemathesis.GenerationMode))
 @pytest.mark.parametrize("path", EXAMPLES)
 def test_no_generated_request_gets_a_5xx(document, server, path, mode):
     statuses = set()
 
     @settings(max_examples=EXAMPLES[path], suppress_health_check=list(HealthCheck))
-    @given(document[path]["POST"].as_strategy(generation_mode=mode), st.randoms())
-    def call(case, random):
+    @given(document[path]["POST"].as_strategy(generation_mode=mode))
+    def call(case):
         assume(not re.search("https?:", json.dumps(case.body, default=str), re.IGNORECASE))
-        if isinstance(case.body, dict):
-            # A random model's name, or any one bad field, would stop it at the door.
-            kept = [name for name in case.body if random.random() < 0.3 and name != "model"]
-            needed = ["messages", "prompt", "input"]
-            one = {"n": 1} if "completions" in path else {}
-            case.body = {k: v for k, v in case.body.items() if k in kept + needed} | one
-            if path == "/v1/completions" and not case.body.keys() & {"prompt", "prompt_embeds"}:
-                case.body["prompt"] = "hi"  # The document cannot say that one of the two is needed.
-        statuses.add(case.call_and_validate(checks=[not_a_server_error]).status_code)
+        for body in parts_of(case.body, path):
+            case.body = body
+            statuses.add(case.call_and_validate(checks=[not_a_server_error]).status_code)
 
     call()
     assert (200 if mode is schemathesis.GenerationMode.POSITIVE else 400) in statuses

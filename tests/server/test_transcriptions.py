@@ -92,7 +92,7 @@ def test_sound_is_not_held_to_the_limit_on_json(client, upload):
         ({"language": "xx"}, "not one of Whisper's"),
         ({"timestamp_granularities": ["word"]}, "timestamp_granularities"),
         ({"extra_body": {"track": 2}}, "no sound track 2"),
-        ({"extra_body": {"track": 0}}, "track"),
+        ({"extra_body": {"track": 0}}, "track: Input should be greater"),
         ({"stream": True}, "stream"),
         ({"include": ["logprobs"]}, "not supported"),
         ({"response_format": "doc"}, "response_format"),
