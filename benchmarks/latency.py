@@ -1,4 +1,4 @@
-"""What `inlaid ask` adds to `import torch`, and what a long context adds to each token.
+"""How soon `inlaid ask` prints its first token, and what a long context adds to each token.
 
 python -m benchmarks.latency
 """
@@ -20,8 +20,8 @@ from inlaid.ops import PAGE_TOKENS
 SHORT, LONG, NEW_TOKENS = 32, 8000, 128
 
 
-def seconds_to_output(*arguments):
-    start, command = time.perf_counter(), [sys.executable, *arguments]
+def seconds_to_output(*command):
+    start = time.perf_counter()
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
         assert process.stdout.read(1), f"{command} printed nothing"
         seconds = time.perf_counter() - start
@@ -29,12 +29,18 @@ def seconds_to_output(*arguments):
     return seconds
 
 
-def start_up(model, rounds):
-    alone = "-c", "import torch; print(flush=True)"
+def start_up(model, rounds, release):
+    """The first round only warms the file cache."""
     ask = "-m", "inlaid", "ask", "-m", model, "--max-tokens", "4", "Name a river."
-    times = [(seconds_to_output(*alone), seconds_to_output(*ask)) for _ in range(rounds + 1)]
-    torch, ours = map(statistics.median, zip(*times[1:], strict=True))
-    print(f"import torch {torch:.2f} s, first token {ours:.2f} s: {ours - torch:.2f} s more")
+    pythons = [sys.executable, *filter(None, [release])]
+    times = [[seconds_to_output(python, *ask) for python in pythons] for _ in range(rounds + 1)][1:]
+    print(f"the first token comes after {statistics.median(own[0] for own in times):.2f} s")
+    if release:
+        ratios = [ours / theirs for ours, theirs in times]
+        print(
+            f"that is {statistics.median(ratios):.2f} of the other release's time "
+            f"({min(ratios):.2f} to {max(ratios):.2f} by round)"
+        )
 
 
 def long_context(model, rounds, threads):
@@ -63,6 +69,7 @@ if __name__ == "__main__":
     parser.add_argument("--model", default=CHAT_MODEL)
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--release", metavar="PYTHON", help="has another release of Inlaid")
     args = parser.parse_args()
-    start_up(args.model, args.rounds)
+    start_up(args.model, args.rounds, args.release)
     long_context(args.model, args.rounds, args.threads)

@@ -22,8 +22,10 @@ from inlaid.models.defaults import CHAT_MODEL, TRANSCRIBE_MODEL
 
 def contestants(args):
     threads = str(args.threads)
-    ours = [sys.executable, "-m", "inlaid", "serve", CHAT_MODEL, "--device", "cpu"]
-    yield report.OURS, served.started([*ours, "--threads", threads])
+    serve = ["-m", "inlaid", "serve", CHAT_MODEL, "--device", "cpu", "--threads", threads]
+    yield report.OURS, served.started([sys.executable, *serve])
+    if args.release:
+        yield "Other release", served.started([args.release, *serve])
     for name, model, projector in args.gguf:
         room = ["-np", str(loads.STREAMS), "-c", str(2048 * loads.STREAMS)]
         command = [args.llama_server, "-m", model, "--mmproj", projector, "-t", threads, *room]
@@ -71,6 +73,7 @@ def main():
     parser.add_argument("--openvino", metavar="EXPORTED")
     parser.add_argument("--faster-whisper", nargs=2, metavar=("CONVERTED", "RECORDING"))
     parser.add_argument("--python", default=sys.executable, help="has those last two")
+    parser.add_argument("--release", metavar="PYTHON", help="has another release of Inlaid")
     parser.add_argument("--loads", nargs="*", choices=loads.NAMES, default=loads.NAMES)
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     parser.add_argument("--rounds", type=int, default=5)
