@@ -67,7 +67,8 @@ class Checker:
 
     def _doubt(self, value: object) -> str | None:
         """Validates again with pitfalls as errors, so that another branch of a union can pass."""
-        self._doubts = doubts = []
+        doubts: list[str] = []
+        self._doubts = doubts
         try:
             is_safe = not self._pitfalls or self._validator.is_valid(value)
         finally:
