@@ -7,6 +7,7 @@ from av.sidedata.sidedata import SideDataContainer, Type
 from av.video.reformatter import Interpolation
 from PIL.Image import Resampling, Transpose
 
+from inlaid import cancellation
 from inlaid.media.formats.isobmff import Crop
 from inlaid.media.image.colour import ColourSpace, converted, for_video
 from inlaid.media.image.display import drop_opaque_alpha
@@ -34,9 +35,11 @@ def as_displayed(
     space = ColourSpace.coded(frame.color_primaries, frame.color_trc)
     conversion = for_video(space, _side_data(frame, Type.ICC_PROFILE))
     has_alpha = frame.format.has_palette or any(part.is_alpha for part in frame.format.components)
+    cancellation.check()
     pixels = frame.to_ndarray(
         format="rgba" if has_alpha else "rgb24", interpolation=_EXACT if conversion else None
     )
+    cancellation.check()
     image = PIL.Image.fromarray(pixels)
     if has_alpha:
         image = drop_opaque_alpha(image)
