@@ -259,7 +259,7 @@ def test_a_failure_of_the_npu_names_the_file(command, nano, monkeypatch):
 def test_it_runs_where_torch_cannot_be_imported(command, nano):
     compile_package(PACKAGE, nano.model)
     Path("axengine.py").write_text(Path(stand_in.__file__).read_text())
-    for name in ("torch", "onnxruntime", "transformers"):
+    for name in ("torch", "onnxruntime", "psutil", "safetensors", "transformers"):
         Path(f"{name}.py").write_text(f"import os; print('{name} was imported'); os._exit(1)")
     arguments = ["npu-embed", "--hf-model", nano.folder, *FILES.split()]
     out = subprocess.check_output([sys.executable, "-u", "-m", "inlaid", *arguments])

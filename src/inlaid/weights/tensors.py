@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
-from safetensors import SafetensorError, safe_open
 
 from inlaid.errors import one_line
 from inlaid.weights.checkpoint import Checkpoint
@@ -92,7 +91,7 @@ class TensorFiles(Tensors):
     def _explaining(self, path: Path) -> Iterator[None]:
         try:
             yield
-        except (SafetensorError, OSError, ValueError) as error:
+        except (OSError, ValueError) as error:
             raise self._checkpoint.unreadable(path.name, one_line(error)) from None
 
 
@@ -102,9 +101,14 @@ def read_header(path: Path) -> list[Stored]:
     The library validates the file. Its numpy reader copies every slice and has no FP8, and it does
     not tell offsets, so those come from the header.
     """
-    with safe_open(path, "numpy") as validated, path.open("rb") as file:
-        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-        entries, start = {name: header[name] for name in validated.offset_keys()}, file.tell()
+    import safetensors  # The smallest install for an NPU board does without it.
+
+    try:
+        with safetensors.safe_open(path, "numpy") as validated, path.open("rb") as file:
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            entries, start = {name: header[name] for name in validated.offset_keys()}, file.tell()
+    except safetensors.SafetensorError as error:
+        raise ValueError(error) from None
     return [
         Stored(name, tuple(entry["shape"]), entry["dtype"], path, start + entry["data_offsets"][0])
         for name, entry in entries.items()

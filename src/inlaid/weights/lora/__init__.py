@@ -10,7 +10,6 @@ from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
-from safetensors import SafetensorError
 
 from inlaid.errors import CheckpointError, one_line
 from inlaid.weights.checkpoint import Checkpoint
@@ -119,7 +118,7 @@ class Lora:
         path = self._require(file)
         try:
             yield path
-        except (OSError, SafetensorError, AttributeError, TypeError, ValueError, re.error) as error:
+        except (OSError, AttributeError, TypeError, ValueError, re.error) as error:
             raise CheckpointError(
                 f"adapter {self.name!r}: cannot use {file} ({one_line(error)})"
             ) from None
