@@ -19,6 +19,12 @@
 namespace nb = nanobind;
 using namespace nb::literals;
 
+template <>
+struct nb::detail::dtype_traits<inlaid::Float16> {
+  static constexpr dlpack::dtype value{uint8_t(dlpack::dtype_code::Float), 16, 1};
+  static constexpr auto name = const_name("float16");
+};
+
 namespace inlaid {
 namespace {
 
@@ -107,7 +113,6 @@ class Recording {
 
   void run() const { program_.run(); }
 
-  // T is float, or uint16_t for the bits of bf16.
   template <class T>
   void pack(const Stored<Matrix>& stored, int first_row, Weights<T> weights,
             std::optional<Vector> bias) {
@@ -373,7 +378,6 @@ NB_MODULE(_native, module) {
   nb::class_<AttentionMetadata>(module, "AttentionMetadata")
       .def(nb::init<>())
       .def("assign", &AttentionMetadata::assign);
-  module.attr("Layout") = module.attr("AttentionMetadata");
 
   nb::class_<Recording>(module, "Program")
       .def(nb::init<const InstructionSet&, int>())
@@ -381,6 +385,8 @@ NB_MODULE(_native, module) {
       .def("pack", &Recording::pack<float>, "matrix"_a, "first_row"_a, array("weights"),
            optional("bias"))
       .def("pack", &Recording::pack<uint16_t>, "matrix"_a, "first_row"_a, array("weights"),
+           optional("bias"))
+      .def("pack", &Recording::pack<Float16>, "matrix"_a, "first_row"_a, array("weights"),
            optional("bias"))
       .def("pack_codes", &Recording::pack_codes, "matrix"_a, "first_row"_a, array("codes"),
            array("numbers"), array("units"), optional("bias"))

@@ -40,6 +40,21 @@ size_t derived_words(const Matrix& matrix) {
   return size_t(matrix.steps + 2 * matrix.coding.groups) * kMaxPanelWidth;
 }
 
+float to_float(float x) { return x; }
+float to_float(uint16_t bf16) { return std::bit_cast<float>(Word(bf16) << 16); }
+
+// Without branches, so that a loop of these is vectorised.
+float to_float(Float16 x) {
+  constexpr Word kRebias = (127 - 15) << 23;
+  const int magnitude = int(x) & 0x7FFF;
+  const Word is_subnormal = -Word(magnitude < 0x0400),
+             is_infinite_or_nan = -Word(magnitude >= 0x7C00);
+  const Word normal = (Word(magnitude) << 13) + kRebias + (kRebias & is_infinite_or_nan);
+  const Word subnormal = std::bit_cast<Word>(magnitude * 0x1p-24f);
+  const Word sign = (Word(x) & 0x8000) << 16;
+  return std::bit_cast<float>(sign | (subnormal & is_subnormal) | (normal & ~is_subnormal));
+}
+
 // Neighbouring rows share cache lines, so one thread packs several.
 template <class Body>
 void add_packing(Program& program, int rows, size_t scratch_floats, Body body) {
@@ -131,26 +146,27 @@ size_t words_in(const Kernels& kernels, const Matrix& matrix) {
 
 size_t words_in(const Cache& cache) { return size_t(cache.pages) * cache.heads * cache.head_words; }
 
+template <class T>
 void add_pack(Program& program, const Kernels& kernels, const Matrix& matrix, int first_row,
-              int rows, Rows<const float> weights, const float* bias) {
-  add_packing(program, rows, 2 * line_floats(matrix.inputs), [=, &kernels](int row, float* line) {
-    kernels.pack(matrix, first_row + row, weights[row], bias ? bias[row] : 0, line);
-  });
-}
-
-void add_pack(Program& program, const Kernels& kernels, const Matrix& matrix, int first_row,
-              int rows, Rows<const uint16_t> weights, const float* bias) {
+              int rows, Rows<const T> weights, const float* bias) {
   const size_t line = line_floats(matrix.inputs);
   add_packing(program, rows, 3 * line, [=, &kernels](int row, float* widened) {
     const char* bytes = reinterpret_cast<const char*>(weights[row]);  // Possibly misaligned.
     for (int i = 0, inputs = matrix.inputs; i < inputs; ++i) {
-      uint16_t bits;
-      std::memcpy(&bits, bytes + i * sizeof bits, sizeof bits);
-      widened[i] = std::bit_cast<float>(Word(bits) << 16);
+      T weight;
+      std::memcpy(&weight, bytes + i * sizeof weight, sizeof weight);
+      widened[i] = to_float(weight);
     }
     kernels.pack(matrix, first_row + row, widened, bias ? bias[row] : 0, widened + line);
   });
 }
+
+template void add_pack(Program&, const Kernels&, const Matrix&, int, int, Rows<const float>,
+                       const float*);
+template void add_pack(Program&, const Kernels&, const Matrix&, int, int, Rows<const Float16>,
+                       const float*);
+template void add_pack(Program&, const Kernels&, const Matrix&, int, int, Rows<const uint16_t>,
+                       const float*);
 
 void add_pack_codes(Program& program, const Kernels& kernels, const Matrix& matrix, int first_row,
                     int rows, Rows<const uint8_t> codes, Rows<const int16_t> numbers,

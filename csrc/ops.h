@@ -15,6 +15,8 @@ Cache describe_cache(const Kernels&, Precision, int pages, int heads, int head_d
 size_t words_in(const Kernels&, const Matrix&);
 size_t words_in(const Cache&);
 
+enum class Float16 : uint16_t {};  // The bits of an IEEE half-precision number.
+
 struct Linear {
   Matrix matrix;
   Rows<const float> x;
@@ -35,11 +37,10 @@ void run_linear(const Kernels&, const Linear&, int rows, int slice, int slices, 
 
 void add_rowwise(Program&, int rows, size_t scratch_floats,
                  std::function<void(int row, float* scratch)> body);
+// T is float, Float16, or uint16_t for the bits of bf16.
+template <class T>
 void add_pack(Program&, const Kernels&, const Matrix&, int first_row, int rows,
-              Rows<const float> weights, const float* bias);
-// `weights` holds the bits of bf16 numbers.
-void add_pack(Program&, const Kernels&, const Matrix&, int first_row, int rows,
-              Rows<const uint16_t> weights, const float* bias);
+              Rows<const T> weights, const float* bias);
 void add_pack_codes(Program&, const Kernels&, const Matrix&, int first_row, int rows,
                     Rows<const uint8_t> codes, Rows<const int16_t> numbers, const float* units,
                     const float* bias);

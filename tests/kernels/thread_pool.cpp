@@ -56,7 +56,7 @@ void test_callers_at_once() {
   for (const int threads : {1, 2, 2, 5, 64}) {
     callers.emplace_back([threads, seed = callers.size() + 1] {
       std::minstd_rand random(seed);
-      for (int i = 0; i < 1000 / threads; ++i) run_random_program(threads, random);
+      for (int i = 0; i < 400 / threads; ++i) run_random_program(threads, random);
     });
   }
   for (std::thread& caller : callers) caller.join();

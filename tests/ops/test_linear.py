@@ -1,3 +1,5 @@
+import ml_dtypes
+import numpy as np
 import pytest
 import torch
 
@@ -173,6 +175,13 @@ def test_codes_give_the_product_of_their_values(
         expected = ops.linear(x, ops.pack(shape, [values], bias))
         ours = ops.linear(x, ops.pack_codes(shape, blocks, bias))
         assert error(ours, expected) < TOLERANCE[precision]
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_every_16_bit_weight_is_widened_exactly(native, dtype):
+    weights = np.arange(2**16, dtype=np.uint16).view(dtype)[:, None]
+    ours = native.linear(torch.ones(1, 1), native.pack(Matrix(2**16, 1, "fp32"), [weights]))
+    np.testing.assert_array_equal(ours.numpy().T, weights.astype(np.float32))
 
 
 def test_a_wrong_shape_is_refused(native):

@@ -87,8 +87,9 @@ class KernelOps(Ops[B]):
     ) -> Matrix:
         packed, row = self._new_matrix(shape, None), 0
         for block in map(np.asarray, blocks):
-            is_bf16 = block.dtype == ml_dtypes.bfloat16  # The kernels widen those on all threads.
-            values = np.ascontiguousarray(block.view(np.uint16)) if is_bf16 else _floats(block)
+            bits = block.view(np.uint16) if block.dtype == ml_dtypes.bfloat16 else block
+            is_narrow = bits.dtype in (np.uint16, np.float16)  # The kernels widen on all threads.
+            values = np.ascontiguousarray(bits) if is_narrow else _floats(bits)
             biases = None if bias is None else _floats(bias[row : row + len(block)])
             self._run_now("pack", packed, row, values, biases)
             row += len(block)
