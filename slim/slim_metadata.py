@@ -11,6 +11,12 @@ SAME_FIELDS = ("description", "license", "requires-python", "scripts")
 DEVELOPMENT_EXTRAS = ("lint", "test")
 
 
+def build_state(state: str) -> None:
+    """scikit-build-core's hook: refuses to make a source archive, which would lack the sources."""
+    if state == "sdist":
+        raise SystemExit("inlaid's source archive contains inlaid-slim; build slim with --wheel")
+
+
 def dynamic_metadata(settings: Mapping[str, Any], project: Mapping[str, Any]) -> dict[str, Any]:
     """scikit-build-core's hook: returns the dynamic fields of slim's `project`, but its version."""
     full = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]

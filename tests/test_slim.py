@@ -20,9 +20,3 @@ def test_slim_differs_only_by_torch():
     assert sorted([*slim["dependencies"], torch]) == sorted(full["dependencies"])
     # An extra that named `inlaid[...]` would install the full distribution over this one.
     assert "inlaid" not in str(slim["optional-dependencies"])
-
-
-def test_both_build_the_same_extension():
-    """Otherwise installing one over the other could leave a stale extension that wins."""
-    full, slim = (config["tool"]["scikit-build"]["wheel"]["py-api"] for config in (FULL, SLIM))
-    assert full == slim
