@@ -27,7 +27,7 @@ def start(
     """
     flags = 0
     if sys.platform == "win32":
-        flags = subprocess.CREATE_NEW_PROCESS_GROUP | subprocess.CREATE_NO_WINDOW
+        flags = subprocess.CREATE_NEW_PROCESS_GROUP
     return Popen(
         [sys.executable, "-P", *arguments],
         stdin=stdin,
