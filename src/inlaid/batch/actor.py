@@ -14,10 +14,11 @@ from inlaid.server.settings import Settings
 
 
 class BatchActor:
-    """For `Dataset.map_batches`. The column `request`, of OpenAI batch lines as text, becomes the
-    column `result`, of JSON with `custom_id`, `response` and `error`. Other columns pass through.
+    """A callable for `Dataset.map_batches` that answers OpenAI batch lines.
 
-    The named options are the flags of `inlaid batch`, and the others are those of `Engine`.
+    The column `request`, of lines as text, becomes the column `result`, of JSON with `custom_id`,
+    `response` and `error`. Other columns pass through. The named options are the flags of
+    `inlaid batch`, and the others are those of `Engine`.
     """
 
     def __init__(

@@ -53,7 +53,7 @@ class Supervisor:
 
 
 class GuardedBatchActor:
-    """For `map_batches`: from the columns `line` and `request` to `line` and `result`.
+    """The callable of `map_batches`. It turns the column `request` into `result`, beside `line`.
 
     If the model cannot be loaded, the column `load_error` takes the place of `result`.
     """

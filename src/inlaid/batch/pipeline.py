@@ -37,7 +37,9 @@ def answer_on_ray(lines: Iterable[Line], settings: Settings) -> Outcomes:
     here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
     rows = ray.data.from_items([0]).flat_map(read, num_cpus=0, label_selector=here)
     actors, resources = _divide(settings.engine_options)
-    supervisor = ray.remote(Supervisor).options(label_selector=here, **SUPERVISOR_OPTIONS).remote()
+    supervisor: Any = (
+        ray.remote(Supervisor).options(label_selector=here, **SUPERVISOR_OPTIONS).remote()
+    )
     results = rows.map_batches(
         GuardedBatchActor,
         fn_constructor_args=[settings, supervisor],

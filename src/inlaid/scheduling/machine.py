@@ -12,7 +12,7 @@ MEMBERSHIP = Path("/proc/self/cgroup")
 
 
 def default_threads() -> int:
-    """One for each physical core: a second on the same core would share its vector units."""
+    """A thread for each physical core, since two on one core would share its vector units."""
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
@@ -49,7 +49,7 @@ def _groups(controller: str) -> Iterator[Path]:
 
 
 def _reclaimable(group: Path) -> int:
-    """Cached files count as used, but give way."""
+    """Bytes of cached files, which count as used but are freed on demand."""
     stats = dict(line.split() for line in _read(group / "memory.stat").splitlines())
     return sum(
         int(stats.get(f"total_{n}", stats.get(n, 0))) for n in ("active_file", "inactive_file")
@@ -57,7 +57,7 @@ def _reclaimable(group: Path) -> int:
 
 
 def _numbers(group: Path, *names: str) -> list[int]:
-    """Leaves out "max" and -1, which mean that there is no limit."""
+    """The numbers in these files, without "max" and -1, which mean no limit."""
     return [int(word) for name in names for word in _read(group / name).split() if word.isdecimal()]
 
 
