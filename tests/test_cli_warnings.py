@@ -8,7 +8,7 @@ import pytest
 
 from inlaid import Transcript
 from inlaid.cli.flags import MediaFlags
-from inlaid.tasks.service import Service
+from inlaid.tasks.chat import prepare_chat
 from tests.batch.files import COMMAND, question, rows, write
 from tests.media.makers import make_wav
 
@@ -19,13 +19,13 @@ TOLD = f"inlaid: warning: {LOSS}\n"
 @pytest.fixture
 def lossy(monkeypatch):
     """A conversation that names the scan has a warning, at every turn."""
-    chat = Service.chat
 
-    def warning(self, conversation, *rest, **options):
-        job = chat(self, conversation, *rest, **options)
+    def warning(service, conversation, *rest, **options):
+        job = prepare_chat(service, conversation, *rest, **options)
         return replace(job, warnings=(LOSS,)) if "scan.tif" in str(conversation) else job
 
-    monkeypatch.setattr(Service, "chat", warning)
+    for caller in "inlaid.engine", "inlaid.server.jobs":
+        monkeypatch.setattr(f"{caller}.prepare_chat", warning)
 
 
 def test_ask(inlaid, lossy):
