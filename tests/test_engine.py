@@ -105,7 +105,7 @@ def test_closing_ends_what_is_under_way(engine):
 def test_a_forgotten_engine_lets_go_of_its_thread_and_weights(llama):
     engine = Engine(llama.folder)
     engine.chat("hi", max_tokens=3)
-    thread, decoder = engine._core._thread, weakref.ref(engine._core._runner._decoder)
+    thread, decoder = engine._core._thread, weakref.ref(engine._core._runner._model.decoder)
     del engine
     gc.collect()
     assert not thread.is_alive()

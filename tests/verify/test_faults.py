@@ -32,7 +32,7 @@ def misread(monkeypatch, checkpoint, family, pattern, factor):
     )
     load = RecordingConfig.load
 
-    def load_changed(engine_config, share):
+    def load_changed(engine_config, share=None):
         engine_config.checkpoint = type(engine_config.checkpoint)(changed)
         return load(engine_config, share)
 
@@ -128,7 +128,7 @@ def assert_refused(result, cause):
 def test_without_transformers_one_line_names_the_extra(verify, checkpoint, monkeypatch):
     folder = checkpoint("llama")
     monkeypatch.setitem(sys.modules, "transformers", None)
-    assert_refused(result := verify(folder), 'pip install "inlaid[verify]"')
+    assert_refused(result := verify(folder), "pip install torch torchvision")
     assert result.err.count("\n") == 1
 
 

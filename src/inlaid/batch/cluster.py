@@ -47,7 +47,7 @@ class _FaultLog(io.StringIO):
 def connected(address: str, threads: int | None) -> Iterator[None]:
     """Be the driver of the cluster at `address` for the block. "local" starts a private one."""
     if not all(map(find_spec, ("ray", "pandas", "pyarrow"))):
-        raise InputError("--ray needs Ray Data; install inlaid[ray]")
+        raise InputError("--ray needs Ray Data; run `pip install 'ray[data]'`")
     with redirect_stdout(_FaultLog()), ExitStack() as stack:
         if address == "local":
             secret = {"RAY_AUTH_TOKEN": secrets.token_hex(32)}

@@ -13,7 +13,7 @@ from inlaid.verify.cases import Case, made_up
 from inlaid.verify.families import adapter_of
 from inlaid.verify.observation import observe
 
-REMEDY = 'run pip install "inlaid[verify]"'
+REMEDY = "run `pip install torch torchvision transformers num2words scipy`"
 
 
 def compare(

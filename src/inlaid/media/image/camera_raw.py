@@ -26,7 +26,7 @@ class RawImageFile(PIL.ImageFile.ImageFile):
         try:
             import rawpy  # type: ignore[import-not-found, import-untyped, unused-ignore]
         except ImportError:
-            remedy = f"{_EXPORT}, or install inlaid[raw] to have it developed"
+            remedy = f"{_EXPORT}, or run `pip install rawpy` to have it developed"
             raise input_error(self._name, "is a camera raw file", remedy) from None
         self._raw: Any = rawpy.RawPy()  # type: ignore[attr-defined, unused-ignore]
         self._failure: type[Exception] = rawpy.LibRawError  # type: ignore[attr-defined, unused-ignore]
