@@ -103,4 +103,4 @@ def test_music_settles_no_language(engine):
 def test_a_change_of_language_is_not_translated(engine):
     transcript = engine.transcribe(joined(spoken(" ".join(SENTENCES)), spoken(GERMAN, "de")))
     assert {"london", "door", "damen", "deutschland"} <= set(words(transcript.text))
-    assert (transcript.segments[0].language, transcript.segments[-1].language) == ("en", "de")
+    assert {(s.end > 7, s.language) for s in transcript.segments} == {(False, "en"), (True, "de")}

@@ -19,6 +19,14 @@ pytestmark = pytest.mark.real_weights
 RECEIPT = Path(__file__).parents[1] / "examples/receipt.jpg"
 TEXT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 OBSERVED = {"max_tokens": 48, "top_logprobs": 10**6}
+QUESTIONS = [
+    "Describe this in detail.",
+    "Describe this.",
+    "What is this? Answer in detail.",
+    "List the items.",
+    "Describe this picture in detail.",
+    "Read the text.",
+]
 
 
 def test_the_readmes_first_command():
@@ -28,19 +36,27 @@ def test_the_readmes_first_command():
 
 @pytest.mark.parametrize("name", [CHAT_MODEL, "HuggingFaceTB/SmolVLM-256M-Instruct"])
 def test_a_picture_at_the_default_precision(name):
-    question, options = "Describe this in detail.", {"size": {"longest_edge": 1024}}
+    """One answer's divergence moves severalfold with the last bit of rounding, so take several."""
+    options = {"size": {"longest_edge": 1024}}
     with Engine(name, processor_options=options) as engine:
-        reply = engine.chat([Image(RECEIPT), question], **OBSERVED)
+        replies = [engine.chat([Image(RECEIPT), question], **OBSERVED) for question in QUESTIONS]
 
     processor = transformers.AutoProcessor.from_pretrained(name)
-    content = [{"type": "image"}, {"type": "text", "text": question}]
-    text = processor.apply_chat_template(
-        [{"role": "user", "content": content}], add_generation_prompt=True
-    )
-    inputs = processor(text=text, images=[Pillow.open(RECEIPT)], return_tensors="pt", **options)
     model = transformers.AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32)
-    assert reply.prompt_tokens == inputs["input_ids"].shape[1]
-    assert mean_kl(table(reply), reference_table(model, reply, **inputs)) < 0.01
+    tower, seen = model.model.vision_model.forward, []
+    # The picture is the same each time, and its encoding is most of the work.
+    model.model.vision_model.forward = lambda **given: seen[0] if seen else tower(**given)
+    model.model.vision_model.register_forward_hook(lambda *call: seen.append(call[-1]))
+    expected = []
+    for question, reply in zip(QUESTIONS, replies, strict=True):
+        content = [{"type": "image"}, {"type": "text", "text": question}]
+        text = processor.apply_chat_template(
+            [{"role": "user", "content": content}], add_generation_prompt=True
+        )
+        inputs = processor(text=text, images=[Pillow.open(RECEIPT)], return_tensors="pt", **options)
+        assert reply.prompt_tokens == inputs["input_ids"].shape[1]
+        expected.append(reference_table(model, reply, **inputs))
+    assert mean_kl(torch.cat(list(map(table, replies))), torch.cat(expected)) < 0.01
 
 
 def test_a_text_model_at_fp32():

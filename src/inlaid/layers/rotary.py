@@ -32,8 +32,10 @@ class RotaryEmbedding:
         if positions.shape[1] > 1:
             positions = positions.take(np.asarray(self.axes), axis=1)
         angles = positions.astype(np.float32) * np.asarray(self.frequencies)
-        amplitude = np.float32(self.amplitude)
-        return np.cos(angles) * amplitude, np.sin(angles) * amplitude
+        # numpy's fp32 functions round less exactly, and differently on each instruction set.
+        exact, amplitude = angles.astype(np.float64), np.float32(self.amplitude)
+        cos, sin = np.cos(exact).astype(np.float32), np.sin(exact).astype(np.float32)
+        return cos * amplitude, sin * amplitude
 
 
 def inverse_frequencies(head_size: int, base: float) -> Floats:

@@ -4,7 +4,7 @@ Whisper often stops at a pause, at music or at a change of language, and passes 
 So a window accounts only for the sound that its phrases cover, and the rest is decoded again.
 """
 
-from itertools import pairwise
+from itertools import pairwise, takewhile
 
 from inlaid import cancellation
 from inlaid.models.whisper.language_id import (
@@ -108,9 +108,11 @@ class LongFormTranscript:
         used: int,
     ) -> None:
         """Adds the phrases as segments, and between them any speech that the model skipped."""
-        decoded, covered = hypothesis.decoded, None
+        decoded, covered, rewritten = hypothesis.decoded, None, 0
         language = decoded.language or "en"
-        for phrase in phrases:
+        for index, phrase in enumerate(phrases):
+            if index < rewritten:
+                continue
             start, end = phrase.start, min(phrase.end or used, used)
             if covered is not None and hypothesis.is_of_speech:
                 skipped = sound.speech_seconds(sound.next_pause(covered), start - MARGIN)
@@ -122,10 +124,11 @@ class LongFormTranscript:
             if start >= end or not phrase.text.strip() or begins >= min(end + MARGIN, len(window)):
                 continue
             seconds = sound.speech_seconds(start, end)
-            if end - start < len(window) and self._is_foreign(phrase, hypothesis, sound):
-                count = len(self.segments)
-                self._transcribe_stretch(window[start:end], position + start)
+            if foreign := self._foreign_run(phrases[index:], hypothesis, sound, used):
+                count, stop = len(self.segments), min(foreign[-1].end or used, used)
+                self._transcribe_stretch(window[start:stop], position + start)
                 if len(self.segments) > count:
+                    covered, rewritten = stop, index + len(foreign)
                     continue
             if begins - start > 3 * MARGIN:  # The model counts a silence in with what follows it.
                 start = begins - MARGIN
@@ -151,17 +154,28 @@ class LongFormTranscript:
         while done < len(stretch):
             done += self.transcribe(stretch[done:], position + done)
 
-    def _is_foreign(self, phrase: Phrase, hypothesis: Hypothesis, sound: VoiceActivity) -> bool:
-        """Whether a phrase is in another language than its window. The model translates such a
-        phrase with a low logprob, so only a doubtful phrase has its language detected alone."""
+    def _foreign_run(
+        self, phrases: list[Phrase], hypothesis: Hypothesis, sound: VoiceActivity, used: int
+    ) -> list[Phrase]:
+        """The first of `phrases`, as far as they are in another language than their window.
+
+        The model translates such phrases with a low logprob, so only doubtful ones have their
+        language detected. Neighbours are tried together first, since longer sound is surer.
+        """
         language = hypothesis.decoded.language
-        seconds = sound.speech_seconds(phrase.start, phrase.end)
+        if not (language and hypothesis.is_confident):
+            return []
         best = max(other.logprob for other in hypothesis.phrases if other.text)
-        is_odd = seconds >= 1 and phrase.logprob < min(ODD_LOGPROB, best - ODD_DISTANCE)
-        if not (language and is_odd and hypothesis.is_confident and self._languages.may_search()):
-            return False
-        probs = self._decoder.detect_language(sound.samples[phrase.start : phrase.end])
-        return self._languages.change_from(language, probs, seconds) is not None
+        bound = min(ODD_LOGPROB, best - ODD_DISTANCE)
+        doubtful = list(takewhile(lambda phrase: phrase.logprob < bound, phrases))
+        for run in [doubtful, doubtful[:1]][: len(doubtful)]:
+            start, end = run[0].start, min(run[-1].end or used, used)
+            seconds = sound.speech_seconds(start, end)
+            if seconds >= 1 and end - start < len(sound.samples) and self._languages.may_search():
+                probs = self._decoder.detect_language(sound.samples[start:end])
+                if self._languages.change_from(language, probs, seconds):
+                    return run
+        return []
 
     def _note_unclear(self, start: int, end: int) -> None:
         if self.unclear and start - self.unclear[-1][1] < LONG_SILENCE:
