@@ -34,21 +34,22 @@ def test_the_readmes_first_command():
     assert "16.75" in subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
-@pytest.mark.parametrize("name", [CHAT_MODEL, "HuggingFaceTB/SmolVLM-256M-Instruct"])
-def test_a_picture_at_the_default_precision(name):
-    """One answer's divergence moves severalfold with the last bit of rounding, so take several."""
+def answers_about_the_receipt(name, precision, questions):
+    """Our log-probabilities and the reference's, with the answers end to end."""
     options = {"size": {"longest_edge": 1024}}
-    with Engine(name, processor_options=options) as engine:
-        replies = [engine.chat([Image(RECEIPT), question], **OBSERVED) for question in QUESTIONS]
+    with Engine(name, precision=precision, processor_options=options) as engine:
+        replies = [engine.chat([Image(RECEIPT), question], **OBSERVED) for question in questions]
 
     processor = transformers.AutoProcessor.from_pretrained(name)
+    # The default resizes with torchvision, which rounds some pixels otherwise than Pillow.
+    processor.image_processor = transformers.AutoImageProcessor.from_pretrained(name, backend="pil")
     model = transformers.AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32)
     tower, seen = model.model.vision_model.forward, []
     # The picture is the same each time, and its encoding is most of the work.
     model.model.vision_model.forward = lambda **given: seen[0] if seen else tower(**given)
     model.model.vision_model.register_forward_hook(lambda *call: seen.append(call[-1]))
     expected = []
-    for question, reply in zip(QUESTIONS, replies, strict=True):
+    for question, reply in zip(questions, replies, strict=True):
         content = [{"type": "image"}, {"type": "text", "text": question}]
         text = processor.apply_chat_template(
             [{"role": "user", "content": content}], add_generation_prompt=True
@@ -56,7 +57,17 @@ def test_a_picture_at_the_default_precision(name):
         inputs = processor(text=text, images=[Pillow.open(RECEIPT)], return_tensors="pt", **options)
         assert reply.prompt_tokens == inputs["input_ids"].shape[1]
         expected.append(reference_table(model, reply, **inputs))
-    assert mean_kl(torch.cat(list(map(table, replies))), torch.cat(expected)) < 0.01
+    return torch.cat(list(map(table, replies))), torch.cat(expected)
+
+
+def test_a_picture_at_the_default_precision():
+    """One answer's divergence moves severalfold with the last bit of rounding, so take several."""
+    assert mean_kl(*answers_about_the_receipt(CHAT_MODEL, "auto", QUESTIONS)) < 0.01
+
+
+def test_a_picture_at_fp32():
+    name = "HuggingFaceTB/SmolVLM-256M-Instruct"
+    assert largest_gap(*answers_about_the_receipt(name, "fp32", QUESTIONS[:1])) < 0.002
 
 
 def test_a_text_model_at_fp32():
