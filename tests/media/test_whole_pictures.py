@@ -62,7 +62,7 @@ def test_a_raw_file_is_refused_by_name_without_the_extra(kind, monkeypatch, tmp_
     monkeypatch.setitem(sys.modules, "rawpy", None)
     (tmp_path / "shot").write_bytes(RAW_FILES[kind])
     assert isinstance(from_file(tmp_path / "shot"), Image)
-    with pytest.raises(InputError, match=r"is a camera raw file; .* pip install rawpy"):
+    with pytest.raises(InputError, match=r"is a camera raw file; .*pip install rawpy"):
         pixels(tmp_path / "shot")
 
 
