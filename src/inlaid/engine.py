@@ -42,6 +42,8 @@ class _Loaded:
         lora: LoraOption = None,
         tensor_parallel: int = 1,
         pipeline_parallel: int = 1,
+        speculate: bool = True,
+        kv_precision: str = "auto",
     ) -> None:
         """Load a model from a folder, or by its id on the Hugging Face Hub.
 
@@ -54,9 +56,14 @@ class _Loaded:
             lora: an adapter to merge, or `{name: path}` for calls to choose from by `adapter`.
             tensor_parallel: how many processes divide each layer of the decoder.
             pipeline_parallel: how many divide its layers, for each of those.
+            speculate: whether a step also checks drafted tokens. Answers are the same either way.
+            kv_precision: of cached keys and values: `auto`, `int8` or `bf16`.
         """
         options = precision, device, threads, memory, processor_options, lora
-        self._service = Service(EngineConfig(model, *options, tensor_parallel, pipeline_parallel))
+        degrees = tensor_parallel, pipeline_parallel
+        self._service = Service(
+            EngineConfig(model, *options, *degrees, speculate=speculate, kv_precision=kv_precision)
+        )
         self._core = self._service.core
         # A collection can happen on any thread, under any lock, so it must not wait for ever.
         weakref.finalize(self, self._core.close, seconds=2)

@@ -53,6 +53,8 @@ class EngineFlags:
     ] = None
     tensor_parallel: Annotated[int, Option(min=1, help="Processes that divide each layer.")] = 1
     pipeline_parallel: Annotated[int, Option(min=1, help="Processes that divide the layers.")] = 1
+    speculate: Annotated[bool, Option(help="Check drafted tokens, for the same answer.")] = True
+    kv_precision: Annotated[str, Option(help="Of keys and values: auto, int8 or bf16.")] = "auto"
 
     def options(self) -> dict[str, Any]:
         """The keywords for `Engine`. In a torchrun job, only the first process returns."""

@@ -17,6 +17,7 @@ from inlaid.weights import Manifest, Share, Weights, load, survey
 from inlaid.weights.quantized import scheme_of
 
 MAX_THREADS = 1024
+KV_PRECISIONS = ("auto", "int8", "bf16")
 
 
 class EngineConfig:
@@ -34,14 +35,22 @@ class EngineConfig:
         tensor_parallel: int = 1,
         pipeline_parallel: int = 1,
         process: int = 0,
+        *,
+        speculate: bool = True,
+        kv_precision: str = "auto",
     ) -> None:
         if precision not in ("auto", *BYTES):
             raise InputError(f"precision must be auto, {', '.join(BYTES)}; not {precision!r}")
+        if kv_precision not in KV_PRECISIONS:
+            listed = ", ".join(KV_PRECISIONS)
+            raise InputError(f"kv_precision must be {listed}; not {kv_precision!r:.40}")
+        if not isinstance(speculate, bool):
+            raise InputError(f"speculate must be True or False, not {speculate!r:.40}")
+        self.speculate, self.kv_precision = speculate, kv_precision
         options, degrees = dict(processor_options or {}), (tensor_parallel, pipeline_parallel)
         # A worker process calls this with its number, to make its own config.
-        self.recipe = partial(
-            EngineConfig, model, precision, device, threads, memory, options, lora, *degrees
-        )
+        given = model, precision, device, threads, memory, options, lora, *degrees
+        self.recipe = partial(EngineConfig, *given, speculate=speculate, kv_precision=kv_precision)
         self.share = share = placement.read_share(*degrees, process)
         self.is_divided = share.processes > 1
         self.threads = placement.threads_for(share, choose_threads(threads))
@@ -76,9 +85,9 @@ class EngineConfig:
             )  # Plans again, for a given budget.
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
             cause = f"{error} is missing" if isinstance(error, KeyError) else one_line(error)
-            given = " with these processor_options" if processor_options else ""
+            changed = " with these processor_options" if processor_options else ""
             raise CheckpointError(
-                f"the config of model {self.checkpoint.name!r} cannot be used{given}: {cause}"
+                f"the config of model {self.checkpoint.name!r} cannot be used{changed}: {cause}"
             ) from error
         if self.adapters.named and "generate" not in self.abilities:
             raise InputError("only chat and generate choose an adapter; give one path, to merge it")
