@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstring>
+#include <memory>
 
 namespace inlaid {
 namespace {
@@ -249,64 +250,61 @@ void add_cache_write(Program& program, const Kernels& kernels, int rows, const C
 
 void add_compaction(Program& program, const Kernels& kernels, const Cache& from, const Cache& to,
                     const AttentionMetadata& metadata) {
-  program.add(
-      {[=, &metadata] {
-         const int sequences = int(metadata.blocks().size());
-         metadata.check(sequences, from.pages, true);
-         require(!metadata.pieces().empty(), "the metadata needs one row for each sequence");
-         return sequences * from.heads;
-       },
-       line_floats(from.head_dim),
-       [=, &kernels, &metadata](int task, float* line) {
-         kernels.compact(from, to, metadata.blocks()[task / from.heads], task % from.heads, line);
-       }});
+  program.add({[=, &metadata] {
+                 const int sequences = int(metadata.sequences().size());
+                 metadata.check(sequences, from.pages, true);
+                 return sequences * from.heads;
+               },
+               line_floats(from.head_dim),
+               [=, &kernels, &metadata](int task, float* line) {
+                 kernels.compact(from, to, metadata.blocks()[task / from.heads], task % from.heads,
+                                 line);
+               }});
 }
 
 void add_attention(Program& program, const Kernels& kernels, int rows, const Attention& op,
                    AttentionMetadata& metadata) {
   const int heads = op.cache.heads, threads = program.threads();
-  const size_t line = line_floats(op.cache.head_dim), queries = size_t(kBlockTokens) * op.group;
-  const size_t scratch_floats = (2 * queries + kMaxTileRows) * line;
-  const auto chunks_of = [](const Block& block) { return ceil_div(block.length, kKeyChunk); };
-
-  // When few sequences decode, there are too few queries for the threads, so the keys are split.
-  const auto shares_keys = [=, &metadata] {
-    return int(metadata.pieces().size()) > rows && rows * heads < 4 * threads;
-  };
-  const auto partials_of = [=, &metadata](int head, int piece) {
-    const size_t set = size_t(op.group) * (op.cache.value_width + kPartialTail);
-    return metadata.partials.data() + (head * metadata.pieces().size() + piece) * set;
+  const size_t line = line_floats(op.cache.head_dim);
+  const size_t queries = size_t(AttentionPlan::most_tokens(kernels, op)) * op.group;
+  const size_t partial_floats = op.cache.value_width + kPartialTail;
+  const auto plan = std::make_shared<AttentionPlan>();
+  const auto partials_of = [=, &metadata](int head, const AttentionPlan::Queries& own, int chunk) {
+    const size_t earlier = size_t(chunk - own.first_chunk) * own.block.tokens * op.group;
+    return &metadata
+                .partials[(head * plan->partials + own.first_partial + earlier) * partial_floats];
   };
 
-  const auto count_tasks = [=, &metadata] {
+  const auto count_tasks = [=, &kernels, &metadata] {
     metadata.check(rows, op.cache.pages, op.causal);
-    if (!shares_keys()) return int(metadata.blocks().size()) * heads;
-    const size_t tasks = metadata.pieces().size() * heads;
-    metadata.partials.resize(std::max(metadata.partials.size(), tasks * op.group * line));
-    return int(tasks);
+    plan->assign(kernels, op, metadata, rows, threads);
+    if (plan->pieces.empty()) return int(plan->queries.size()) * heads;
+    const size_t floats = heads * plan->partials * partial_floats;
+    metadata.partials.resize(std::max(metadata.partials.size(), floats));
+    return int(plan->pieces.size()) * heads;
   };
-  program.add({count_tasks, scratch_floats, [=, &kernels, &metadata](int task, float* scratch) {
-                 if (shares_keys()) {
-                   const int pieces = int(metadata.pieces().size()), head = task / pieces;
-                   const auto [block, chunk] = metadata.pieces()[task % pieces];
-                   kernels.attend(op, metadata.blocks()[block], head, chunk, chunk + 1,
-                                  partials_of(head, task % pieces), scratch);
-                   return;
-                 }
-                 // Head by head, to reuse its keys; last blocks first, as they see the most.
-                 const int blocks = int(metadata.blocks().size()), head = task / blocks;
-                 const Block& block = metadata.blocks()[blocks - 1 - task % blocks];
-                 kernels.attend(op, block, head, 0, chunks_of(block), scratch,
-                                scratch + queries * line);
-                 kernels.conclude(op, block, head, scratch, 1);
-               }});
-  program.add({[=] { return shares_keys() ? rows : 0; }, 0,
-               [=, &kernels, &metadata](int row, float*) {
-                 const Block& block = metadata.blocks()[row];
-                 for (int head = 0; head < heads; ++head) {
-                   kernels.conclude(op, block, head, partials_of(head, metadata.first_piece(row)),
-                                    chunks_of(block));
-                 }
+  const auto attend = [=, &kernels](int task, float* scratch) {
+    if (const int pieces = int(plan->pieces.size())) {
+      const auto [number, chunk] = plan->pieces[task % pieces];
+      const auto& own = plan->queries[number];
+      const int head = task / pieces;
+      kernels.attend(op, own.block, head, chunk, chunk + 1, partials_of(head, own, chunk), scratch);
+      return;
+    }
+    // Head by head, to reuse its keys; last blocks first, as they see the most.
+    const int blocks = int(plan->queries.size()), head = task / blocks;
+    const auto& own = plan->queries[blocks - 1 - task % blocks];
+    kernels.attend(op, own.block, head, own.first_chunk, own.end_chunk, scratch,
+                   scratch + queries * line);
+    kernels.conclude(op, own.block, head, scratch, 1);
+  };
+  program.add({count_tasks, (2 * queries + kMaxTileRows) * line, attend});
+  program.add({[=] { return plan->pieces.empty() ? 0 : int(plan->queries.size()) * heads; }, 0,
+               [=, &kernels](int task, float*) {
+                 const int blocks = int(plan->queries.size()), head = task / blocks;
+                 const auto& own = plan->queries[task % blocks];
+                 kernels.conclude(op, own.block, head, partials_of(head, own, own.first_chunk),
+                                  own.end_chunk - own.first_chunk);
                }});
 }
 
