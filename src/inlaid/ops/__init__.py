@@ -2,6 +2,7 @@
 
 from inlaid.ops.base import Ops
 from inlaid.ops.paging import PAGE_TOKENS, pages_for
+from inlaid.ops.sampling import Draw, Sampled
 from inlaid.ops.selection import has_torch, instruction_sets, require_torch, select_backend
 from inlaid.ops.types import (
     BYTES,
@@ -27,6 +28,7 @@ __all__ = [
     "Buffer",
     "Cache",
     "Codes",
+    "Draw",
     "Experts",
     "Heads",
     "Matrix",
@@ -34,6 +36,7 @@ __all__ = [
     "Ops",
     "Precision",
     "Rotation",
+    "Sampled",
     "has_torch",
     "instruction_sets",
     "pages_for",

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Generic
 
 from numpy.typing import DTypeLike, NDArray
 
+from inlaid.ops.sampling import Draw, Logits, Sampled, sample_row
 from inlaid.ops.types import (
     Activation,
     AttentionMetadata,
@@ -224,6 +225,10 @@ class Ops(ABC, Generic[B]):
         `[rows, heads * extent]`: what a head adds to the scores of keys 0 to extent - 1 back.
         `gain`, `[rows, 1]` and positive, multiplies scores and bias.
         """
+
+    def sample(self, logits: Logits, rows: Sequence[int], draws: Sequence[Draw]) -> list[Sampled]:
+        """A token for each draw, from its row of the downloaded `logits`, which stay unchanged."""
+        return [sample_row(logits[row], draw) for row, draw in zip(rows, draws, strict=True)]
 
     # Recording, and adapters.
 
