@@ -48,8 +48,16 @@ add_library(unoptimised INTERFACE)
 target_compile_options(unoptimised INTERFACE -O0 -g0 -w -fno-sanitize=all)
 
 nanobind_add_module(_native STABLE_ABI NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS
-  csrc/attention_metadata.cpp csrc/bindings.cpp csrc/dispatch.cpp csrc/experts.cpp csrc/ops.cpp
-  csrc/program.cpp csrc/thread_pool.cpp)
+  csrc/attention.cpp
+  csrc/attention_metadata.cpp
+  csrc/bindings.cpp
+  csrc/dispatch.cpp
+  csrc/experts.cpp
+  csrc/ops.cpp
+  csrc/packing.cpp
+  csrc/products.cpp
+  csrc/program.cpp
+  csrc/thread_pool.cpp)
 target_link_libraries(_native PRIVATE flags Threads::Threads)
 
 # The one kernel source, compiled into a namespace of its own for each instruction set.
