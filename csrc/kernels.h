@@ -162,6 +162,8 @@ struct Softmax {
 };
 constexpr int kPartialTail = 16;  // Floats set aside for it, which keeps partials aligned.
 
+struct ScoreKernels;
+
 struct Kernels {
   int lanes, panel_width, tile_rows;
   int bf16_inputs_per_word;
@@ -187,6 +189,8 @@ struct Kernels {
 
   void (*convolve)(const Convolution&, const Block&);
   void (*remember)(const Convolution&, const Block&);  // Once every block has been convolved.
+
+  const ScoreKernels* scores;
 };
 
 }  // namespace inlaid

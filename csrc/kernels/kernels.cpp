@@ -3,6 +3,7 @@
 #include "kernels/compaction.h"
 #include "kernels/convolution.h"
 #include "kernels/linear.h"
+#include "kernels/scores.h"
 
 namespace inlaid::INLAID_ISA {
 
@@ -23,6 +24,7 @@ extern const Kernels kernels = {
     .conclude = conclude,
     .convolve = convolve,
     .remember = remember,
+    .scores = &kScoreKernels,
 };
 
 }  // namespace inlaid::INLAID_ISA

@@ -88,6 +88,7 @@ INLAID_INLINE Ints lane_numbers() {
 //   exchange<D>    swaps each lane with the one whose number differs in bit D;
 //   to_bytes       rounds four vectors to the nearest int8, saturating, in order;
 //   upper_halves   joins the upper 16 bits of each lane of two vectors, in order;
+//   true_lanes     has bit i set if lane i of a comparison is true;
 //   lookup         reads a table of 16 floats by the low 4 bits of each lane;
 //   lookup_bytes   reads a table of 16 bytes by each byte;
 //   scale_bytes    gives each int8 times its lane's scale / 128, rounding halves up.
@@ -117,6 +118,7 @@ INLAID_INLINE Words upper_halves(Words a, Words b) {
 }
 
 INLAID_INLINE Ints nearest_ints(Floats x) { return Ints(_mm512_cvtps_epi32(x)); }
+INLAID_INLINE Word true_lanes(Ints mask) { return _mm512_movepi32_mask(__m512i(mask)); }
 
 INLAID_INLINE Floats lookup(const float* table, Words index) {
   return _mm512_permutexvar_ps(__m512i(index), load(table));
@@ -159,6 +161,7 @@ INLAID_INLINE Words upper_halves(Words a, Words b) {
 }
 
 INLAID_INLINE Ints nearest_ints(Floats x) { return Ints(_mm256_cvtps_epi32(x)); }
+INLAID_INLINE Word true_lanes(Ints mask) { return _mm256_movemask_ps(Floats(mask)); }
 
 INLAID_INLINE Floats lookup(const float* table, Words index) {
   return _mm256_blendv_ps(_mm256_permutevar8x32_ps(load(table), __m256i(index)),
@@ -202,6 +205,7 @@ INLAID_INLINE Words upper_halves(Words a, Words b) {
 }
 
 INLAID_INLINE Ints nearest_ints(Floats x) { return vcvtnq_s32_f32(x); }
+INLAID_INLINE Word true_lanes(Ints mask) { return vaddvq_u32(Words(mask) & Words{1, 2, 4, 8}); }
 
 INLAID_INLINE Floats lookup(const float* table, Words index) {
   const auto bytes = uint8x16_t((index & 15u) * 0x04040404u + 0x03020100u);
