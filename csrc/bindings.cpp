@@ -111,7 +111,16 @@ class Recording {
     require(threads > 0, "threads must be positive");
   }
 
-  void run() const { program_.run(); }
+  void run() { program_.run(); }
+
+  // For each loop: its op, the nanoseconds of its tasks and of its set-ups, and a group's tasks.
+  nb::list trace(nb::callable cpu_time) {
+    nb::list loops;
+    for (const LoopTrace& loop : program_.trace([&] { return nb::cast<int64_t>(cpu_time()); })) {
+      loops.append(nb::make_tuple(loop.op, loop.tasks, loop.set_ups, loop.group_tasks));
+    }
+    return loops;
+  }
 
   template <class T>
   void pack(const Stored<Matrix>& stored, int first_row, Weights<T> weights,
@@ -382,6 +391,7 @@ NB_MODULE(_native, module) {
   nb::class_<Recording>(module, "Program")
       .def(nb::init<const InstructionSet&, int>())
       .def("run", &Recording::run, nb::call_guard<ReleasedGil>())
+      .def("trace", &Recording::trace, "cpu_time"_a)
       .def("pack", &Recording::pack<float>, "matrix"_a, "first_row"_a, array("weights"),
            optional("bias"))
       .def("pack", &Recording::pack<uint16_t>, "matrix"_a, "first_row"_a, array("weights"),

@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <cstdint>
 #include <memory>
+#include <utility>
 
 #include "thread_pool.h"
 
@@ -44,6 +46,13 @@ float* aligned_scratch(size_t floats) {
   return buffer.data() + -reinterpret_cast<uintptr_t>(buffer.data()) % 64 / sizeof(float);
 }
 
+std::vector<int> count_tasks(const std::vector<ParallelLoop>& loops) {
+  std::vector<int> counts;
+  counts.reserve(loops.size());
+  for (const ParallelLoop& loop : loops) counts.push_back(loop.count_tasks());
+  return counts;
+}
+
 // One run of a program. A loop ends when its tasks are done, not when every thread has arrived, so
 // a thread that is slow to wake, or has lost its core between tasks, holds nobody up.
 //
@@ -51,15 +60,11 @@ float* aligned_scratch(size_t floats) {
 // while it holds a task, since the run cannot end before that task does.
 class Run {
  public:
-  Run(const std::vector<ParallelLoop>& loops, int threads)
-      : loops_(loops.data()), queues_(threads) {
-    task_counts_.reserve(loops.size());
-    for (const ParallelLoop& loop : loops) {
-      task_counts_.push_back(loop.count_tasks());
-      scratch_floats_ = std::max(scratch_floats_, (loop.scratch_floats + 15) / 16 * 16);
-    }
-    scratch_ = aligned_scratch(scratch_floats_ * threads);
-  }
+  Run(const std::vector<ParallelLoop>& loops, int threads, Rows<float> scratch)
+      : loops_(loops.data()),
+        task_counts_(count_tasks(loops)),
+        queues_(threads),
+        scratch_(scratch) {}
 
   // Returns when every task is done.
   void work(int thread) {
@@ -77,7 +82,7 @@ class Run {
                           base + int(tasks * (owner + 1) / threads)};
         int finished = 0;
         for (int task; (task = queues_[owner].take(share, i == 0)) >= 0; ++finished) {
-          run_task(loops_[index], task - base, group, scratch_ + scratch_floats_ * thread);
+          run_task(loops_[index], task - base, group, scratch_[thread]);
         }
         if (finished) done_.fetch_add(finished, std::memory_order_release);
       }
@@ -97,16 +102,75 @@ class Run {
   const ParallelLoop* loops_;
   std::vector<int> task_counts_;
   std::vector<TaskQueue> queues_;
-  float* scratch_;
-  size_t scratch_floats_ = 0;  // For each thread.
+  Rows<float> scratch_;  // A row for each thread.
   alignas(64) std::atomic<int> done_{0};
+};
+
+// Times laps in the thread's CPU time. Reading that takes as long as a small task, so it is read
+// only after a lap that was long enough for the thread to have lost its core.
+class Stopwatch {
+ public:
+  explicit Stopwatch(const std::function<int64_t()>& cpu_time) : cpu_time_(cpu_time) {
+    time_away();
+  }
+
+  template <class Work>
+  int64_t time(const Work& work) {
+    constexpr int64_t kLongLap = 50'000;
+    const int64_t start = now();
+    work();
+    const int64_t lap = now() - start;
+    return lap < kLongLap ? lap : std::max<int64_t>(0, lap - time_away());
+  }
+
+ private:
+  static int64_t now() {
+    return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
+  }
+
+  // How long the thread has been off its core since the last call.
+  int64_t time_away() {
+    const int64_t used = cpu_time_(), lag = now() - used;
+    return lag - std::exchange(lag_, lag);
+  }
+
+  const std::function<int64_t()>& cpu_time_;
+  int64_t lag_ = 0;
 };
 
 }  // namespace
 
-void Program::run() const {
-  run_with_workers(
-      threads_, [run = std::make_shared<Run>(loops_, threads_)](int thread) { run->work(thread); });
+Rows<float> Program::place_scratch(int threads) {
+  const auto whole_lines = [](size_t floats) { return (floats + 15) / 16 * 16; };
+  size_t own = 0;
+  for (const ParallelLoop& loop : loops_) own = std::max(own, whole_lines(loop.scratch_floats));
+  float* scratch = aligned_scratch(own * threads + shared_floats_);
+  shared_ = scratch + own * threads;
+  return {scratch, ptrdiff_t(own)};
+}
+
+void Program::run() {
+  const auto run = std::make_shared<Run>(loops_, threads_, place_scratch(threads_));
+  run_with_workers(threads_, [run](int thread) { run->work(thread); });
+}
+
+std::vector<LoopTrace> Program::trace(const std::function<int64_t()>& cpu_time) {
+  float* scratch = place_scratch(1).data;
+  const std::vector<int> counts = count_tasks(loops_);
+  std::vector<LoopTrace> traces;
+  Stopwatch watch(cpu_time);
+  for (size_t index = 0; index < loops_.size(); ++index) {
+    const ParallelLoop& loop = loops_[index];
+    LoopTrace trace{ops_[index], {}, {}, loop.group_tasks};
+    for (int task = 0; task < counts[index]; ++task) {
+      if (loop.set_up && task % loop.group_tasks == 0) {
+        trace.set_ups.push_back(watch.time([&] { loop.set_up(task / loop.group_tasks, scratch); }));
+      }
+      trace.tasks.push_back(watch.time([&] { loop.run(task, scratch); }));
+    }
+    traces.push_back(std::move(trace));
+  }
+  return traces;
 }
 
 }  // namespace inlaid

@@ -3,9 +3,13 @@
 // An op is a loop or two. Running one op and replaying a whole decode step are the same thing.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
+#include <cstdint>
 #include <functional>
 #include <vector>
+
+#include "kernels.h"
 
 namespace inlaid {
 
@@ -22,18 +26,45 @@ struct ParallelLoop {
   int group_tasks = 1;
 };
 
+// What each part of a loop cost on one thread, in nanoseconds.
+struct LoopTrace {
+  const char* op;
+  std::vector<int64_t> tasks, set_ups;  // `set_ups` has one for each group, or none.
+  int group_tasks;
+};
+
 class Program {
  public:
   explicit Program(int threads) : threads_(threads) {}
+  Program(const Program&) = delete;  // Its loops may refer to it.
 
   int threads() const { return threads_; }
-  void add(ParallelLoop loop) { loops_.push_back(std::move(loop)); }
+  // `op` names the loop in a trace.
+  void add(ParallelLoop loop, const char* op = __builtin_FUNCTION()) {
+    loops_.push_back(std::move(loop));
+    ops_.push_back(op);
+  }
+
+  // Scratch in which one loop of an op leaves results for the next. All ops use the same, and it
+  // has an address only while the program runs.
+  void reserve_shared(size_t floats) { shared_floats_ = std::max(shared_floats_, floats); }
+  float* shared() const { return shared_; }
+
   // Different programs may run at once. One program runs for one caller at a time.
-  void run() const;
+  void run();
+  // Does the same tasks on the calling thread alone, and times each. `cpu_time` gives that thread's
+  // CPU time in nanoseconds.
+  std::vector<LoopTrace> trace(const std::function<int64_t()>& cpu_time);
 
  private:
+  // Finds room for the shared scratch and for that of `threads` threads, and returns the latter.
+  Rows<float> place_scratch(int threads);
+
   int threads_;
   std::vector<ParallelLoop> loops_;
+  std::vector<const char*> ops_;
+  size_t shared_floats_ = 0;
+  float* shared_ = nullptr;
 };
 
 }  // namespace inlaid
