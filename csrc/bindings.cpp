@@ -15,6 +15,7 @@
 #include "dispatch.h"
 #include "experts.h"
 #include "ops.h"
+#include "sampling.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -40,6 +41,11 @@ using OptionalArray = std::optional<Array>;
 using NormArguments = std::optional<std::tuple<Vector, std::optional<Vector>, float, bool>>;
 // Levels, each input's group, the number of groups, and whether they have zeros.
 using CodingArguments = std::optional<std::tuple<Vector, Dense<int, 1>, int, bool>>;
+// A row of logits, then the fields of `Draw` in ops/sampling.py.
+template <class T>
+using List = std::optional<Dense<const T, 1>>;
+using DrawArguments = std::tuple<size_t, List<uint8_t>, List<int>, float, List<int>, List<float>,
+                                 float, int, double, double, double, std::optional<size_t>>;
 
 // Before 3.14, an exiting Python ends a daemon thread that asks for the GIL by unwinding its stack,
 // which aborts the process in nanobind's noexcept frames. This guard parks the thread instead.
@@ -248,6 +254,36 @@ class Recording {
         hold(metadata));
   }
 
+  // The draws' results lie end to end in `tokens` and `logprobs`.
+  void sample(Weights<float> logits, const std::vector<DrawArguments>& arguments,
+              Dense<int, 1> tokens, Dense<double, 1> logprobs) {
+    const size_t rows = rows_of(logits), count = logits.shape(1);
+    const auto all = hold<const float>(std::optional(logits), rows, count);
+    require(logprobs.size() == tokens.size(), "each token needs room for its log-probability");
+    std::vector<Draw> draws;
+    size_t first = 0;
+    for (const auto& [row, allowed, repeated, penalty, shifted, shifts, temperature, top_k, top_p,
+                      min_p, uniform, listed] : arguments) {
+      const size_t results = std::min(listed.value_or(0), count) + 1;
+      const auto is_share = [](double x) { return x >= 0 && x <= 1; };
+      require(row < rows && first + results <= tokens.size(), "a draw lies outside its arrays");
+      require(!allowed || 8 * allowed->size() >= count, "a mask is shorter than the logits");
+      require((shifted ? shifted->size() : 0) == (shifts ? shifts->size() : 0),
+              "each shifted token needs a shift");
+      require((!temperature || (temperature > 1e-30f && temperature < 1e30f)) && top_k >= 0 &&
+                  is_share(top_p) && is_share(min_p) && is_share(uniform),
+              "a draw's settings are out of range");
+      draws.push_back({all[row], hold(allowed).data(), hold(repeated), penalty, hold(shifted),
+                       hold(shifts).data(), temperature, top_k, top_p, min_p, uniform,
+                       std::span(tokens.data() + first, results),
+                       listed ? logprobs.data() + first : nullptr});
+      first += results;
+    }
+    arrays_.emplace_back(tokens);
+    arrays_.emplace_back(logprobs);
+    add_sampling(program_, kernels_, int(count), std::move(draws));
+  }
+
  private:
   template <class... Traits>
   static int rows_of(const nb::ndarray<Traits...>& x) {
@@ -292,6 +328,13 @@ class Recording {
     require(x->size() == size, "a vector has the wrong size");
     arrays_.emplace_back(*x);
     return x->data();
+  }
+
+  template <class T>
+  std::span<const T> hold(const List<T>& x) {
+    if (!x) return {};
+    arrays_.emplace_back(*x);
+    return {x->data(), x->size()};
   }
 
   Norm hold(const NormArguments& norm, size_t width) {
@@ -415,6 +458,8 @@ NB_MODULE(_native, module) {
            "chosen"_a, "shared"_a, "scale"_a, optional("bias"), "norm"_a.none(), "activation"_a,
            optional("residual"), array("prepared"), array("hidden"), array("products"),
            array("out"))
+      .def("sample", &Recording::sample, array("logits"), "draws"_a, array("tokens"),
+           array("logprobs"))
       .def("convolve", &Recording::convolve, array("x"), array("weights"), array("state"),
            "metadata"_a, optional("residual"), array("out"));
 }

@@ -5,6 +5,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate, pairwise
 from operator import setitem
 from types import NoneType
 from typing import TYPE_CHECKING, Any
@@ -19,6 +20,7 @@ from inlaid.ops.base import Ops
 from inlaid.ops.buffer import CpuBuffer
 from inlaid.ops.memory import Arena, Pool, untouched_words
 from inlaid.ops.paging import PAGE_TOKENS
+from inlaid.ops.sampling import Draw, Logits, Sampled
 from inlaid.ops.types import (
     Activation,
     AttentionMetadata,
@@ -278,6 +280,22 @@ class KernelOps(Ops[B]):
         out = self.empty(*q.shape)
         self._call("attend", q, cache.packed, metadata, scale, causal, window or 0, bias, gain, out)
         return out
+
+    def sample(self, logits: Logits, rows: Sequence[int], draws: Sequence[Draw]) -> list[Sampled]:
+        # A draw's results are its likeliest tokens, and last the chosen one.
+        sizes = (min(draw.top_logprobs or 0, logits.shape[1]) + 1 for draw in draws)
+        bounds = list(accumulate(sizes, initial=0))
+        tokens, logprobs = np.empty(bounds[-1], np.int32), np.empty(bounds[-1])
+        plain = [(row, *draw) for row, draw in zip(rows, draws, strict=True)]
+        self._run_now("sample", logits, plain, tokens, logprobs)
+        ids, results = tokens.tolist(), []
+        for draw, (first, end) in zip(draws, pairwise(bounds), strict=True):
+            if draw.top_logprobs is None or ids[end - 1] < 0:
+                results.append(Sampled(ids[end - 1]))
+            else:
+                listed = zip(ids[first:end], logprobs[first:end].tolist(), strict=True)
+                results.append(Sampled(ids[end - 1], dict(listed)))
+        return results
 
     def record(self, step: Callable[[], B]) -> Callable[[], B]:
         calls = self._recorded

@@ -36,14 +36,14 @@ class Sampled(NamedTuple):
     logprobs: dict[int, float] | None = None  # The likeliest tokens in order, then the chosen one.
 
 
+@np.errstate(over="ignore", invalid="ignore")
 def sample_row(logits: Logits, draw: Draw) -> Sampled:
-    with np.errstate(over="ignore", invalid="ignore"):
-        scores = adjusted(logits, draw)
-        token = int(scores.argmax())  # Or the first NaN.
-        if not np.isfinite(scores[token]):
-            return Sampled(RULED_OUT if np.isfinite(logits).all() else NOT_FINITE)
-        if draw.temperature:
-            token = _pick(scores, scores[token], draw)
+    scores = adjusted(logits, draw)
+    token = int(scores.argmax())  # Or the first NaN.
+    if not np.isfinite(scores[token]):
+        return Sampled(RULED_OUT if np.isfinite(logits).all() else NOT_FINITE)
+    if draw.temperature:
+        token = _pick(scores, scores[token], draw)
     if draw.top_logprobs is None:
         return Sampled(token)
     if not np.isfinite(logits.max()):
