@@ -6,28 +6,35 @@
 namespace inlaid {
 namespace {
 
-// How a product is cut into blocks of rows. Each thread quantizes the blocks that it works on,
-// since repeating that work costs less than a barrier.
-struct Split {
-  int rows, block_rows, blocks;
+constexpr int kFewRows = 20;  // A product of fewer mostly waits for its weights.
 
-  Split(const Kernels& kernels, int rows, int threads) : rows(rows) {
-    blocks = ceil_div(rows, kBlockRows);
-    if (blocks >= threads) blocks = round_up(blocks, threads);
-    block_rows = round_up(ceil_div(rows, blocks), kernels.tile_rows);
-    blocks = ceil_div(rows, block_rows);
+// Rows in blocks of whole tiles, as even as they can be.
+struct Blocks {
+  int rows, tile_rows, count;
+
+  int first_row(int block) const {
+    return std::min(rows, int(int64_t(tiles()) * block / count) * tile_rows);
   }
-
-  int first_row(int block) const { return block * block_rows; }
-  int rows_in(int block) const { return std::min(block_rows, rows - first_row(block)); }
+  int rows_in(int block) const { return first_row(block + 1) - first_row(block); }
+  int most_rows() const { return ceil_div(tiles(), count) * tile_rows; }
+  int tiles() const { return ceil_div(rows, tile_rows); }
 };
+
+// Each block reads all the weights, so blocks are made smaller only if threads would lack tasks.
+Blocks blocks_of(const Kernels& kernels, const Matrix& matrix, int rows, int threads) {
+  constexpr int kTasksPerThread = 8;
+  const int wanted = std::min(ceil_div(kTasksPerThread * threads, matrix.panels),
+                              rows / std::max(kFewRows, kernels.tile_rows));
+  return {rows, kernels.tile_rows, std::max(ceil_div(rows, kBlockRows), wanted)};
+}
 
 // How many tasks share a block's panels. Tasks are small, so that threads finish together even if
 // one is held up.
-int slices_of(const Kernels& kernels, const Matrix& matrix, int rows, int threads) {
-  constexpr int kSliceWords = 8192;
-  const int least = ceil_div(kSliceWords, matrix.depth * kernels.panel_width);
-  const int slices = ceil_div(matrix.panels, round_up(least, panels_at_once(rows)));
+int slices_of(const Kernels& kernels, const Matrix& matrix, const Blocks& blocks, int threads) {
+  constexpr int kSliceWords = 8192;  // Of weights, for up to kFewRows rows. More rows need fewer.
+  const int words = kSliceWords / ceil_div(blocks.most_rows(), kFewRows);
+  const int least = ceil_div(words, matrix.depth * kernels.panel_width);
+  const int slices = ceil_div(matrix.panels, round_up(least, panels_at_once(blocks.rows)));
   return std::min(matrix.panels, round_up(slices, threads));
 }
 
@@ -42,6 +49,10 @@ size_t derived_words(const Matrix& matrix) {
 Epilogue from_row(const Epilogue& all, int row) {
   return {all.activation, all.residual.from(row), all.out.from(row), all.addend.from(row),
           all.factor.from(row)};
+}
+
+Operand from_row(const Operand& all, int row) {
+  return {all.words.from(row), all.scales + row, all.derived};
 }
 
 Linear from_row(const Linear& op, int row) {
@@ -71,46 +82,75 @@ void run_linear(const Kernels& kernels, const Linear& op, int rows, int slice, i
 }
 
 void add_linear(Program& program, const Kernels& kernels, int rows, const Linear& op) {
-  const Split split(kernels, rows, program.threads());
-  const int panels = op.matrix.panels,
-            slices = slices_of(kernels, op.matrix, rows, program.threads());
-  const auto multiply = [=, &kernels](int task, float* scratch) {
+  const Matrix& matrix = op.matrix;
+  const int threads = program.threads();
+  const Blocks blocks = blocks_of(kernels, matrix, rows, threads);
+  const int slices = slices_of(kernels, matrix, blocks, threads);
+  const auto count_tasks = [=] { return blocks.count * slices; };
+  const auto multiply = [=, &kernels](int task, const Operand& inputs) {
     const int block = task / slices;
-    const int64_t slice = task % slices;
-    kernels.multiply(op.matrix, operand_in(scratch, op.matrix, split.block_rows),
-                     split.rows_in(block), int(panels * slice / slices),
+    const int64_t slice = task % slices, panels = matrix.panels;
+    kernels.multiply(matrix, inputs, blocks.rows_in(block), int(panels * slice / slices),
                      int(panels * (slice + 1) / slices),
-                     from_row(op.epilogue, split.first_row(block)));
+                     from_row(op.epilogue, blocks.first_row(block)));
   };
-  const auto prepare = [=, &kernels](int block, float* scratch) {
-    kernels.prepare(op.matrix, op.x.from(split.first_row(block)), split.rows_in(block), op.norm,
-                    operand_in(scratch, op.matrix, split.block_rows), scratch);
+
+  // With so few inputs, each thread prepares them for itself, which costs less than a barrier.
+  constexpr int kFewInputs = 8192;
+  if (rows == 1 || int64_t(rows) * matrix.inputs <= kFewInputs) {
+    const int most = blocks.most_rows();
+    const auto prepare = [=, &kernels](int block, float* scratch) {
+      kernels.prepare(matrix, op.x.from(blocks.first_row(block)), blocks.rows_in(block), op.norm,
+                      operand_in(scratch, matrix, most), scratch);
+    };
+    program.add(
+        {count_tasks, linear_scratch(matrix, most),
+         [=](int task, float* scratch) { multiply(task, operand_in(scratch, matrix, most)); },
+         prepare, slices});
+    return;
+  }
+
+  program.reserve_shared(linear_scratch(matrix, rows));
+  const auto shared_from = [=, &program](int row) {
+    return from_row(operand_in(program.shared(), matrix, rows), row);
   };
-  program.add({[=] { return split.blocks * slices; }, linear_scratch(op.matrix, split.block_rows),
-               multiply, prepare, slices});
+  const int batch = std::clamp(rows / (8 * threads), 1, 16);
+  program.add({[=] { return ceil_div(rows, batch); }, line_floats(matrix.inputs),
+               [=, &kernels](int task, float* line) {
+                 const int first = task * batch;
+                 kernels.prepare(matrix, op.x.from(first), std::min(batch, rows - first), op.norm,
+                                 shared_from(first), line);
+               }},
+              "prepare");
+  program.add({count_tasks, linear_scratch(matrix, 0), [=](int task, float* scratch) {
+                 Operand inputs = shared_from(blocks.first_row(task / slices));
+                 inputs.derived = operand_in(scratch, matrix, 0).derived;
+                 multiply(task, inputs);
+               }});
 }
 
 void add_mlp(Program& program, const Kernels& kernels, int rows, const Linear& up,
              const Linear& down) {
-  const Split split(kernels, rows, program.threads());
-  if (split.blocks < 4 * program.threads()) {
+  const int threads = program.threads(), least = ceil_div(rows, kBlockRows);
+  if (least < 4 * threads) {
     add_linear(program, kernels, rows, up);
     add_linear(program, kernels, rows, down);
     return;
   }
+  const Blocks blocks{rows, kernels.tile_rows, round_up(least, threads)};
   // A thread takes its rows through both products, so the wide rows between them stay in its cache.
   const ptrdiff_t stride = line_floats(up.matrix.outputs);
-  const size_t hidden = split.block_rows * stride;
-  const size_t rest = std::max(linear_scratch(up.matrix, split.block_rows),
-                               linear_scratch(down.matrix, split.block_rows));
-  program.add({[=] { return split.blocks; }, hidden + rest,
+  const size_t hidden = blocks.most_rows() * stride;
+  const size_t rest = std::max(linear_scratch(up.matrix, blocks.most_rows()),
+                               linear_scratch(down.matrix, blocks.most_rows()));
+  program.add({[=] { return blocks.count; }, hidden + rest,
                [=, &kernels](int block, float* scratch) {
-                 Linear first = from_row(up, split.first_row(block));
-                 Linear second = from_row(down, split.first_row(block));
+                 Linear first = from_row(up, blocks.first_row(block));
+                 Linear second = from_row(down, blocks.first_row(block));
                  first.epilogue.out = {scratch, stride};
                  second.x = {scratch, stride};
-                 run_linear(kernels, first, split.rows_in(block), 0, 1, scratch + hidden);
-                 run_linear(kernels, second, split.rows_in(block), 0, 1, scratch + hidden);
+                 run_linear(kernels, first, blocks.rows_in(block), 0, 1, scratch + hidden);
+                 run_linear(kernels, second, blocks.rows_in(block), 0, 1, scratch + hidden);
                }});
 }
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from inlaid.ops import Heads
+from inlaid.ops import Heads, Matrix, Norm
 from tests.ops.helpers import layout_of, scattered_pages
 
 THREADS = [2, 5, 64]
@@ -34,3 +34,19 @@ def test_one_recording_serves_any_drafts_of_as_many_rows(native, window):
         for counts, chosen in batches:
             layout.assign(counts, [lengths[i] for i in chosen], [pages[i] for i in chosen])
             assert torch.equal(replay(), row_by_row(counts, chosen))
+
+
+@pytest.mark.parametrize("precision", ["int4", "int8", "bf16"])
+@pytest.mark.parametrize("rows", [1, 7, 67, 803])
+def test_an_mlp_is_the_same_whoever_prepares_its_rows(native, precision, rows):
+    up = native.pack(Matrix(136, 200, precision, True), [torch.randn(272, 200)])
+    down = native.pack(Matrix(200, 136, precision), [torch.randn(200, 136)])
+    x, norm = torch.randn(rows, 200), Norm(torch.rand(200), None, 1e-5, False)
+
+    def mlp(threads, x):
+        ops = on_threads(native, threads)
+        return ops.mlp(x, up, down, norm=norm, activation="silu", residual=x)
+
+    expected = torch.cat([mlp(1, few) for few in x.split(13)])
+    for threads in THREADS:
+        assert torch.equal(mlp(threads, x), expected)
