@@ -24,6 +24,7 @@ class Reply:
     `{token id: logprob}` per token, likeliest first, from the model's raw distribution.
     `timings` holds seconds since the call: `prepared`, `first_token` and `total`.
     `warnings` has a line for each part of the input that was left out or changed.
+    `drafted` counts the tokens that were guessed ahead, and `accepted` those that were right.
     """
 
     text: str
@@ -36,6 +37,8 @@ class Reply:
     timings: dict[str, float]
     logprobs: list[dict[int, float]] | None = None
     warnings: list[str] = field(default_factory=list)
+    drafted: int = 0
+    accepted: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -25,7 +25,8 @@ def schema(definition):
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
-        (asking("hi", prediction={"type": "content"}), "prediction is not supported"),
+        (asking("hi", prediction={"type": "content"}), "prediction.content"),
+        (asking("hi", audio={"voice": "alloy"}), "audio is not supported"),
         (asking("hi", modalities=["audio"]), "modalities"),
         (asking("hi", store=True), "store"),
         (asking("hi", reasoning_effort="high"), "reasoning_effort"),

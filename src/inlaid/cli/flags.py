@@ -128,6 +128,9 @@ class SamplingFlags:
     ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past the answer's end.")] = False
     top_logprobs: Annotated[int | None, Option(help="Alternatives per token, with --json.")] = None
     schema: Annotated[str | None, Option(help="A JSON schema, or its file, for the answer.")] = None
+    prediction: Annotated[
+        str | None, Option(metavar="FILE", help="Text that the answer will resemble, for speed.")
+    ] = None
     adapter: Annotated[str | None, Option(help="Which --lora NAME to answer with.")] = None
 
     def keywords(self) -> dict[str, Any]:
@@ -136,7 +139,19 @@ class SamplingFlags:
         return asdict(self) | {
             "logit_bias": dict(entry.split("=", 1) for entry in self.logit_bias or ()),
             "schema": None if self.schema is None else _read_schema(self.schema),
+            "prediction": None if self.prediction is None else _read_prediction(self.prediction),
         }
+
+
+def _read_prediction(path: str) -> str:
+    """Bytes that are not UTF-8 are replaced, which costs only speed."""
+    from inlaid.sampling.params import MAX_PREDICTION_LENGTH
+
+    try:
+        with Path(path).open(encoding="utf-8-sig", errors="replace") as file:
+            return file.read(MAX_PREDICTION_LENGTH + 1)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}; --prediction takes a text file") from None
 
 
 def _read_schema(given: str) -> object:

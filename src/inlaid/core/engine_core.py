@@ -5,8 +5,9 @@ touches the scheduler, the caches and the model.
    scheduler.
 2. Step. `_step` asks the scheduler for a plan. `_decode` runs the plan's chunks on the model, and
    `_encode` then gives one encoder a slice of time.
-3. Deliver. A sequence's logits go to its task, which appends a token and returns an event. `_send`
-   passes that to the task's sink, which wakes the caller.
+3. Deliver. `_sample` draws a token from each sequence's logits. `_take` gives it to the task, which
+   appends it and returns an event, and `_send` passes that to the task's sink, which wakes the
+   caller. If the step held a draft, `_verify` goes on to the next row while the draft is right.
 4. End. `_end` frees a sequence's pages when its task has finished, or `cancel` was called.
 5. Fail. `_fail` ends a task with an error. If a step of several sequences fails, each runs alone in
    the next step, so that only the culprit's request fails.
@@ -20,18 +21,16 @@ import traceback
 from collections.abc import Callable, Generator
 from functools import partial
 from queue import SimpleQueue
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 from inlaid import progress
 from inlaid.core.turns import give_way, turn
 from inlaid.errors import InlaidError, one_line
 from inlaid.execution.encoding import SLICE_SECONDS, EncoderRunner
 from inlaid.execution.executor import ModelExecutor
-from inlaid.execution.runner import ModelRunner, PoolingRunner
+from inlaid.execution.runner import ModelRunner, Output, Outputs, PoolingRunner
 from inlaid.models import EncoderModel, Model
+from inlaid.ops.sampling import NOT_FINITE, Draw, Sampled
 from inlaid.prompt import Span
 from inlaid.scheduling.memory import MemoryPlan
 from inlaid.scheduling.scheduler import STEP_TOKENS, Chunk, Scheduler
@@ -49,19 +48,30 @@ Event = TypeVar("Event", covariant=True)
 
 
 class Task(Protocol[Event]):
-    """A sequence, and what becomes of the model's outputs for it."""
+    """A sequence, and what becomes of the model's outputs for it.
+
+    A task may have a method `draw`, which returns the `Draw` of its next token. It is then sampled
+    with the rest of its batch, and `step` is given the `Sampled` in place of logits.
+    """
 
     sequence: Sequence
     report: progress.Callback
     finished: bool
 
-    def step(self, output: NDArray[np.float32], /) -> Event | Generator[None, None, Event] | None:
+    def step(self, output: Any, /) -> Event | Generator[None, None, Event] | None:
         """Take logits and append a token, or take a pooled row. The last step has an event, or an
         epilogue: long work that pauses often, and returns the event."""
 
 
 # Called on the engine's thread, with each of a task's events, or with the error that ends it.
 Sink = Callable[[Any], None]
+
+
+class _Row(NamedTuple):
+    """A row of a step's outputs, and the tokens that count as computed once it is taken."""
+
+    chunk: Chunk
+    row: int
 
 
 class EngineCore:
@@ -91,7 +101,7 @@ class EngineCore:
         # The epilogues of active tasks, which have left the scheduler. Oldest first.
         self._epilogues: dict[Sequence, Generator[None, None, object]] = {}
         self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()  # None closes.
-        self._suspects: set[Sequence] = set()  # Their step failed, so each runs alone next.
+        self._suspects: set[Sequence] = set()  # Their step failed: each runs alone next, undrafted.
         self._is_serving = True
         self._logged: set[str] = set()
         self.retried_steps = 0
@@ -181,40 +191,103 @@ class EngineCore:
             batches.setdefault(key, []).append(chunk)
         started = time.perf_counter()
         for chunks in batches.values():
-            self._decode(chunks)
+            self._decode(chunks, may_draft=chunks[0].sequence not in suspects)
         self._encode(plan.encode, owed=time.perf_counter() - started)
         if self._epilogues:
             self._conclude(next(iter(self._epilogues)))
 
-    def _decode(self, chunks: list[Chunk]) -> None:
+    def _decode(self, chunks: list[Chunk], may_draft: bool) -> None:
         try:
-            rows = iter(self._runner.run(chunks))
+            is_decode = all(chunk.is_decode for chunk in chunks)
+            if is_decode and may_draft:
+                chunks = self.scheduler.add_drafts(chunks)
+            started = time.perf_counter()
+            outputs = self._runner.run(chunks)
         except BaseException as error:
-            if len(chunks) == 1:
+            if len(chunks) == 1 and not chunks[0].sequence.draft:
                 self._fail([chunks[0].sequence], error)
                 return
             self.retried_steps += 1
             self._log_once("a step of several requests failed, so each is run alone", error)
-            for sequence, _, _ in chunks:  # Each runs alone in the next step, to find the culprit.
-                self.scheduler.rewind(sequence)
-                self._suspects.add(sequence)
+            for chunk in chunks:
+                self._retry_alone(chunk.sequence)
             return
+        if is_decode:
+            self.scheduler.row_cost.observe(len(outputs), time.perf_counter() - started)
+
+        due: list[_Row] = []
+        row = 0
         for chunk in chunks:
-            self.scheduler.advance(chunk)
-            sequence = chunk.sequence
-            task, _ = self._active[sequence]
+            sequence, start, end = chunk
+            if not chunk.is_last:
+                self._take(chunk, None)
+                continue
+            due.append(_Row(Chunk(sequence, start, end - len(sequence.draft)), row))
+            row += 1 + len(sequence.draft)
+            if sequence.drafter:
+                sequence.drafter.drafted += len(sequence.draft)
+        while due:  # Each round takes one more token of every draft that still stands.
+            due = [after for own in self._sample(outputs, due) if (after := self._verify(*own))]
+
+    def _sample(self, outputs: Outputs, due: list[_Row]) -> list[tuple[_Row, Output | Sampled]]:
+        """What each row's task is to be given. Those that draw are sampled in one call."""
+        given: list[tuple[_Row, Output | Sampled]] = []
+        draws: dict[_Row, Draw] = {}
+        for own in due:
+            task, _ = self._active[own.chunk.sequence]
             try:
-                output = next(rows) if chunk.is_last else None
-                if chunk.start < (total := len(sequence.prompt.token_ids)):
-                    task.report("Reading", min(chunk.end, total), total)
-                event = None if output is None else task.step(output)
-                if isinstance(event, Generator):
-                    self.scheduler.remove(sequence)
-                    self._epilogues[sequence] = event
-                elif event is not None:
-                    self._send(sequence, event)
+                if draw := getattr(task, "draw", None):
+                    draws[own] = draw()
+                else:
+                    given.append((own, outputs[own.row]))
             except BaseException as error:
-                self._fail([sequence], error)
+                self._fail([own.chunk.sequence], error)
+        if draws:
+            rows = [own.row for own in draws]
+            given += zip(draws, self._ops.sample(outputs, rows, [*draws.values()]), strict=True)
+        return given
+
+    def _verify(self, own: _Row, output: Output | Sampled) -> _Row | None:
+        """Hands a row's output to its task. If that is the drafted token, the next row is due."""
+        sequence, _, end = own.chunk
+        if not sequence.draft:
+            self._take(own.chunk, output)
+            return None
+        assert sequence.drafter
+        assert isinstance(output, Sampled)
+        if output.token == NOT_FINITE:  # The overflow may be that of a drafted token.
+            self._retry_alone(sequence)
+            return None
+        is_accepted = output.token == sequence.draft.pop(0)
+        sequence.drafter.accepted += is_accepted
+        self._take(own.chunk, output)
+        if sequence not in self._active:
+            return None
+        if not is_accepted:
+            self.scheduler.rewind(sequence)
+            return None
+        return _Row(Chunk(sequence, end, end + 1), own.row + 1)
+
+    def _take(self, chunk: Chunk, output: Output | Sampled | None) -> None:
+        """Counts a chunk as computed, and sends what its task makes of the output."""
+        self.scheduler.advance(chunk)
+        sequence = chunk.sequence
+        task, _ = self._active[sequence]
+        try:
+            if chunk.start < (total := len(sequence.prompt.token_ids)):
+                task.report("Reading", min(chunk.end, total), total)
+            event = None if output is None else task.step(output)
+            if isinstance(event, Generator):
+                self.scheduler.remove(sequence)
+                self._epilogues[sequence] = event
+            elif event is not None:
+                self._send(sequence, event)
+        except BaseException as error:
+            self._fail([sequence], error)
+
+    def _retry_alone(self, sequence: Sequence) -> None:
+        self.scheduler.rewind(sequence)
+        self._suspects.add(sequence)
 
     def _encode(self, span: Span | None, owed: float) -> None:
         try:

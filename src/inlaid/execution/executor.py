@@ -12,8 +12,10 @@ from inlaid.layers.decoder import Batch
 from inlaid.models import Model
 from inlaid.ops import Buffer
 
-# Recordings are kept for this many batch sizes. Making one costs about as much as an eager step.
-RECORDINGS = 4
+# A recording is made for each number of rows, at about the cost of an eager step. It keeps its
+# buffers, so the latest are kept up to this many rows in all. That holds every size from 1 to 16.
+RECORDED_ROWS = 256
+RECORDINGS = 32
 
 
 class Places(NamedTuple):
@@ -28,8 +30,8 @@ class Places(NamedTuple):
 class Step:
     """A `Batch` as plain data, which can be sent to other processes."""
 
-    # `decode` is `logits` for one generated token of each sequence. `remember` only writes
-    # encoder rows' keys to the cache, for cross-attention.
+    # `decode` is `logits` for every row: a generated token of each sequence, and its draft.
+    # `remember` only writes encoder rows' keys to the cache, for cross-attention.
     work: Literal["decode", "logits", "states", "remember"]
     decoder: str  # A key of `Model.adapted`, or "".
     rows: Buffer
@@ -99,13 +101,16 @@ class ModelExecutor:
         key = step.decoder, len(step.rows), *step.adapters
         if key not in self._recordings:
             self._recordings[key] = step, self.ops.record(lambda: self._compute(step))
-            if len(self._recordings) > RECORDINGS:
+            while len(self._recordings) > RECORDINGS or self._recorded_rows() > RECORDED_ROWS:
                 self._recordings.popitem(last=False)
         self._recordings.move_to_end(key)
         recorded, replay = self._recordings[key]
         for target, values in zip(recorded.inputs, step.inputs, strict=True):
             self.ops.copy(target, values)
         return replay()
+
+    def _recorded_rows(self) -> int:
+        return sum(len(step.rows) for step, _ in self._recordings.values())
 
     def close(self) -> None:
         self._recordings.clear()  # They refer back to this, which would keep the model alive.

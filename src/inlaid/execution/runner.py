@@ -1,6 +1,6 @@
 """Turns the scheduler's chunks into a step, inlays their media, and has the step run."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import accumulate
 from typing import TYPE_CHECKING
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from inlaid.execution.parallel.group import WorkerGroup
 
 Output = NDArray[np.float32]  # A sequence's logits, or its pooled row.
+Outputs = NDArray[np.float32]  # Several of those, as rows.
 
 
 class ModelRunner:
@@ -47,14 +48,14 @@ class ModelRunner:
         adapter = chunk.sequence.prompt.adapter
         return adapter if adapter in self._model.adapted else "", chunk.sequence.pooling
 
-    def run(self, chunks: list[Chunk]) -> Iterable[Output]:
-        """An output for each chunk that is its sequence's last, valid until the next run. All
-        chunks are of one `kind`."""
+    def run(self, chunks: list[Chunk]) -> Outputs:
+        """A row for each chunk that is its sequence's last, and one more for each drafted token.
+        They are valid until the next run. All chunks are of one `kind`."""
         decoder, pooling = self.kind(chunks[0])
         if self._spec.state.cross_tokens and not (chunks := self._write_cross(decoder, chunks)):
-            return ()
+            return np.empty((0, 0), np.float32)
         step = self._step(decoder, chunks)
-        if all(s.remaining == 1 and start >= len(s.prompt.token_ids) for s, start, _ in chunks):
+        if all(chunk.is_decode for chunk in chunks):
             rows = self._model.embed_generated(step.rows)
             return self._result(replace(step, work="decode", rows=rows))
 
@@ -96,7 +97,9 @@ class ModelRunner:
         crossed, first = state.cross_tokens, state.text_start
         ends, pages = [chunk.end - first for chunk in chunks], [s.pages for s, _, _ in chunks]
         windows = [window_table(s, end) for s, _, end in chunks if state.window]
-        token_ids = [token for s, start, end in chunks for token in s.token_ids[start:end]]
+        token_ids = [
+            token for s, start, end in chunks for token in s.token_ids[start:end] + s.draft
+        ]
         columns = [sequence.positions(start, end) for sequence, start, end in chunks]
         if (axes := max(own.shape[1] for own in columns)) > 1:
             columns = [np.broadcast_to(own, (len(own), axes)) for own in columns]
@@ -142,7 +145,7 @@ class ModelRunner:
         marked = token_types if token_types.any() else None
         return replace(step, deepstack=deepstack, token_types=marked)
 
-    def _means(self, chunks: list[Chunk], rows: NDArray[np.float32]) -> list[Output]:
+    def _means(self, chunks: list[Chunk], rows: NDArray[np.float32]) -> Outputs:
         means = []
         for chunk in chunks:
             sequence, start, end = chunk
@@ -150,7 +153,7 @@ class ModelRunner:
             self._sums[sequence] = own.sum(0, np.float64) + (self._sums[sequence] if start else 0)
             if chunk.is_last:
                 means.append(np.asarray(self._sums[sequence] / end, np.float32))
-        return means
+        return np.array(means, np.float32)
 
     def _integers(self, values: list[int]) -> Buffer:
         return self._ops.upload(np.asarray(values, np.int64))
@@ -165,8 +168,8 @@ class PoolingRunner:
     def kind(self, chunk: Chunk) -> tuple[()]:
         return ()
 
-    def run(self, chunks: list[Chunk]) -> Iterable[Output]:
-        return [self._pooled(chunk.sequence) for chunk in chunks]
+    def run(self, chunks: list[Chunk]) -> Outputs:
+        return np.array([self._pooled(chunk.sequence) for chunk in chunks])
 
     def close(self) -> None:
         pass

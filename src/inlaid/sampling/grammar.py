@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from inlaid.errors import CheckpointError, InputError, one_line
 from inlaid.prompt import Tokenizer, ToolCallFormat, Tools
 from inlaid.results import ToolCall
+from inlaid.sampling.drafts import Guess
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -57,6 +58,10 @@ class Grammar:
         self.written = ""  # The part of the JSON that came before the grammar took over.
         self._sets = [entry.sets for entry in rules.constraints if entry.sets]
         self._check()
+
+    @property
+    def vocab_size(self) -> int:
+        return self._rules.vocab_size
 
     def fork(self) -> "Grammar":
         """A copy for one answer. It is cheap: the matcher is copied at its first use."""
@@ -109,6 +114,15 @@ class Grammar:
         rules.spare_seconds = spare - (time.thread_time() - started)
         return allowed
 
+    def forced(self) -> list[int]:
+        """The next tokens, as far as the grammar leaves no choice."""
+        if self._rules.spare_seconds < 0:
+            return []
+        started = time.thread_time()
+        tokens = self._own_matcher().compute_ff_tokens()
+        self._rules.spare_seconds -= time.thread_time() - started
+        return tokens
+
     def advance(self, token_id: int) -> bool:
         """Consumes a token, and returns whether the grammar is complete."""
         started = time.thread_time()
@@ -137,6 +151,19 @@ class Grammar:
             cause = self._matcher.get_error().strip().split("\n")[0][:300]
             cause = re.sub(r"^at \d+\(\d+\): ", "", cause)  # A place in our grammar, not in theirs.
             raise InputError(f"the schema or the tools' parameters cannot be enforced: {cause}")
+
+
+class ForcedTokens:
+    """The draft source of a grammar. Its answer says which `grammar` binds the next token."""
+
+    def __init__(self) -> None:
+        self.grammar: Grammar | None = None
+
+    def follow(self, token: int) -> None:
+        pass
+
+    def guesses(self) -> Iterator[Guess]:
+        return ((token, 1.0) for token in (self.grammar.forced() if self.grammar else ()))
 
 
 class Vocabulary:

@@ -10,6 +10,7 @@ from inlaid.errors import InputError
 
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1000
+MAX_PREDICTION_LENGTH = 1_000_000
 # A JSON schema without any of these allows everything, which its writer cannot have meant.
 SCHEMA_KEYWORDS = {
     *("type", "enum", "const", "$ref", "allOf", "anyOf", "oneOf", "not", "if"),
@@ -69,6 +70,7 @@ class SamplingParams:
     ignore_eos: bool = False
     top_logprobs: int | None = None
     schema: Mapping[str, Any] | None = None
+    prediction: str = ""
 
 
 def read_sampling(
@@ -104,6 +106,9 @@ def read_sampling(
         values[name] = (int if kind is Integral else float)(values[name])  # NumPy's can overflow.
     if values.get("min_tokens", 0) > values.get("max_tokens", math.inf):
         raise InputError("min_tokens is more than max_tokens")
+    prediction = values.get("prediction", "")
+    if not isinstance(prediction, str) or len(prediction) > MAX_PREDICTION_LENGTH:
+        raise InputError(f"prediction must be text of up to {MAX_PREDICTION_LENGTH:,} characters")
     values["stop"] = _read_stop(values.get("stop", ()))
     values["logit_bias"] = _read_bias(values.get("logit_bias", {}), vocab_size)
     if "schema" in values:

@@ -9,6 +9,7 @@ from inlaid.ops.paging import PAGE_TOKENS, pages_for
 from inlaid.prompt import ROWS, Span
 from inlaid.scheduling.pages import PagePool
 from inlaid.scheduling.sequence import Sequence
+from inlaid.scheduling.speculation import RowCost, choose_drafts
 from inlaid.scheduling.waiting import WaitingQueue
 from inlaid.scheduling.windows import Windows
 
@@ -20,7 +21,7 @@ SHARED_DECODES = 16
 
 
 class Chunk(NamedTuple):
-    """The tokens of one sequence that one step computes."""
+    """The tokens of one sequence that one step computes, with its draft if it has one."""
 
     sequence: Sequence
     start: int
@@ -29,7 +30,13 @@ class Chunk(NamedTuple):
     @property
     def is_last(self) -> bool:
         """Whether it yields the sequence's next token."""
-        return self.end == len(self.sequence.token_ids)
+        return self.end >= len(self.sequence.token_ids)
+
+    @property
+    def is_decode(self) -> bool:
+        """Whether it is only the newest generated token, and any draft."""
+        sequence = self.sequence
+        return self.start == len(sequence.token_ids) - 1 >= len(sequence.prompt.token_ids)
 
 
 class Plan(NamedTuple):
@@ -58,6 +65,7 @@ class Scheduler:
         self.waiting = WaitingQueue()
         self.running: list[Sequence] = []  # Oldest first.
         self.preemptions = 0
+        self.row_cost = RowCost()
         self._slots: Counter[object] = Counter()  # How many of `running` each owner has.
         self._arrivals = count()
         self._encoding: Span | None = None
@@ -90,8 +98,18 @@ class Scheduler:
             self.windows.cover(sequence, end)
         return Plan(chunks, self._choose_span(blocked))
 
+    def add_drafts(self, decodes: list[Chunk]) -> list[Chunk]:
+        """Lengthens the chunks of a decode step by the drafts that are worth their rows."""
+        guesses = [s.drafter.guesses() if s.drafter else iter(()) for s, _, _ in decodes]
+        most_rows = min(MAX_RUNNING, self.step_tokens)
+        drafts = choose_drafts(guesses, self.row_cost.ratio, most_rows, self._rewind_unit // 2)
+        return [
+            self._lengthen(chunk, draft) if draft else chunk
+            for chunk, draft in zip(decodes, drafts, strict=True)
+        ]
+
     def advance(self, chunk: Chunk) -> None:
-        """Note that a chunk has been computed."""
+        """Note that a chunk has been computed. It holds no token that may yet be rejected."""
         sequence = chunk.sequence
         sequence.computed = chunk.end
         if self._can_resume(sequence):
@@ -106,7 +124,9 @@ class Scheduler:
         self.waiting.appendleft(sequence)
 
     def rewind(self, sequence: Sequence) -> None:
-        """Rolls back a step that failed midway, as far as the layers' state requires."""
+        """Undoes the rows after `computed`, of a step that failed midway or of a rejected draft.
+        The layers' state may require going further back."""
+        sequence.draft = []
         kept = sequence.computed if self._can_resume(sequence) else 0
         sequence.computed = kept - kept % self._rewind_unit
         self.windows.forget_from(sequence, sequence.computed // PAGE_TOKENS + 1)
@@ -118,6 +138,16 @@ class Scheduler:
         reach = self.step_tokens if self.causal else sequence.remaining
         spans = sequence.prompt.spans_in(sequence.computed, sequence.computed + reach)
         return [span for span in spans if span.modality != ROWS]
+
+    def _lengthen(self, chunk: Chunk, draft: list[int]) -> Chunk:
+        """A draft takes a page only where nobody could be preempted for it."""
+        sequence, start, end = chunk
+        lacks_page = len(sequence.pages) < pages_for(end + len(draft))
+        if lacks_page and self.pool.available > len(self.running):
+            sequence.pages.append(self.pool.allocate())
+        sequence.draft = draft[: len(sequence.pages) * PAGE_TOKENS - end]
+        self.windows.cover(sequence, end := end + len(sequence.draft))
+        return Chunk(sequence, start, end)
 
     def _can_resume(self, sequence: Sequence) -> bool:
         """Whether cached pages can stand in for its first tokens. A mean needs every row."""

@@ -1,4 +1,4 @@
-"""A request as the scheduler sees it: tokens known, and tokens computed."""
+"""A request as the scheduler sees it: tokens known, drafted and computed."""
 
 import hashlib
 from array import array
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from inlaid.models import Pooling
 from inlaid.ops.paging import PAGE_TOKENS
 from inlaid.prompt import Prompt
+from inlaid.sampling.drafts import Drafter
 
 
 class Sequence:
@@ -24,6 +25,8 @@ class Sequence:
         self.arrival = 0  # Its number in the order in which the scheduler got its sequences.
         self.token_ids = list(prompt.token_ids)
         self.computed = 0
+        self.drafter: Drafter | None = None
+        self.draft: list[int] = []  # During a step, the guesses that follow `token_ids` in it.
         self.pages: list[int] = []
         self.window_pages: dict[int, int] = {}  # By their index among its pages.
         self.cached_tokens = 0

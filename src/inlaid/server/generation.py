@@ -99,9 +99,14 @@ class GenerationResponse(Response):
         record.prompt_tokens = sum(reply.prompt_tokens for reply in firsts)
         record.cached_tokens = sum(reply.cached_tokens for reply in firsts)
         generated = sum(len(reply.token_ids) for reply in replies)
+        accepted, rejected = zip(*(r.prediction_tokens for r in self._requests), strict=True)
         return {
             "prompt_tokens": record.prompt_tokens,
             "completion_tokens": generated,
             "total_tokens": record.prompt_tokens + generated,
             "prompt_tokens_details": {"cached_tokens": record.cached_tokens},
+            "completion_tokens_details": {
+                "accepted_prediction_tokens": sum(accepted),
+                "rejected_prediction_tokens": sum(rejected),
+            },
         }

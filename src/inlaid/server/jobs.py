@@ -78,6 +78,8 @@ class Preparer:
             raise ApiError(400, "prompt is required, or else prompt_embeds", param="prompt")
         if len(embeds or prompts) * body.n > MAX_CHOICES:
             raise ApiError(400, f"n times the number of prompts may be {MAX_CHOICES}", param="n")
+        if body.prediction and len(embeds or prompts) > 1:
+            raise ApiError(400, "a prediction is of one prompt's answer", param="prediction")
         if body.echo and body.logprobs is not None:
             raise ApiError(400, "echo with logprobs is not supported", param="echo")
         keywords = _keywords(body) | {"top_logprobs": body.logprobs}
@@ -124,6 +126,7 @@ def _adapter(service: Service, body: GenerationRequest) -> str | None:
 
 def _keywords(body: GenerationRequest) -> dict[str, Any]:
     keywords = {name: getattr(body, name) for name in SamplingFields.model_fields}
+    keywords["prediction"] = body.prediction and body.prediction.text
     wanted = body.response_format
     if wanted and (wanted.type == "json_schema") != (wanted.json_schema is not None):
         message = "response_format takes a json_schema if, and only if, that is its type"

@@ -54,6 +54,8 @@ class Metrics(Collector):
         for reply in replies:
             first, count = reply.timings["first_token"], len(reply.token_ids)
             self._tokens.labels(model, "generated").inc(count)
+            self._tokens.labels(model, "drafted").inc(reply.drafted)
+            self._tokens.labels(model, "accepted").inc(reply.accepted)
             self._first_token.labels(model).observe(first)
             if count > 1:
                 self._per_token.labels(model).observe(

@@ -175,6 +175,16 @@ class StreamOptions(Strict):
     include_obfuscation: Literal[False] = False
 
 
+class Prediction(Strict):
+    type: Literal["content"]
+    content: Annotated[Text | Annotated[Many[TextPart], Tag("<list>")], ByJsonType]
+
+    @property
+    def text(self) -> str:
+        content = self.content
+        return content if isinstance(content, str) else "".join(part.text for part in content)
+
+
 class SamplingFields(Strict):
     """The engine's sampling keywords. The engine checks their values."""
 
@@ -199,6 +209,7 @@ class GenerationRequest(SamplingFields):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     response_format: ResponseFormat | None = None
+    prediction: Prediction | None = Field(None, description="Makes an answer like it faster.")
     user: str | None = None
 
 

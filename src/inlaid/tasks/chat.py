@@ -13,9 +13,10 @@ from inlaid.prompt import ChatInput, Prompt, ToolCallFormat, Tools
 from inlaid.prompt.messages import read_conversation
 from inlaid.prompt.prefill import Prefill, read_prefill
 from inlaid.prompt.values import well_formed
+from inlaid.sampling.lookup import GAP, IndexedText
 from inlaid.sampling.params import SamplingParams, read_sampling
 from inlaid.sampling.parser import AnswerParser
-from inlaid.tasks.generation import Job
+from inlaid.tasks.generation import DraftTexts, Job
 from inlaid.tasks.service import Service
 
 
@@ -86,7 +87,22 @@ def _job(
 ) -> Job:
     grammar = service.vocabulary.grammar(sampling.schema, tools, call_format)
     tokenizer, eos_ids, context = service.tokenizer, service.eos_ids, service.prompts.context
-    return Job(prompt, sampling, tokenizer, eos_ids, context, started, call_format, tools, grammar)
+    job = Job(prompt, sampling, tokenizer, eos_ids, context, started, call_format, tools, grammar)
+    return replace(job, texts=_draft_texts(service, job)) if service.speculates else job
+
+
+def _draft_texts(service: Service, job: Job) -> DraftTexts:
+    def indexed(tokens: list[int]) -> IndexedText:
+        choices = service.config.choices
+        return IndexedText(token if token < choices else GAP for token in tokens)
+
+    token_ids, written, start = job.prompt.token_ids, [], 0
+    for span in job.prompt.spans:
+        written += [*token_ids[start : span.start], GAP]
+        start = span.end
+    prediction = job.sampling.prediction
+    predicted = indexed(job.tokenizer.encode(prediction)) if prediction else None
+    return DraftTexts(indexed(written + token_ids[start:]), predicted)
 
 
 def _resumed(job: Job, prefill: Prefill) -> Job:

@@ -5,20 +5,31 @@ from collections.abc import AsyncGenerator, Collection, Generator, Sequence
 from contextlib import aclosing, closing
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from inlaid import progress
 from inlaid.core import client
 from inlaid.core.engine_core import EngineCore
+from inlaid.ops.sampling import sample_row
 from inlaid.prompt import ROWS, Prompt, Tokenizer, ToolCallFormat, Tools
 from inlaid.results import Delta, FinishReason, Reply
 from inlaid.sampling.detokenizer import Detokenizer, MarkerScanner
-from inlaid.sampling.grammar import Grammar
+from inlaid.sampling.drafts import Drafter, DraftSource
+from inlaid.sampling.grammar import ForcedTokens, Grammar
+from inlaid.sampling.lookup import IndexedText, Lookup, Prediction, Repetition
 from inlaid.sampling.params import ModelSchema, SamplingParams
 from inlaid.sampling.parser import AnswerParser
-from inlaid.sampling.sampler import Logits, Sampler, top_logprobs
+from inlaid.sampling.sampler import Draw, Logits, Sampled, Sampler
 from inlaid.scheduling import sequence
+
+
+class DraftTexts(NamedTuple):
+    """What a job's answers may repeat. It is indexed once, on the caller's thread."""
+
+    prompt: IndexedText
+    prediction: IndexedText | None
 
 
 @dataclass(frozen=True)
@@ -36,6 +47,7 @@ class Job:
     grammar: Grammar | None = None
     warnings: tuple[str, ...] = ()  # From preparing the prompt.
     resumed: AnswerParser | None = None  # A parser that has read the caller's prefill.
+    texts: DraftTexts | None = None  # None turns drafts off.
 
     @property
     def binds_whole(self) -> bool:
@@ -85,14 +97,42 @@ class Request:
         if job.grammar and not self._binds_whole and self._parser.open_call is not None:
             self._grammar = job.grammar.after(self._parser.open_call)
 
+        self._forced = ForcedTokens()
+        self._prediction: Prediction | None = None
+        if job.texts:
+            sources: list[DraftSource] = [self._forced] if job.grammar else []
+            if job.texts.prediction:
+                self._prediction = Prediction(job.texts.prediction)
+                sources.append(self._prediction)
+            sources += [Lookup(job.texts.prompt), Repetition()]
+            self.sequence.drafter = Drafter(sources, self._max_tokens)
+
         self._to_validate: str | None = None  # The finished JSON, if a pydantic class was given.
         self._deltas: list[Delta] = []
         self._timings = {"prepared": time.perf_counter() - job.started}
 
-    def step(self, logits: Logits) -> Delta:
-        """Choose the next token, and append it to the sequence."""
+    @property
+    def prediction_tokens(self) -> tuple[int, int]:
+        """How many of the prediction's tokens have appeared in the answer, and how many not."""
+        return self._prediction.tally() if self._prediction else (0, 0)
+
+    def draw(self) -> Draw:
+        """How to sample the next token. A grammar does not bind the thinking that comes first."""
+        if not self._grammar:
+            return self._sampler.draw()
+        if self._parser.is_thinking:
+            allowed = np.ones(self._grammar.vocab_size, bool)
+            allowed[list(self._job.eos_ids)] = False  # What the grammar asks for is still owed.
+        else:
+            allowed = self._grammar.allowed()
+            allowed[self._exempt] = True
+        return self._sampler.draw(allowed)
+
+    def step(self, output: Sampled | Logits) -> Delta:
+        """Appends the next token to the sequence. Given logits, it samples the token itself."""
         job, sampling = self._job, self._job.sampling
-        token = self._choose(logits)
+        sampled = output if isinstance(output, Sampled) else sample_row(output, self.draw())
+        token = self._accept(sampled)
         self.sequence.token_ids.append(token)
         self._timings.setdefault("first_token", time.perf_counter() - job.started)
         count = len(self._deltas) + 1
@@ -120,13 +160,16 @@ class Request:
             self._grammar = job.grammar.after(begun)
         if self._parser.calls and (reason == "stop" or job.tools.single):
             reason = "tool_calls"
-        wanted = sampling.top_logprobs
+        if drafter := self.sequence.drafter:
+            drafter.follow(token)
+            is_bound = not self._parser.is_thinking and not self._exempt
+            self._forced.grammar = self._grammar if is_bound else None
         delta = Delta(
             text=parsed.text,
             reasoning=parsed.reasoning,
             tool_calls=parsed.tool_calls[:1] if job.tools.single else parsed.tool_calls,
             token_ids=[token],
-            logprobs=None if wanted is None else [top_logprobs(logits, wanted, token)],
+            logprobs=None if sampled.logprobs is None else [sampled.logprobs],
         )
         self._deltas.append(delta)
         self.finished = reason is not None
@@ -148,20 +191,12 @@ class Request:
         is_due = delta.reply and self._to_validate is not None
         return await client.in_thread(self.validated, delta) if is_due else delta
 
-    def _choose(self, logits: Logits) -> int:
-        """Samples a token under the grammar, which does not bind the thinking that comes first."""
-        grammar, exempt, self._exempt = self._grammar, self._exempt, []
-        if not grammar:
-            return self._sampler(logits)
-        if self._parser.is_thinking:
+    def _accept(self, sampled: Sampled) -> int:
+        """Moves the sampler and the grammar past the token."""
+        token, exempt, self._exempt = self._sampler.accept(sampled), self._exempt, []
+        if self._grammar and self._parser.is_thinking:
             self._exempt = self._after_thinking
-            allowed = np.ones(len(logits), bool)
-            allowed[list(self._job.eos_ids)] = False  # What the grammar asks for is still owed.
-            return self._sampler(logits, allowed)
-        allowed = grammar.allowed()
-        allowed[exempt] = True
-        token = self._sampler(logits, allowed)
-        if token not in exempt and grammar.advance(token):
+        elif self._grammar and token not in exempt and self._grammar.advance(token):
             self._grammar = None
         return token
 
@@ -169,7 +204,7 @@ class Request:
         deltas, prompt_tokens = self._deltas, len(self.sequence.prompt.token_ids)
         text = "".join(delta.text for delta in deltas)
         calls = [call for delta in deltas for call in delta.tool_calls]
-        warnings = list(self._job.warnings)
+        warnings, drafter = list(self._job.warnings), self.sequence.drafter
         if grammar := self._job.grammar:
             is_whole = self._binds_whole and reason == "stop"
             warnings += grammar.faults(text if is_whole else None, calls)
@@ -186,6 +221,8 @@ class Request:
             timings=self._timings | {"total": time.perf_counter() - self._job.started},
             logprobs=[entry for delta in deltas for entry in delta.logprobs or ()] or None,
             warnings=warnings,
+            drafted=drafter.drafted if drafter else 0,
+            accepted=drafter.accepted if drafter else 0,
         )
 
 
