@@ -61,6 +61,8 @@ class Proxy(Call):
     def run(self):
         self._remote.evaluate(Call(operator.methodcaller("run"), self))
 
+    start = run
+
 
 class Remote:
     def __init__(self, python):

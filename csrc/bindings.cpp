@@ -118,6 +118,8 @@ class Recording {
   }
 
   void run() { program_.run(); }
+  void start() { program_.start(); }
+  void finish() { Program::finish(); }
 
   // For each loop: its op, the nanoseconds of its tasks and of its set-ups, and a group's tasks.
   nb::list trace(nb::callable cpu_time) {
@@ -364,9 +366,9 @@ class Recording {
   }
 
   const Kernels& kernels_;
-  Program program_;
   std::vector<nb::ndarray<nb::ro>> arrays_;
   std::vector<nb::object> objects_;
+  Program program_;  // Last, so that it finishes before they are dropped.
 };
 
 template <class Geometry>
@@ -429,11 +431,17 @@ NB_MODULE(_native, module) {
       .def(nb::init<std::vector<Stored<Matrix>>, std::vector<Stored<Matrix>>>());
   nb::class_<AttentionMetadata>(module, "AttentionMetadata")
       .def(nb::init<>())
-      .def("assign", &AttentionMetadata::assign);
+      .def("assign", [](AttentionMetadata& self, const std::vector<int>& counts,
+                        const std::vector<int>& lengths, std::vector<std::vector<int>> pages) {
+        Program::finish();  // A program that was started may still be reading it.
+        self.assign(counts, lengths, std::move(pages));
+      });
 
   nb::class_<Recording>(module, "Program")
       .def(nb::init<const InstructionSet&, int>())
       .def("run", &Recording::run, nb::call_guard<ReleasedGil>())
+      .def("start", &Recording::start, nb::call_guard<ReleasedGil>())
+      .def("finish", &Recording::finish, nb::call_guard<ReleasedGil>())
       .def("trace", &Recording::trace, "cpu_time"_a)
       .def("pack", &Recording::pack<float>, "matrix"_a, "first_row"_a, array("weights"),
            optional("bias"))

@@ -5,6 +5,7 @@
 #include <chrono>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <utility>
 
 #include "thread_pool.h"
@@ -106,6 +107,19 @@ class Run {
   alignas(64) std::atomic<int> done_{0};
 };
 
+struct Started {
+  Started(const Program* program, std::shared_ptr<Run> run)
+      : program(program),
+        run(run),
+        offer(program->threads(), [run](int thread) { run->work(thread); }) {}
+
+  const Program* program;
+  std::shared_ptr<Run> run;
+  Offer offer;
+};
+
+thread_local std::optional<Started> started;
+
 // Times laps in the thread's CPU time. Reading that takes as long as a small task, so it is read
 // only after a lap that was long enough for the thread to have lost its core.
 class Stopwatch {
@@ -149,12 +163,28 @@ Rows<float> Program::place_scratch(int threads) {
   return {scratch, ptrdiff_t(own)};
 }
 
+Program::~Program() {
+  if (started && started->program == this) finish();
+}
+
 void Program::run() {
-  const auto run = std::make_shared<Run>(loops_, threads_, place_scratch(threads_));
-  run_with_workers(threads_, [run](int thread) { run->work(thread); });
+  start();
+  finish();
+}
+
+void Program::start() {
+  finish();
+  started.emplace(this, std::make_shared<Run>(loops_, threads_, place_scratch(threads_)));
+}
+
+void Program::finish() {
+  if (!started) return;
+  started->run->work(0);
+  started.reset();
 }
 
 std::vector<LoopTrace> Program::trace(const std::function<int64_t()>& cpu_time) {
+  finish();
   float* scratch = place_scratch(1).data;
   const std::vector<int> counts = count_tasks(loops_);
   std::vector<LoopTrace> traces;

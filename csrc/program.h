@@ -37,6 +37,7 @@ class Program {
  public:
   explicit Program(int threads) : threads_(threads) {}
   Program(const Program&) = delete;  // Its loops may refer to it.
+  ~Program();
 
   int threads() const { return threads_; }
   // `op` names the loop in a trace.
@@ -52,6 +53,11 @@ class Program {
 
   // Different programs may run at once. One program runs for one caller at a time.
   void run();
+  // Sets the workers going, and returns. The programs that one thread starts run in order, so it
+  // first finishes the last. That thread must also be the one to finish or destroy this.
+  void start();
+  // Helps with the program that this thread started, if there is one, until it is done.
+  static void finish();
   // Does the same tasks on the calling thread alone, and times each. `cpu_time` gives that thread's
   // CPU time in nanoseconds.
   std::vector<LoopTrace> trace(const std::function<int64_t()>& cpu_time);

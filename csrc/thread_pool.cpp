@@ -16,7 +16,6 @@
 #endif
 
 namespace inlaid {
-namespace {
 
 // Longer than Python takes between two decode steps, so that workers stay awake through an answer.
 constexpr std::chrono::milliseconds kSpinBeforeSleeping{2};
@@ -24,7 +23,7 @@ constexpr std::chrono::milliseconds kSpinBeforeSleeping{2};
 // A fixed number of workers, which serve one caller at a time.
 class ThreadPool {
  public:
-  // A pool for `threads` that no other caller is using. `run` gives it back.
+  // A pool for `threads` that no other caller is using. `withdraw` gives it back.
   static ThreadPool& claim(int threads) {
     for (ThreadPool* pool = newest_.load(); pool; pool = pool->older_) {
       if (int(pool->slots_.size()) == threads && !pool->is_claimed_.exchange(true)) return *pool;
@@ -38,14 +37,16 @@ class ThreadPool {
   // For the child of a fork, which inherits the pools without their threads.
   static void forget_all() { newest_ = nullptr; }
 
-  void run(std::function<void(int)> job) {
+  void offer(std::function<void(int)> job) {
     Slot& slot = unused_slot();
     slot.job = std::move(job);
     std::fegetenv(&slot.float_modes);
     offered_ = &slot;
     ++offers_;
     offers_.notify_all();
-    slot.job(0);
+  }
+
+  void withdraw() {
     offered_ = nullptr;
     is_claimed_ = false;
   }
@@ -104,10 +105,10 @@ class ThreadPool {
 [[maybe_unused]] const int kForkHandler = pthread_atfork(nullptr, nullptr, ThreadPool::forget_all);
 #endif
 
-}  // namespace
-
-void run_with_workers(int threads, std::function<void(int thread)> job) {
-  ThreadPool::claim(threads).run(std::move(job));
+Offer::Offer(int threads, std::function<void(int thread)> job) : pool_(ThreadPool::claim(threads)) {
+  pool_.offer(std::move(job));
 }
+
+Offer::~Offer() { pool_.withdraw(); }
 
 }  // namespace inlaid

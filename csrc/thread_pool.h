@@ -7,12 +7,22 @@
 
 namespace inlaid {
 
-// Calls `job(0)` on this thread, and offers `job(1)` to `job(threads - 1)` to a worker each.
-// Returns when `job(0)` does, without waiting for the workers. A worker may make its call late,
-// twice or never, so `job` must own whatever such a call touches. `job` must not throw.
+class ThreadPool;
+
+// While it lives, offers `job(1)` to `job(threads - 1)` to a worker each. The caller is thread 0.
+// It never waits for the workers. One may make its call late, twice or never, so `job` must own
+// whatever such a call touches. `job` must not throw.
 //
-// Any number of threads may call this at once, and so may the child of a fork.
-void run_with_workers(int threads, std::function<void(int thread)> job);
+// Any number of threads may make offers at once, and so may the child of a fork.
+class Offer {
+ public:
+  Offer(int threads, std::function<void(int thread)> job);
+  Offer(const Offer&) = delete;
+  ~Offer();
+
+ private:
+  ThreadPool& pool_;
+};
 
 // Polls `is_ready` for at most `limit`, and returns its last answer. After a short while it yields
 // between polls, since the thread that it waits for may need this very core.

@@ -65,16 +65,36 @@ void test_callers_at_once() {
 void test_stalled_workers_hold_nobody_up() {
   constexpr int kThreads = 4;
   const auto stalled = std::make_shared<std::atomic<int>>(0);
-  run_with_workers(kThreads, [stalled](int thread) {
-    ++*stalled;
-    if (thread == 0) {
-      check(spin_until([&] { return *stalled == kThreads; }, 60s), "every worker comes");
-    } else {
+  {
+    const Offer offer(kThreads, [stalled](int) {
+      ++*stalled;
       for (;;) std::this_thread::sleep_for(1h);
-    }
-  });
+    });
+    check(spin_until([&] { return *stalled == kThreads - 1; }, 60s), "every worker comes");
+  }
   std::minstd_rand random;
   for (int i = 0; i < 20; ++i) run_random_program(kThreads, random);
+}
+
+void test_started_programs_run_in_order_without_their_caller() {
+  std::atomic<int> done = 0;
+  const auto after = [&](int earlier) {
+    return ParallelLoop{[] { return 50; }, 0,
+                        [&done, earlier](int, float*) {
+                          check(done++ >= earlier, "a program waits for the one before it");
+                        }};
+  };
+  {
+    Program first(3), second(3), third(1);
+    first.add(after(0));
+    second.add(after(50));
+    third.add(after(100));
+    first.start();
+    second.start();
+    check(spin_until([&] { return done == 100; }, 60s), "workers do the caller's share");
+    third.start();
+  }
+  check(done == 150, "a program finishes before it is destroyed");
 }
 
 void test_sleeping_workers_wake_and_round_as_the_caller_does() {
@@ -82,11 +102,11 @@ void test_sleeping_workers_wake_and_round_as_the_caller_does() {
     std::this_thread::sleep_for(20ms);
     std::fesetround(mode);
     const auto sum = std::make_shared<std::atomic<float>>(0);
-    run_with_workers(2, [sum](int thread) {
+    const Offer offer(2, [sum](int) {
       volatile float one = 1;
-      if (thread == 1) *sum = one + 1e-20f;
-      check(spin_until([&] { return *sum != 0; }, 60s), "a worker wakes");
+      *sum = one + 1e-20f;
     });
+    check(spin_until([&] { return *sum != 0; }, 60s), "a worker wakes");
     check((*sum > 1) == (mode == FE_UPWARD), "a worker rounds as its caller does");
   }
 }
@@ -96,6 +116,7 @@ void test_sleeping_workers_wake_and_round_as_the_caller_does() {
 int main() {
   test_callers_at_once();
   test_stalled_workers_hold_nobody_up();
+  test_started_programs_run_in_order_without_their_caller();
   test_sleeping_workers_wake_and_round_as_the_caller_does();
   std::puts("The thread pool passed.");
 }
