@@ -12,6 +12,7 @@ from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+os.environ["INLAID_WEIGHT_CACHE"] = "off"  # Also for the processes that tests start.
 WAS_OFFLINE = huggingface_hub.constants.HF_HUB_OFFLINE
 
 

@@ -1,5 +1,6 @@
 """Inlaid runs language models that see, hear and speak."""
 
+import time
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -26,6 +27,7 @@ __all__ = [
     "Video",
 ]
 __version__ = "0.1.0"
+_IMPORTED_NS = time.time_ns()  # A source file that changes later may not be the code that runs.
 
 compat.install()
 

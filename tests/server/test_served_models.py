@@ -22,7 +22,7 @@ def greedy(endless, tmp_path):
 @pytest.fixture
 def budget(greedy, monkeypatch):
     available = EngineConfig(greedy[0], device="cpu").plan.total
-    monkeypatch.setattr(memory, "available_memory", lambda: available)
+    monkeypatch.setattr(memory, "available_memory", lambda mapped: available)
     return int(available * memory.SHARE_OF_AVAILABLE)
 
 
@@ -56,6 +56,6 @@ def test_a_given_budget_is_still_each_models_own(greedy, budget):
 
 def test_models_that_fit_only_alone_are_refused_together(greedy, monkeypatch):
     least = EngineConfig(greedy[0], device="cpu", memory=1).plan.total
-    monkeypatch.setattr(memory, "available_memory", lambda: 2 * least)
+    monkeypatch.setattr(memory, "available_memory", lambda mapped: 2 * least)
     with pytest.raises(InlaidError, match="serve fewer models"):
         plans(greedy[:2])

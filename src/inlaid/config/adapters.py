@@ -9,6 +9,7 @@ from inlaid.errors import InputError
 from inlaid.prompt import Prompt
 from inlaid.weights import Weights
 from inlaid.weights.lora import Lora
+from inlaid.weights.stamps import FileLog
 
 Location = str | os.PathLike[str]
 LoraOption = Location | Mapping[str, Location] | None
@@ -34,6 +35,10 @@ class Adapters:
     def nbytes(self) -> int:
         """An estimate for the named adapters, whose factors are bf16 but padded with zeros."""
         return 4 * sum(lora.count_values() for lora in self.named.values())
+
+    @property
+    def logs(self) -> list[FileLog]:
+        return [lora.log for lora in (self.merged, *self.named.values()) if lora and lora.log]
 
     def applied(self, weights: Weights) -> Weights:
         if self.merged:

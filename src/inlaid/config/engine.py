@@ -4,10 +4,11 @@ import os
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from inlaid.config import placement
 from inlaid.config.adapters import Adapters, LoraOption
+from inlaid.config.weight_cache import weight_cache_for
 from inlaid.errors import CheckpointError, InputError, one_line
 from inlaid.models import EncoderModel, Model, identify
 from inlaid.ops import BYTES, Ops, Precision, require_torch, select_backend
@@ -15,6 +16,9 @@ from inlaid.scheduling.machine import default_threads
 from inlaid.scheduling.memory import format_size, plan_memory, plan_within
 from inlaid.weights import Manifest, Share, Weights, load, survey
 from inlaid.weights.quantized import scheme_of
+
+if TYPE_CHECKING:
+    from inlaid.weights.cache import WeightCache
 
 MAX_THREADS = 1024
 KV_PRECISIONS = ("auto", "int8", "bf16")
@@ -48,6 +52,7 @@ class EngineConfig:
             raise InputError(f"speculate must be True or False, not {speculate!r:.40}")
         self.speculate, self.kv_precision = speculate, kv_precision
         options, degrees = dict(processor_options or {}), (tensor_parallel, pipeline_parallel)
+        self._processor_options = options
         # A worker process calls this with its number, to make its own config.
         given = model, precision, device, threads, memory, options, lora, *degrees
         self.recipe = partial(EngineConfig, *given, speculate=speculate, kv_precision=kv_precision)
@@ -79,7 +84,8 @@ class EngineConfig:
                 surveys = [self._survey(replace(share, process=first)) for first in firsts]
                 outline, weights = surveys[0][0], max(manifest.nbytes for _, manifest in surveys)
             weights += self.adapters.nbytes
-            self.plan = plan_memory(outline, weights, memory, placement.neighbours(share))
+            mapped = cache.mapped_by_other_models() if (cache := self._weight_cache(share)) else 0
+            self.plan = plan_memory(outline, weights, memory, placement.neighbours(share), mapped)
             self.plan_within = partial(
                 plan_within, outline, weights
             )  # Plans again, for a given budget.
@@ -121,11 +127,20 @@ class EngineConfig:
         family = self.family
         if family.is_compiled:
             return family.load(self.ops)
-        build = partial(self._build, share or self.share)
+        share = share or self.share
+        build, cache = partial(self._build, share), self._weight_cache(share)
         surveyed = None if self.is_divided else self.manifest  # The manifest is of the whole.
         return load(
-            build, self.ops, self.precisions, self.checkpoint, family.rename, manifest=surveyed
+            build, self.ops, self.precisions, self.checkpoint, family.rename, None, surveyed, cache
         )
+
+    def _weight_cache(self, share: Share) -> "WeightCache | None":
+        """Every option that reaches the family or `_build` has to be listed here."""
+        options = self.precisions, self.kv_precision, self._processor_options
+        asked = *options, [*self.adapters.named], share.ranks, share.stages
+        logs, size = [self.checkpoint.log, *self.adapters.logs], self.manifest.nbytes
+        cache = weight_cache_for(self.family, self.ops, size, logs, asked, self.threads)
+        return cache and replace(cache, process=share.process)
 
     def _survey(self, share: Share) -> tuple[Model | EncoderModel, Manifest]:
         return survey(partial(self._build, share), self.ops, self.precisions, self._scheme)

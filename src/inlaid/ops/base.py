@@ -6,6 +6,7 @@ Activations are float32 `[rows, width]` buffers. A row's result never depends on
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic
 
 from numpy.typing import DTypeLike, NDArray
@@ -42,6 +43,11 @@ class Ops(ABC, Generic[B]):
     def enter_thread(self) -> None:
         """Prepares the calling thread to run ops."""
 
+    @property
+    def kernels_file(self) -> Path | None:
+        """The binary that lays out packed weights, on a back end that can `export` them."""
+        return None
+
     def free_memory(self) -> int | None:
         """In bytes, for a device that has memory of its own."""
         return None
@@ -74,6 +80,14 @@ class Ops(ABC, Generic[B]):
 
         All blocks have the same levels and groups.
         """
+
+    def export(self, matrix: Matrix) -> Sequence[NDArray[Any]]:
+        """All that packing has made of a matrix, for `restore` on the same kernels."""
+        raise NotImplementedError
+
+    def restore(self, shape: Matrix, arrays: Sequence[NDArray[Any]]) -> Matrix:
+        """Fill `shape` with exported arrays, which are used where they lie."""
+        raise NotImplementedError
 
     # Layout and elementwise ops, for what lies between the products.
 

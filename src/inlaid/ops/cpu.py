@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import accumulate, pairwise
 from operator import setitem
+from pathlib import Path
 from types import NoneType
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
@@ -60,6 +61,7 @@ class KernelOps(Ops[B]):
         self._threads = threads
         self._arena = Arena()
         self._banks: WeakKeyDictionary[Experts[B], Any] = WeakKeyDictionary()
+        self._exports: WeakKeyDictionary[Matrix, list[NDArray[Any]]] = WeakKeyDictionary()
         self._recording: Any = None  # The program that is being written.
         self._recorded: list[Callable[[], None]] = []
         self._pool = Pool()
@@ -75,6 +77,10 @@ class KernelOps(Ops[B]):
 
         return TensorOps(self.name, self._threads)
 
+    @property
+    def kernels_file(self) -> Path:
+        return Path(_native.__file__)
+
     def download(self, x: B) -> NDArray[Any]:
         if self._recording:
             raise RuntimeError("a decode step may only call ops: replays would not read it again")
@@ -87,31 +93,39 @@ class KernelOps(Ops[B]):
     def pack(
         self, shape: Matrix, blocks: Iterable[NDArray[Any]], bias: NDArray[Any] | None = None
     ) -> Matrix:
-        packed, row = self._new_matrix(shape, None), 0
+        matrix, row = self._new_matrix(shape), 0
         for block in map(np.asarray, blocks):
             bits = block.view(np.uint16) if block.dtype == ml_dtypes.bfloat16 else block
             is_narrow = bits.dtype in (np.uint16, np.float16)  # The kernels widen on all threads.
             values = np.ascontiguousarray(bits) if is_narrow else _floats(bits)
             biases = None if bias is None else _floats(bias[row : row + len(block)])
-            self._run_now("pack", packed, row, values, biases)
+            self._run_now("pack", matrix.packed, row, values, biases)
             row += len(block)
-        return replace(shape, packed=packed)
+        return matrix
 
     def pack_codes(
         self, shape: Matrix, blocks: Iterable[Codes], bias: NDArray[Any] | None = None
     ) -> Matrix:
-        packed, row = None, 0
+        matrix, row = None, 0
         for block in blocks:
             scales, zeros = _floats(block.scales), [] if block.zeros is None else [block.zeros]
             tables = _floats(block.levels), np.ascontiguousarray(block.group_of, np.int32)
-            packed = packed or self._new_matrix(shape, (*tables, scales.shape[1], bool(zeros)))
+            counts = np.array([scales.shape[1], len(zeros)])
+            matrix = matrix or self._new_matrix(shape, (*tables, counts))
             units = (np.abs(scales).max(1) + 1e-30) / INT16_MAX
             numbers = np.hstack([(scales / units[:, None]).round(), *zeros]).astype(np.int16, "C")
             biases = None if bias is None else _floats(bias[row : row + len(block)])
             codes = np.ascontiguousarray(block.codes)
-            self._run_now("pack_codes", packed, row, codes, numbers, units, biases)
+            self._run_now("pack_codes", matrix.packed, row, codes, numbers, units, biases)
             row += len(block)
-        return replace(shape, packed=packed)
+        assert matrix
+        return matrix
+
+    def export(self, matrix: Matrix) -> Sequence[NDArray[Any]]:
+        return self._exports[matrix]
+
+    def restore(self, shape: Matrix, arrays: Sequence[NDArray[Any]]) -> Matrix:
+        return self._new_matrix(shape, arrays[1:], arrays[0])
 
     def empty(self, *shape: int) -> B:
         return self._wrap(self._pool.floats(shape))
@@ -324,11 +338,21 @@ class KernelOps(Ops[B]):
         self._recording = _native.Program(self._isa, self._threads)
         self._recorded.append(self._recording.run)
 
-    def _new_matrix(self, shape: Matrix, coding: object) -> Any:
+    def _new_matrix(
+        self, shape: Matrix, tables: Sequence[NDArray[Any]] = (), words: NDArray[Any] | None = None
+    ) -> Matrix:
+        """A matrix is its words and, if it is coded, its `tables`: the levels, each input's group,
+        and the number of groups with whether they have zeros. Without `words`, they are zeros."""
+        coding = None
+        if tables:
+            levels, group_of, (groups, has_zeros) = tables
+            coding = levels, group_of, int(groups), bool(has_zeros)
         precision, sizes = _native.Precision[shape.precision], (shape.outputs, shape.inputs)
         packed = _native.Matrix(self._isa, precision, *sizes, shape.gated, coding)
-        packed.attach(self._arena.take(packed.words))
-        return packed
+        words = self._arena.take(packed.words) if words is None else words
+        packed.attach(words)
+        self._exports[matrix := replace(shape, packed=packed)] = [words, *tables]
+        return matrix
 
     def _call(self, op: str, *arguments: object) -> None:
         lowered = [x if isinstance(x, _PLAIN) else self._lower(x) for x in arguments]

@@ -4,7 +4,7 @@ import mmap
 import sys
 import weakref
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from math import prod
 from typing import Any
@@ -37,18 +37,25 @@ def untouched_words(count: int, spare: int = 0) -> NDArray[np.uint32]:
 
 
 class Arena:
-    """Lays weights end to end, so that small matrices share huge pages too."""
+    """Lays weights end to end, so that small matrices share huge pages too.
+
+    A slab is freed with the last matrix in it.
+    """
 
     SLAB_WORDS = 16 << 20
 
     def __init__(self) -> None:
-        self._free: NDArray[np.uint32] = np.empty(0, np.uint32)
+        self._slab: Callable[[], NDArray[np.uint32] | None] = lambda: None
+        self._taken = 0
 
     def take(self, count: int) -> NDArray[np.uint32]:
-        if count > len(self._free):
-            self._free = untouched_words(max(count, self.SLAB_WORDS))
-        words = self._free[:count]
-        self._free = self._free[count + -count % CACHE_LINE_WORDS :]
+        slab = self._slab()
+        if slab is None or self._taken + count > len(slab):
+            # Through a memoryview, so that views of the slab refer to it and keep it alive.
+            slab = np.frombuffer(untouched_words(max(count, self.SLAB_WORDS)).data, np.uint32)
+            self._slab, self._taken = weakref.ref(slab), 0
+        words = slab[self._taken :][:count]
+        self._taken += count + -count % CACHE_LINE_WORDS
         return words
 
 

@@ -9,6 +9,7 @@ import psutil
 
 CGROUPS = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
+MEMINFO = Path("/proc/meminfo")
 
 
 def default_threads() -> int:
@@ -27,15 +28,18 @@ def default_threads() -> int:
     return min(limits)
 
 
-def available_memory() -> int:
-    limits = [psutil.virtual_memory().available]
+def available_memory(mapped: int = 0) -> int:
+    """Linux counts cached files as available. That is wrong for the `mapped` bytes which are other
+    models' weights, as far as they are in fact mapped here."""
+    in_use = min(mapped, 1024 * _statistics(MEMINFO).get("Mapped:", 0))
+    limits = [psutil.virtual_memory().available - in_use]
     for group in _groups("memory"):
         for names in (
             ("memory.max", "memory.current"),
             ("memory.limit_in_bytes", "memory.usage_in_bytes"),
         ):
             if len(numbers := _numbers(group, *names)) == 2:
-                limits.append(numbers[0] - numbers[1] + _reclaimable(group))
+                limits.append(numbers[0] - numbers[1] + _reclaimable(group, mapped))
     return max(0, min(limits))
 
 
@@ -48,12 +52,16 @@ def _groups(controller: str) -> Iterator[Path]:
             yield from (CGROUPS / controllers / group for group in (own, *own.parents))
 
 
-def _reclaimable(group: Path) -> int:
+def _reclaimable(group: Path, mapped: int) -> int:
     """Bytes of cached files, which count as used but are freed on demand."""
-    stats = dict(line.split() for line in _read(group / "memory.stat").splitlines())
-    return sum(
-        int(stats.get(f"total_{n}", stats.get(n, 0))) for n in ("active_file", "inactive_file")
-    )
+    stats = _statistics(group / "memory.stat")
+    files = sum(stats.get(f"total_{n}", stats.get(n, 0)) for n in ("active_file", "inactive_file"))
+    return files - min(mapped, files, stats.get("file_mapped", stats.get("total_mapped_file", 0)))
+
+
+def _statistics(path: Path) -> dict[str, int]:
+    """Of a file whose lines each begin with a name and a number."""
+    return {name: int(number) for name, number, *_ in map(str.split, _read(path).splitlines())}
 
 
 def _numbers(group: Path, *names: str) -> list[int]:

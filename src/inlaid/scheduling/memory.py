@@ -44,14 +44,19 @@ class MemoryPlan:
 
 
 def plan_memory(
-    model: Model | EncoderModel, weights: int, memory: int | str | None, processes: int = 1
+    model: Model | EncoderModel,
+    weights: int,
+    memory: int | str | None,
+    processes: int = 1,
+    mapped: int = 0,
 ) -> MemoryPlan:
     """If the model does not fit, the plan is the least that it would need. Where several
-    `processes` on this machine hold the model, the plan is for the fullest of them."""
+    `processes` on this machine hold the model, the plan is for the fullest of them. `mapped` is
+    as in `available_memory`."""
     if memory is not None:
         return plan_within(model, weights, parse_size(memory), fill=True)
     if (free := model.ops.free_memory()) is None:
-        free = available_memory() // processes
+        free = available_memory(mapped) // processes
     return plan_within(model, weights, int(free * SHARE_OF_AVAILABLE))
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from inlaid.errors import CheckpointError, one_line
 from inlaid.weights.hub import HubRepository
 from inlaid.weights.settings import misfit
+from inlaid.weights.stamps import FileLog
 
 SINGLE_FILE = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
@@ -27,6 +28,7 @@ class Checkpoint:
         self._folder = Path(self.name).expanduser()
         is_folder = self.name and os.path.isdir(self._folder)  # noqa: PTH112 (never raises)
         self._hub = None if is_folder else HubRepository(self.name)
+        self.log = FileLog(self._hub.folder if self._hub else self._folder)
         self._root = ""
         self._root = next(
             (f"{name}/" for name in subfolders if self.has(f"{name}/config.json")), ""
@@ -51,15 +53,17 @@ class Checkpoint:
     def has(self, name: str) -> bool:
         """Whether the checkpoint has a file. Nothing is fetched."""
         name = self._root + name
-        return self._hub.has(name) if self._hub else (self._folder / name).is_file()
+        if self._hub and self._hub.has(name):
+            return True
+        self.log.note(name)
+        return not self._hub and (self._folder / name).is_file()
 
     def find(self, name: str) -> Path | None:
         """A file's local path, after fetching it if need be."""
         name = self._root + name
-        if self._hub:
-            return self._hub.fetch(name)
-        path = self._folder / name
-        return path if path.is_file() else None
+        path = self._hub.fetch(name) if self._hub else self._folder / name
+        self.log.note(name)
+        return path if path and path.is_file() else None
 
     def require(self, name: str) -> Path:
         if path := self.find(name):

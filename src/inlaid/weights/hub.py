@@ -34,6 +34,10 @@ class HubRepository:
     def commit(self) -> str:
         return self._snapshot.name
 
+    @property
+    def folder(self) -> Path:
+        return self._snapshot
+
     def has(self, file: str) -> bool:
         return file in (self._listing or ()) or (self._snapshot / file).is_file()
 

@@ -9,7 +9,7 @@ A checkpoint in another layout than the config implied is surveyed again, with i
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
@@ -21,8 +21,12 @@ from inlaid.weights.manifest import Manifest, Unfetched
 from inlaid.weights.quantized import Scheme, tensor_files
 from inlaid.weights.reader import Reader
 from inlaid.weights.source import Source
+from inlaid.weights.store import Store
 from inlaid.weights.tensors import Tensors
 from inlaid.weights.view import Weights
+
+if TYPE_CHECKING:
+    from inlaid.weights.cache import WeightCache
 
 T = TypeVar("T")
 
@@ -46,6 +50,7 @@ def load(
     rename: Callable[[str], str | None],
     files: Tensors | None = None,
     manifest: Manifest | None = None,
+    cache: "WeightCache | None" = None,
 ) -> T:
     """`rename` takes a stored name to the one that `build` uses, or to None to skip the tensor.
     `manifest` is what `survey` gave for the same `build`, which then need not be surveyed again."""
@@ -67,7 +72,11 @@ def load(
             faults = lora.match(wanted, rename, base, merges=lora not in manifest.served)
             _refuse(f"adapter {lora.name!r} do not fit the model", faults)
         reader = Reader(files, stored, manifest.values)
-        model = build(Weights(ops, precisions, Manifest(), reader, shapes))
+
+        def build_from(store: Store) -> T:
+            return build(Weights(ops, precisions, Manifest(), reader, shapes, store=store))
+
+        model = cache.load(build_from, manifest.nbytes) if cache else build_from(Store())
     reader.finish()
     return model
 

@@ -27,7 +27,7 @@ class Reader:
         return Source(shape, partial(self._reported, partial(self._files.blocks, tensor)), coded)
 
     def finish(self) -> None:
-        """Completes the progress, which tensors that an adapter replaced leave short."""
+        """Completes the progress, which is short if tensors were cached or replaced."""
         if self._done < self._total:
             self._report("Loading", self._total, self._total)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from math import prod
 
 import ml_dtypes
@@ -17,6 +18,7 @@ from inlaid.weights.quantized import Scheme
 from inlaid.weights.reader import Reader
 from inlaid.weights.share import Cut, Share
 from inlaid.weights.source import Shape, Source
+from inlaid.weights.store import Store
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class Weights:
     adaptation: Adaptation = field(default_factory=Adaptation)
     share: Share = field(default_factory=Share)
     cut: Cut | None = None
+    store: Store = field(default_factory=Store)
 
     # Narrower views.
 
@@ -152,7 +155,8 @@ class Weights:
         values = prod(source.shape)
         self.manifest.count(values, values * np.dtype(dtype).itemsize)
         if self.reader:
-            return source.whole(dtype)
+            label = self._label(source.shape, np.dtype(dtype))
+            return self.store.array(label, partial(source.whole, dtype))
         return np.broadcast_to(np.zeros((), dtype), source.shape)
 
     def keep(self, source: Source, dtype: DTypeLike = np.float32) -> Buffer:
@@ -175,13 +179,17 @@ class Weights:
         biases = [self.keep_array(source) for source in bias]
         if not self.reader:
             return shape
-        joined = np.concatenate(biases) if biases else None
-        if coded:
-            parts = zip(coded, sources, strict=True)
-            codes = (block for part, source in parts for block in part.read(0, source.shape[0]))
-            return self.ops.pack_codes(shape, codes, joined)
-        blocks = (block.reshape(-1, inputs) for source in sources for block in source.arrays())
-        return self.ops.pack(shape, blocks, joined)
+
+        def pack() -> Matrix:
+            joined = np.concatenate(biases) if biases else None
+            if coded:
+                parts = zip(coded, sources, strict=True)
+                codes = (block for part, source in parts for block in part.read(0, source.shape[0]))
+                return self.ops.pack_codes(shape, codes, joined)
+            blocks = (block.reshape(-1, inputs) for source in sources for block in source.arrays())
+            return self.ops.pack(shape, blocks, joined)
+
+        return self.store.matrix(self._label(rows, inputs, precision), shape, pack)
 
     def tensor(self, name: str, *shape: int, dtype: DTypeLike = np.float32) -> Buffer:
         return self.keep(self.source(name, *shape), dtype)
@@ -223,6 +231,10 @@ class Weights:
         weights = [self.source(f"{name}.weight", n, *inputs) * scale for name, n in outputs.items()]
         biases = [self.source(f"{name}.bias", n) * scale for name, n in outputs.items() if bias]
         return self.pack(*weights, bias=biases, gated=gated)
+
+    def _label(self, *form: object) -> str:
+        """Names what is being loaded by its place, its form and the last tensor asked for."""
+        return " ".join(map(str, (self.prefix, *form, next(reversed(self.manifest.shapes), ""))))
 
     def _updates(self, sources: Sequence[Source]) -> dict[str, tuple[Matrix, Matrix]]:
         """By served adapter, the two matrices whose product it adds to that of `sources`."""

@@ -18,6 +18,7 @@ from inlaid.weights.hub import HubRepository
 from inlaid.weights.lora.config import LoraConfig
 from inlaid.weights.lora.pairing import FACTOR, Base, Pairing
 from inlaid.weights.source import Factors, Shape, Source, zeros
+from inlaid.weights.stamps import FileLog
 from inlaid.weights.tensors import Stored, in_blocks, read_header
 
 CONFIG, TENSORS = "adapter_config.json", "adapter_model.safetensors"
@@ -26,9 +27,12 @@ CONFIG, TENSORS = "adapter_config.json", "adapter_model.safetensors"
 class Lora:
     """An adapter's tensors are fetched on first use, and `match` pairs them with the model's."""
 
-    def __init__(self, name: str, require: Callable[[str], Path]) -> None:
-        """`require` gives the path of one of the adapter's files."""
-        self.name = name
+    def __init__(
+        self, name: str, require: Callable[[str], Path], log: FileLog | None = None
+    ) -> None:
+        """`require` gives the path of one of the adapter's files, and notes it in `log`, unless
+        they are part of a checkpoint, which has its own."""
+        self.name, self.log = name, log
         self.changes_encoders = False  # Known once the model is loaded.
         self._require = require
         # By the name of the model's tensor.
@@ -41,14 +45,16 @@ class Lora:
         name = os.fspath(adapter)
         folder = Path(name).expanduser()
         hub = None if name and os.path.isdir(folder) else HubRepository(name, CONFIG)  # noqa: PTH112
+        log = FileLog(hub.folder if hub else folder)
 
         def require(file: str) -> Path:
             path = hub.fetch(file) if hub else folder / file
+            log.note(file)
             if not (path and path.is_file()):
                 raise CheckpointError(f"adapter {name!r} has no {file}; give one that PEFT saved")
             return path
 
-        return cls(name, require)
+        return cls(name, require, log)
 
     @classmethod
     def inside(cls, checkpoint: Checkpoint, folder: str) -> "Lora":
