@@ -116,38 +116,49 @@ void add_experts(Program& program, const Kernels& kernels, int rows, Mixture mix
               });
   program.add({[] { return 1; }, 0, [=](int, float*) { work->sort(); }});
 
-  // How many runs there are is known only when the program runs, so they are dealt to the tasks.
-  const int threads = program.threads();
-  const int slices = most_runs >= 4 * threads ? 1 : threads / std::gcd(most_runs, threads);
-  const auto add_product = [&](const Matrix& shape, auto body) {
-    program.add({[=] { return most_runs * slices; }, linear_scratch(shape, kBlockRows),
-                 [=](int task, float* scratch) {
-                   const size_t share = task / slices, count = work->runs.size();
-                   for (size_t r = share * count / most_runs; r < (share + 1) * count / most_runs;
-                        ++r) {
-                     body(work->runs[r], task % slices, scratch);
-                   }
-                 }});
+  // How many runs there are is known only when the program runs, so some groups of tasks are idle.
+  const int threads = program.threads(), usual_rows = ceil_div(pairs, most_runs);
+  const auto run_of = [=](int group) {
+    const size_t count = work->runs.size(), index = group * count / most_runs;
+    return index < (group + 1) * count / most_runs ? &work->runs[index] : nullptr;
   };
-  add_product(up, [=, &kernels](const Run& run, int slice, float* scratch) {
-    const Operand inputs = operand_in(scratch, up, run.count);
-    for (int i = 0; i < run.count; ++i) {
-      const Operand row = work->prepared(work->row_at[run.first + i]);
+  const auto slices_for = [&](const Matrix& shape) {
+    return slices_of(kernels, shape, usual_rows, threads / std::gcd(most_runs, threads));
+  };
+
+  const int up_slices = slices_for(up);
+  const auto gather = [=](int group, float* scratch) {
+    const Run* run = run_of(group);
+    if (!run) return;
+    const Operand inputs = operand_in(scratch, up, run->count);
+    for (int i = 0; i < run->count; ++i) {
+      const Operand row = work->prepared(work->row_at[run->first + i]);
       std::memcpy(inputs.words[i], row.words.data, up.input_words * sizeof(Word));
       inputs.scales[i] = *row.scales;
     }
-    kernels.multiply(work->op.up[run.expert], inputs, run.count, up.panels * slice / slices,
-                     up.panels * (slice + 1) / slices,
-                     {work->op.activation, {}, work->op.hidden.from(run.first)});
-  });
-  add_product(down, [=, &kernels](const Run& run, int slice, float* scratch) {
+  };
+  const auto multiply_up = [=, &kernels](int task, float* scratch) {
+    const Run* run = run_of(task / up_slices);
+    if (!run) return;
     const Mixture& op = work->op;
-    const Linear product{op.down[run.expert],
-                         {op.hidden[run.first], op.hidden.stride},
-                         {},
-                         {Activation::none, {}, op.products.from(run.first)}};
-    run_linear(kernels, product, run.count, slice, slices, scratch);
-  });
+    multiply_slice(kernels, op.up[run->expert], operand_in(scratch, up, run->count), run->count,
+                   task % up_slices, up_slices, {op.activation, {}, op.hidden.from(run->first)});
+  };
+  program.add({[=] { return most_runs * up_slices; }, linear_scratch(up, kBlockRows), multiply_up,
+               gather, up_slices});
+
+  const int down_slices = slices_for(down);
+  const SharedInputs hidden = add_preparing(program, kernels, down, pairs,
+                                            {work->op.hidden.data, work->op.hidden.stride}, {});
+  const auto multiply_down = [=, &kernels](int task, float* scratch) {
+    const Run* run = run_of(task / down_slices);
+    if (!run) return;
+    const Mixture& op = work->op;
+    multiply_slice(kernels, op.down[run->expert], hidden.from(run->first, scratch), run->count,
+                   task % down_slices, down_slices,
+                   {Activation::none, {}, op.products.from(run->first)});
+  };
+  program.add({[=] { return most_runs * down_slices; }, linear_scratch(down, 0), multiply_down});
   add_rowwise(program, rows, 0, [=](int row, float*) { work->combine(row); });
 }
 

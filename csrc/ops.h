@@ -32,8 +32,23 @@ size_t line_floats(int width);
 size_t linear_scratch(const Matrix&, int rows);
 // Where a product's prepared inputs lie within its scratch.
 Operand operand_in(float* scratch, const Matrix&, int rows);
-// One thread's share of a product: up to kBlockRows rows, by one of `slices` ranges of panels.
-void run_linear(const Kernels&, const Linear&, int rows, int slice, int slices, float* scratch);
+// How many tasks share the panels for a block of rows: a multiple of `multiple`, if panels allow.
+// Tasks are small, so that threads finish together even if one is held up.
+int slices_of(const Kernels&, const Matrix&, int rows, int multiple);
+void multiply_slice(const Kernels&, const Matrix&, const Operand&, int rows, int slice, int slices,
+                    const Epilogue&);
+
+// A product's inputs, prepared once for all threads in the program's shared scratch.
+struct SharedInputs {
+  const Program& program;
+  Matrix matrix;
+  int rows;
+
+  // `scratch` is the thread's own, for a product of no rows.
+  Operand from(int row, float* scratch) const;
+};
+SharedInputs add_preparing(Program&, const Kernels&, const Matrix&, int rows, Rows<const float> x,
+                           const Norm&);
 
 void add_rowwise(Program&, int rows, size_t scratch_floats,
                  std::function<void(int row, float* scratch)> body);

@@ -28,16 +28,6 @@ Blocks blocks_of(const Kernels& kernels, const Matrix& matrix, int rows, int thr
   return {rows, kernels.tile_rows, std::max(ceil_div(rows, kBlockRows), wanted)};
 }
 
-// How many tasks share a block's panels. Tasks are small, so that threads finish together even if
-// one is held up.
-int slices_of(const Kernels& kernels, const Matrix& matrix, const Blocks& blocks, int threads) {
-  constexpr int kSliceWords = 8192;  // Of weights, for up to kFewRows rows. More rows need fewer.
-  const int words = kSliceWords / ceil_div(blocks.most_rows(), kFewRows);
-  const int least = ceil_div(words, matrix.depth * kernels.panel_width);
-  const int slices = ceil_div(matrix.panels, round_up(least, panels_at_once(blocks.rows)));
-  return std::min(matrix.panels, round_up(slices, threads));
-}
-
 // One cache line of padding keeps rows from sharing cache sets.
 int operand_stride(const Matrix& matrix) { return round_up(matrix.input_words, 16) + 16; }
 
@@ -51,12 +41,15 @@ Epilogue from_row(const Epilogue& all, int row) {
           all.factor.from(row)};
 }
 
-Operand from_row(const Operand& all, int row) {
-  return {all.words.from(row), all.scales + row, all.derived};
-}
-
 Linear from_row(const Linear& op, int row) {
   return {op.matrix, op.x.from(row), op.norm, from_row(op.epilogue, row)};
+}
+
+// A whole product of a block of rows, on one thread.
+void run_linear(const Kernels& kernels, const Linear& op, int rows, float* scratch) {
+  const Operand inputs = operand_in(scratch, op.matrix, rows);
+  kernels.prepare(op.matrix, op.x, rows, op.norm, inputs, scratch);
+  kernels.multiply(op.matrix, inputs, rows, 0, op.matrix.panels, op.epilogue);
 }
 
 }  // namespace
@@ -72,27 +65,50 @@ Operand operand_in(float* scratch, const Matrix& matrix, int rows) {
   return {words, reinterpret_cast<float*>(words[rows]), derived};
 }
 
-void run_linear(const Kernels& kernels, const Linear& op, int rows, int slice, int slices,
-                float* scratch) {
-  const Matrix& matrix = op.matrix;
-  const Operand operand = operand_in(scratch, matrix, rows);
-  kernels.prepare(matrix, op.x, rows, op.norm, operand, scratch);
-  kernels.multiply(matrix, operand, rows, matrix.panels * slice / slices,
-                   matrix.panels * (slice + 1) / slices, op.epilogue);
+int slices_of(const Kernels& kernels, const Matrix& matrix, int rows, int multiple) {
+  constexpr int kSliceWords = 8192;  // Of weights, for up to kFewRows rows. More rows need fewer.
+  const int words = kSliceWords / ceil_div(rows, kFewRows);
+  const int least = ceil_div(words, matrix.depth * kernels.panel_width);
+  const int slices = ceil_div(matrix.panels, round_up(least, panels_at_once(rows)));
+  return std::min(matrix.panels, round_up(slices, multiple));
+}
+
+void multiply_slice(const Kernels& kernels, const Matrix& matrix, const Operand& inputs, int rows,
+                    int slice, int slices, const Epilogue& epilogue) {
+  const int64_t panels = matrix.panels;
+  kernels.multiply(matrix, inputs, rows, int(panels * slice / slices),
+                   int(panels * (slice + 1) / slices), epilogue);
+}
+
+Operand SharedInputs::from(int row, float* scratch) const {
+  const Operand all = operand_in(program.shared(), matrix, rows);
+  return {all.words.from(row), all.scales + row, operand_in(scratch, matrix, 0).derived};
+}
+
+SharedInputs add_preparing(Program& program, const Kernels& kernels, const Matrix& matrix, int rows,
+                           Rows<const float> x, const Norm& norm) {
+  const SharedInputs inputs{program, matrix, rows};
+  const int batch = std::clamp(rows / (8 * program.threads()), 1, 16);
+  program.reserve_shared(linear_scratch(matrix, rows));
+  program.add({[=] { return ceil_div(rows, batch); }, linear_scratch(matrix, 0),
+               [=, &kernels](int task, float* scratch) {
+                 const int first = task * batch;
+                 kernels.prepare(matrix, x.from(first), std::min(batch, rows - first), norm,
+                                 inputs.from(first, scratch), scratch);
+               }});
+  return inputs;
 }
 
 void add_linear(Program& program, const Kernels& kernels, int rows, const Linear& op) {
   const Matrix& matrix = op.matrix;
   const int threads = program.threads();
   const Blocks blocks = blocks_of(kernels, matrix, rows, threads);
-  const int slices = slices_of(kernels, matrix, blocks, threads);
+  const int slices = slices_of(kernels, matrix, std::min(rows, blocks.most_rows()), threads);
   const auto count_tasks = [=] { return blocks.count * slices; };
   const auto multiply = [=, &kernels](int task, const Operand& inputs) {
     const int block = task / slices;
-    const int64_t slice = task % slices, panels = matrix.panels;
-    kernels.multiply(matrix, inputs, blocks.rows_in(block), int(panels * slice / slices),
-                     int(panels * (slice + 1) / slices),
-                     from_row(op.epilogue, blocks.first_row(block)));
+    multiply_slice(kernels, matrix, inputs, blocks.rows_in(block), task % slices, slices,
+                   from_row(op.epilogue, blocks.first_row(block)));
   };
 
   // With so few inputs, each thread prepares them for itself, which costs less than a barrier.
@@ -110,22 +126,9 @@ void add_linear(Program& program, const Kernels& kernels, int rows, const Linear
     return;
   }
 
-  program.reserve_shared(linear_scratch(matrix, rows));
-  const auto shared_from = [=, &program](int row) {
-    return from_row(operand_in(program.shared(), matrix, rows), row);
-  };
-  const int batch = std::clamp(rows / (8 * threads), 1, 16);
-  program.add({[=] { return ceil_div(rows, batch); }, line_floats(matrix.inputs),
-               [=, &kernels](int task, float* line) {
-                 const int first = task * batch;
-                 kernels.prepare(matrix, op.x.from(first), std::min(batch, rows - first), op.norm,
-                                 shared_from(first), line);
-               }},
-              "prepare");
+  const SharedInputs inputs = add_preparing(program, kernels, matrix, rows, op.x, op.norm);
   program.add({count_tasks, linear_scratch(matrix, 0), [=](int task, float* scratch) {
-                 Operand inputs = shared_from(blocks.first_row(task / slices));
-                 inputs.derived = operand_in(scratch, matrix, 0).derived;
-                 multiply(task, inputs);
+                 multiply(task, inputs.from(blocks.first_row(task / slices), scratch));
                }});
 }
 
@@ -149,8 +152,8 @@ void add_mlp(Program& program, const Kernels& kernels, int rows, const Linear& u
                  Linear second = from_row(down, blocks.first_row(block));
                  first.epilogue.out = {scratch, stride};
                  second.x = {scratch, stride};
-                 run_linear(kernels, first, blocks.rows_in(block), 0, 1, scratch + hidden);
-                 run_linear(kernels, second, blocks.rows_in(block), 0, 1, scratch + hidden);
+                 run_linear(kernels, first, blocks.rows_in(block), scratch + hidden);
+                 run_linear(kernels, second, blocks.rows_in(block), scratch + hidden);
                }});
 }
 

@@ -54,6 +54,14 @@ def test_a_row_does_not_depend_on_its_batch_even_beside_nan(native):
         assert torch.equal(together[rows], native.experts(x[rows], logits[rows], experts))
 
 
+@pytest.mark.parametrize("rows", [1, 5, 230])
+def test_experts_do_not_depend_on_the_threads(native, rows):
+    (experts,) = experts_for([native], "int8", "sigmoid")
+    x, logits = torch.randn(rows, WIDTH), torch.randn(rows, COUNT)
+    alone, *others = (type(native)(native.name, n).experts(x, logits, experts) for n in (1, 7, 64))
+    assert all(torch.equal(alone, other) for other in others)
+
+
 @pytest.mark.parametrize("taps", [2, 4])
 def test_convolution_goes_on_from_its_state(native, twin, taps):
     x, weights, pages = torch.randn(150, 21), torch.randn(taps, 21), scattered_pages([150, 3])
