@@ -12,7 +12,7 @@ from numpy.testing import assert_array_equal
 
 from inlaid import cancellation
 from inlaid.errors import InputError
-from inlaid.media import Video, budget, limits, open_video
+from inlaid.media import Video, budget, limits, open_video, spreading
 from inlaid.media.source import Reader
 from inlaid.models import pixels as model_pixels
 from inlaid.models.inkling.patches import Patching
@@ -165,6 +165,29 @@ def test_resizing_in_bands_gives_pillows_pixels(shape, size, monkeypatch):
     monkeypatch.setattr(model_pixels, "_BAND_PIXELS", 5000)
     picture, lanczos = PIL.Image.fromarray(noise(*shape)), PIL.Image.Resampling.LANCZOS
     assert_array_equal(model_pixels.resized(picture, size, lanczos), picture.resize(size, lanczos))
+
+
+@pytest.mark.parametrize("resample", PIL.Image.Resampling)
+def test_resizing_on_several_threads_gives_pillows_pixels(resample, monkeypatch):
+    monkeypatch.setattr(model_pixels, "_LEAST_BAND_PIXELS", 50)
+    sides = np.random.default_rng(0).choice([1, 2, 7, 40, 41, 93, 260], (60, 4)).tolist()
+    for height, width, *size in sides:
+        picture = PIL.Image.fromarray(noise(height, width))
+        with spreading.over(5):
+            ours = model_pixels.resized(picture, tuple(size), resample)
+        assert_array_equal(ours, picture.resize(size, resample))
+
+
+def test_spread_work_stops_when_cancelled():
+    left, done = threading.Event(), []
+
+    def leave(part):
+        done.append(part)
+        left.set()
+
+    with spreading.over(2), cancellation.stopped_by(left), pytest.raises(cancellation.Cancelled):
+        spreading.for_each(leave, range(50))
+    assert len(done) <= 2
 
 
 @pytest.mark.parametrize("width", [390, 400, 410])

@@ -1,8 +1,9 @@
 """Pictures on their way to an encoder. They stay bytes, a quarter of the size, until it runs."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import product
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -10,31 +11,53 @@ from numpy.typing import NDArray
 from PIL import Image as Pillow
 
 from inlaid import cancellation
+from inlaid.media import spreading
 from inlaid.prompt import digest_of
 
-_BAND_PIXELS = 1 << 24
+_LEAST_BAND_PIXELS = 1 << 16  # Fewer are not worth a thread's start.
+_BAND_PIXELS = 1 << 24  # In all bands under way, which bounds their memory and the time to cancel.
 
 
 def resized(
     picture: Pillow.Image, size: tuple[int, int], resample: Pillow.Resampling
 ) -> Pillow.Image:
-    """As `picture.resize`, but a very large picture goes in bands, so that it can be cancelled.
+    """As `picture.resize` of an RGB picture, but in bands, which threads share. A picture of the
+    right size is returned itself.
 
-    Pillow resizes one axis and then the other, and begins with the height only in a tall picture.
+    Pillow resizes one axis and then the other. It begins with the height only in a tall picture,
+    and its releases differ on which those are, so it gets them whole unless they are very large.
     """
     cancellation.check()
     width, height = picture.size
-    if width * height <= 2 * _BAND_PIXELS:
+    is_tall = height - size[1] > max(0, 2 * (width - size[0]))
+    if (is_tall or height > 100 * width) and width * height <= 2 * _BAND_PIXELS:
         return picture.resize(size, resample)
-    is_tall = height - size[1] > 2 * (width - size[0])
-    halfway = Pillow.new(picture.mode, (width, size[1]) if is_tall else (size[0], height))
-    across, down = (_BAND_PIXELS // height, height) if is_tall else (width, _BAND_PIXELS // width)
-    for left, top in product(range(0, width, across), range(0, height, down)):
-        band = picture.crop((left, top, min(left + across, width), min(top + down, height)))
-        band_size = (band.width, size[1]) if is_tall else (size[0], band.height)
-        halfway.paste(band.resize(band_size, resample), (left, top))
-        cancellation.check()
-    return halfway.resize(size, resample)
+    halfway = (width, size[1]) if is_tall else (size[0], height)
+    return _stretched(_stretched(picture, halfway, resample), size, resample)
+
+
+def _stretched(
+    picture: Pillow.Image, size: tuple[int, int], resample: Pillow.Resampling
+) -> Pillow.Image:
+    """Resizes along one axis, in bands of whole rows or whole columns."""
+    if size == picture.size:
+        return picture
+    (width, height), by_rows = picture.size, size[1] == picture.height
+    lines, pixels = height if by_rows else width, max(width * height, size[0] * size[1])
+    shares = min(spreading.threads(), math.ceil(pixels / _LEAST_BAND_PIXELS))
+    count = min(lines, shares * math.ceil(pixels / _BAND_PIXELS))
+    if count == 1:
+        return picture.resize(size, resample)
+    out = Pillow.new(picture.mode, size, None)
+
+    def stretch(band: tuple[int, int]) -> None:
+        first, end = band
+        box = (0, first, width, end) if by_rows else (first, 0, end, height)
+        own = (size[0], end - first) if by_rows else (end - first, size[1])
+        out.paste(picture.crop(box).resize(own, resample), box[:2])
+
+    spreading.for_each(stretch, list(pairwise(lines * i // count for i in range(count + 1))))
+    return out
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,42 @@
+"""Spreads library calls that release the GIL, such as those of a resize, over several threads.
+
+How many travels in a context variable, so a family's processor passes nothing along.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar, copy_context
+from typing import TypeVar
+
+from inlaid import cancellation
+
+T = TypeVar("T")
+
+_threads = ContextVar("threads", default=1)
+
+
+@contextmanager
+def over(threads: int) -> Iterator[None]:
+    """Lets the block's work use so many threads."""
+    token = _threads.set(threads)
+    try:
+        yield
+    finally:
+        _threads.reset(token)
+
+
+def threads() -> int:
+    return _threads.get()
+
+
+def for_each(function: Callable[[T], None], parts: Sequence[T]) -> None:
+    """Each call has threads of its own, so that none waits behind another's large picture."""
+
+    def run(part: T) -> None:
+        cancellation.check()
+        function(part)
+
+    with ThreadPoolExecutor(threads(), "inlaid-media") as pool:
+        for outcome in [pool.submit(copy_context().run, run, part) for part in parts]:
+            outcome.result()
