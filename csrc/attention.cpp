@@ -6,20 +6,21 @@
 
 namespace inlaid {
 
-Cache describe_cache(const Kernels& kernels, Precision precision, int pages, int heads,
+Cache describe_cache(const Kernels& kernels, CacheFormat format, int pages, int heads,
                      int head_dim) {
-  const int key_steps = ceil_div(head_dim, per_word(precision));
+  const int key_steps = ceil_div(head_dim, per_word(format));
   const int value_width = round_up(head_dim, kernels.lanes);
-  const int units = precision == Precision::int8 ? 2 * kPageTokens + kValueRows * value_width : 0;
-  return {.data = nullptr,
-          .precision = precision,
-          .pages = pages,
-          .heads = heads,
-          .head_dim = head_dim,
-          .key_steps = key_steps,
-          .value_width = value_width,
-          .head_words =
-              kPageTokens * key_steps + kPageTokens / per_word(precision) * value_width + units};
+  const int units = (format >= CacheFormat::int16 ? 2 * kPageTokens : 0) +
+                    (format == CacheFormat::compact ? kValueRows * value_width : 0);
+  return {
+      .data = nullptr,
+      .format = format,
+      .pages = pages,
+      .heads = heads,
+      .head_dim = head_dim,
+      .key_steps = key_steps,
+      .value_width = value_width,
+      .head_words = kPageTokens * key_steps + kPageTokens / per_word(format) * value_width + units};
 }
 
 size_t words_in(const Cache& cache) { return size_t(cache.pages) * cache.heads * cache.head_words; }

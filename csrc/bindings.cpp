@@ -185,7 +185,7 @@ class Recording {
     const Cache& cache = hold(stored);
     const int rows = rows_of(k), dim = cache.head_dim, width = cache.heads * dim;
     const int group = q ? group_of(*q, cache) : 1;
-    require(cache.precision != Precision::int8, "an int8 cache is filled by compaction");
+    require(cache.format != CacheFormat::compact, "a compact cache is filled by compaction");
     require(cos.has_value() == sin.has_value(), "cos and sin go together");
     require(!cos || dim % 2 == 0, "a rotated head needs an even size");
     add_cache_write(program_, kernels_, rows,
@@ -198,9 +198,9 @@ class Recording {
   void compact(const Stored<Cache>& source, const Stored<Cache>& target,
                AttentionMetadata& metadata) {
     const Cache &from = hold(source), &to = hold(target);
-    require(from.precision == Precision::bf16 && to.precision == Precision::int8 &&
+    require(from.format == CacheFormat::bf16 && to.format == CacheFormat::compact &&
                 from.pages == to.pages && from.heads == to.heads && from.head_dim == to.head_dim,
-            "compaction takes a bf16 cache to an int8 one of its shape");
+            "compaction takes a bf16 cache to a compact one of its shape");
     add_compaction(program_, kernels_, from, to, hold(metadata));
   }
 
@@ -211,7 +211,8 @@ class Recording {
     const int heads = group * cache.heads, extent = bias ? int(bias->shape(1)) / heads : 0;
     require(scale > 0 && window >= 0, "the scale and the window must be positive");
     require(causal || (!window && !bias), "a window or a bias needs causal attention");
-    require(!causal || cache.precision != Precision::int8, "an int8 cache is not for causal use");
+    require(!causal || cache.format != CacheFormat::compact,
+            "a compact cache is not for causal use");
     add_attention(program_, kernels_, rows,
                   {cache, hold(q, rows, width), hold<float>(out, rows, width), group, scale, causal,
                    window, hold(bias, rows, heads * extent), extent, hold(gain, rows, 1)},
@@ -396,6 +397,12 @@ NB_MODULE(_native, module) {
       .value("int8", Precision::int8)
       .value("bf16", Precision::bf16)
       .value("fp32", Precision::fp32);
+  nb::enum_<CacheFormat>(module, "CacheFormat")
+      .value("fp32", CacheFormat::fp32)
+      .value("bf16", CacheFormat::bf16)
+      .value("int16", CacheFormat::int16)
+      .value("int8", CacheFormat::int8)
+      .value("compact", CacheFormat::compact);
   nb::enum_<Activation>(module, "Activation")
       .value("none", Activation::none)
       .value("silu", Activation::silu)
@@ -419,11 +426,10 @@ NB_MODULE(_native, module) {
           "isa"_a, "precision"_a, "outputs"_a, "inputs"_a, "gated"_a, "coding"_a.none());
   bind_stored<Cache>(module, "Cache")
       .def_prop_ro("pages", [](const Stored<Cache>& self) { return self.geometry.pages; })
-      .def("__init__", [](Stored<Cache>* self, const InstructionSet& isa, Precision precision,
+      .def("__init__", [](Stored<Cache>* self, const InstructionSet& isa, CacheFormat format,
                           int pages, int heads, int head_dim) {
         require(pages > 0 && heads > 0 && head_dim > 0, "a cache is empty");
-        require(precision != Precision::int4, "no cache is int4");
-        const Cache cache = describe_cache(*isa.kernels, precision, pages, heads, head_dim);
+        const Cache cache = describe_cache(*isa.kernels, format, pages, heads, head_dim);
         new (self) Stored<Cache>{isa.kernels, cache, words_in(cache)};
       });
 

@@ -14,6 +14,9 @@ namespace inlaid {
 using Word = uint32_t;
 
 enum class Precision { int4, int8, bf16, fp32 };  // int4 weights are multiplied as int8.
+// int16 and int8 have a scale for each token (kernels/scaled.h). A compact cache is int8 too, but
+// is made from a finished sequence, whose statistics it uses (kernels/compaction.h).
+enum class CacheFormat { fp32, bf16, int16, int8, compact };
 enum class Activation { none, silu, gelu, gelu_tanh, quick_gelu };
 
 constexpr int kRotationBlock = 64;  // Channels that one Hadamard matrix mixes.
@@ -29,6 +32,10 @@ static constexpr int round_up(int n, int unit) { return ceil_div(n, unit) * unit
 static constexpr bool is_integer(Precision precision) { return precision <= Precision::int8; }
 static constexpr int per_word(Precision precision) {
   return is_integer(precision) ? 4 : precision == Precision::bf16 ? 2 : 1;
+}
+
+static constexpr int per_word(CacheFormat format) {
+  return format >= CacheFormat::int8 ? 4 : format == CacheFormat::fp32 ? 1 : 2;
 }
 
 // A core reads memory fastest in several streams. Only one or two rows leave enough registers.
@@ -107,11 +114,12 @@ struct Epilogue {
 
 // One layer's keys and values. Each head of each page holds keys as [key_steps][kPageTokens] words,
 // then values as [kPageTokens / per_word][value_width] words: both ready to be multiplied.
-// In int8 there follow each key's unit and offset, and kValueRows numbers for each channel.
+// In the integer formats there follow two numbers for each token, and in a compact cache also
+// kValueRows numbers for each channel.
 constexpr int kValueRows = 3;
 struct Cache {
   Word* data;
-  Precision precision;
+  CacheFormat format;
   int pages, heads, head_dim;
   int key_steps, value_width, head_words;
 };

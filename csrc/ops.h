@@ -11,7 +11,7 @@ namespace inlaid {
 // These give the geometry only. The caller supplies `data`, which for a matrix must be zeroed.
 Matrix describe_matrix(const Kernels&, Precision, int outputs, int inputs, bool gated,
                        const Coding&);
-Cache describe_cache(const Kernels&, Precision, int pages, int heads, int head_dim);
+Cache describe_cache(const Kernels&, CacheFormat, int pages, int heads, int head_dim);
 size_t words_in(const Kernels&, const Matrix&);
 size_t words_in(const Cache&);
 

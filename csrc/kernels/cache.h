@@ -1,7 +1,7 @@
 // Writing to the paged cache, fused with the per-head norms and the rotary embedding.
 #pragma once
 
-#include "kernels/rows.h"
+#include "kernels/scaled.h"
 
 namespace inlaid::INLAID_ISA {
 
@@ -9,23 +9,25 @@ inline Word* keys_at(const Cache& cache, ptrdiff_t page, int head) {
   return cache.data + (page * cache.heads + head) * cache.head_words;
 }
 
+// Words from the start of a head's page to its values.
+inline int values_offset(const Cache& cache) { return cache.key_steps * kPageTokens; }
+
 inline Word* values_at(const Cache& cache, ptrdiff_t page, int head) {
-  return keys_at(cache, page, head) + cache.key_steps * kPageTokens;
+  return keys_at(cache, page, head) + values_offset(cache);
 }
 
-// An int8 cache's numbers for each channel of the values. Scales (units) and means are in a
-// sequence's first page. Offsets, in each chunk's first page, undo the subtraction of kMiddleWeight
-// from the attention weights.
+// Words from an integer key to its unit. Another number lies kPageTokens further on: in a compact
+// cache the key's offset, and otherwise its value's unit.
+inline int units_offset(const Cache& cache) {
+  return values_offset(cache) + kPageTokens / per_word(cache.format) * cache.value_width;
+}
+
+// A compact cache's numbers for each channel of the values. Means are in a sequence's first page,
+// units and offsets in each chunk's.
 enum ValueRow { kUnits, kMeans, kOffsets };
-constexpr int kMiddleWeight = Int8::kInputs.offset ? Int8::kInputs.offset : 128;
 
-inline Word* value_row(const Cache& cache, ptrdiff_t page, int head, ValueRow row) {
-  return keys_at(cache, page, head) + cache.head_words - (kValueRows - row) * cache.value_width;
-}
-
-// Words from an int8 key to its scale. The key's offset lies kPageTokens further on.
-inline int key_units_offset(const Cache& cache) {
-  return cache.head_words - kValueRows * cache.value_width - 2 * kPageTokens;
+inline int value_row_offset(const Cache& cache, ValueRow row) {
+  return units_offset(cache) + 2 * kPageTokens + row * cache.value_width;
 }
 
 // Normalises one head in place, then turns the pairs (i, i + head_dim / 2).
@@ -39,6 +41,32 @@ inline void position_head(const CacheWrite& op, int row, const Norm& norm, float
     const Floats cos = load(op.cos[row] + i, left), sin = load(op.sin[row] + i, left);
     store(x + i, a * cos - b * sin, left);
     store(x + half + i, b * cos + a * sin, left);
+  }
+}
+
+// Turns a key or a value into its multiples of a unit, which is left in `unit`.
+template <Scaled Format>
+INLAID_INLINE void rescale(float* x, int size, int peak, Word* unit) {
+  if (Turned<Format>) turn_head(x, size);
+  const float found = unit_of(x, size, peak), factor = 1 / found;
+  for (int i = 0; i < size; i += kLanes) store(x + i, load(x + i, size - i) * factor);
+  store(unit, found);
+}
+
+// Writes one token's part of the words that it shares with its neighbours.
+template <class Format>
+INLAID_INLINE void write_values(Word* words, int place, Floats values) {
+  if constexpr (Scaled<Format>) {
+    const int shift = Format::kShifts[place];
+    const Word own = ((1u << 32 / Format::kPerWord) - 1) << shift;
+    store(words, (load<Words>(words) & ~own) | (Words(nearest_ints(values)) << shift & own));
+  } else if constexpr (Format::kPerWord == 1) {
+    store(words, values);
+  } else if (place == 0) {
+    // Clears the odd slot too: a NaN left by the page's last owner would survive a zero weight.
+    store(words, Bf16::round(values) >> 16);
+  } else {
+    store(words, (load<Words>(words) & ~Bf16::kUpper) | (Bf16::round(values) & Bf16::kUpper));
   }
 }
 
@@ -62,31 +90,32 @@ void write_cache_as(const CacheWrite& op, const Block& block, int head, float* l
       position_head(op, row, op.q_norm, op.q[row] + (head * op.group + g) * dim);
     }
 
+    Word* keys = keys_at(cache, page, head) + slot;
     __builtin_memcpy(line, op.k[row] + head * dim, dim * sizeof(float));
     position_head(op, row, op.k_norm, line);
+    if constexpr (Scaled<Format>)
+      rescale<Format>(line, dim, Format::kPeak, keys + units_offset(cache));
     encode_row<Format>(line, dim, words);
-    Word* keys = keys_at(cache, page, head) + slot;
     for (int step = 0; step < cache.key_steps; ++step) keys[step * kPageTokens] = words[step];
 
+    const float* v = op.v[row] + head * dim;
+    if constexpr (Scaled<Format>) {
+      __builtin_memcpy(line, v, dim * sizeof(float));
+      rescale<Format>(line, dim, Format::kValuePeak, keys + units_offset(cache) + kPageTokens);
+      v = line;
+    }
     Word* values = values_at(cache, page, head) + slot / Format::kPerWord * cache.value_width;
     for (int i = 0; i < dim; i += kLanes) {
-      const Floats v = load(op.v[row] + head * dim + i, dim - i);
-      if constexpr (Format::kPerWord == 1) {
-        store(values + i, v);
-      } else if (slot % 2 == 0) {
-        // Clears the odd slot too: a NaN left by the page's last owner would survive a zero weight.
-        store(values + i, Bf16::round(v) >> 16);
-      } else {
-        const Words even = load<Words>(values + i) & ~Bf16::kUpper;
-        store(values + i, even | (Bf16::round(v) & Bf16::kUpper));
-      }
+      write_values<Format>(values + i, slot % Format::kPerWord, load(v + i, dim - i));
     }
   }
 }
 
 inline void write_cache(const CacheWrite& op, const Block& block, int head, float* line) {
-  const bool halved = op.cache.precision == Precision::bf16;
-  (halved ? write_cache_as<Bf16> : write_cache_as<Fp32>)(op, block, head, line);
+  constexpr decltype(&write_cache_as<Fp32>) kBodies[] = {write_cache_as<Fp32>, write_cache_as<Bf16>,
+                                                         write_cache_as<Int16>,
+                                                         write_cache_as<WidenedInt8>};
+  kBodies[int(op.cache.format)](op, block, head, line);
 }
 
 }  // namespace inlaid::INLAID_ISA

@@ -7,6 +7,16 @@ namespace inlaid::INLAID_ISA {
 
 constexpr float kLog2E = 1.44269504f;
 
+INLAID_INLINE Floats sqrt(Floats x) {
+#if defined(__AVX512F__)
+  return _mm512_sqrt_ps(x);
+#elif defined(__AVX2__)
+  return _mm256_sqrt_ps(x);
+#else
+  return vsqrtq_f32(x);
+#endif
+}
+
 // 2^x for x < 127. Exactly 1 at 0, and exactly 0 from -127 down, which masks rely on.
 INLAID_INLINE Floats exp2(Floats x) {
   constexpr float kRound =

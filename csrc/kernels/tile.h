@@ -94,7 +94,11 @@ struct Tile {
         const auto weights = [&](int c) {
           if (part == 0) fetch(step, c);
           const Words words = load<Words>(columns[c] + step * stride);
-          return kParts == 2 ? Words(Bf16::half(words, part)) : words;
+          if constexpr (kParts == 2) {
+            return Words(Format::half(words, part));
+          } else {
+            return words;
+          }
         };
         add<Input>(input, weights);
       }

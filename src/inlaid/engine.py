@@ -57,7 +57,7 @@ class _Loaded:
             tensor_parallel: how many processes divide each layer of the decoder.
             pipeline_parallel: how many divide its layers, for each of those.
             speculate: whether a step also checks drafted tokens. Answers are the same either way.
-            kv_precision: of cached keys and values: `auto`, `int8` or `bf16`.
+            kv_precision: of cached keys and values: `auto`, `int8`, `int16`, `bf16` or `fp32`.
         """
         options = precision, device, threads, memory, processor_options, lora
         degrees = tensor_parallel, pipeline_parallel

@@ -6,7 +6,15 @@ import torch
 from inlaid.ops import Heads, Matrix, Rotation
 from tests.ops.helpers import TOLERANCE, error, layout_of, random_norm, scattered_pages
 
-PRECISIONS = ["fp32", "bf16"]
+PRECISIONS = ["fp32", "bf16", "int16", "int8"]
+# A cache of integers is held to the twin in fp32. Rounding to n levels within about 3 deviations
+# errs by 1 / n for each of keys and values, and the softmax's weights are rounded as well.
+ERRORS = TOLERANCE | {"int16": 4 / 8191, "int8": 2 / 127}
+
+
+def cache_for(ops, heads, pages):
+    is_known = heads.precision in ops.cache_precisions
+    return ops.new_cache(heads if is_known else heads._replace(precision="fp32"), pages)
 
 
 def random_qkv(rows, heads, group):
@@ -38,12 +46,12 @@ def test_attention_equals_its_twin(native, twin, precision, number, size, group,
         options["gain"] = 2.0 ** torch.randint(-1, 2, (len(q), 1))
 
     def run(ops):
-        cache = ops.new_cache(heads, sum(map(len, pages)))
+        cache = cache_for(ops, heads, sum(map(len, pages)))
         ops.write_cache(None, k, v, cache, layout_of(ops, lengths, lengths, pages))
         layout = layout_of(ops, counts, lengths, pages)
         return ops.attend(q, cache, layout, scale=size**-0.5, **options)
 
-    assert error(run(native), run(twin)) < TOLERANCE[precision]
+    assert error(run(native), run(twin)) < ERRORS[precision]
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
@@ -59,14 +67,14 @@ def test_norms_and_rotary_equal_their_twin(native, twin, precision, size):
     }
 
     def run(ops):
-        cache, layout = ops.new_cache(heads, 3), layout_of(ops, lengths, lengths, [[2, 0], [1]])
+        cache, layout = cache_for(ops, heads, 3), layout_of(ops, lengths, lengths, [[2, 0], [1]])
         turned = q.clone()
         ops.write_cache(turned, k, v, cache, layout, **options)
         return turned, ops.attend(turned, cache, layout, scale=size**-0.5)
 
     (our_q, ours), (their_q, theirs) = run(native), run(twin)
     assert error(our_q, their_q) < TOLERANCE["fp32"]
-    assert error(ours, theirs) < TOLERANCE[precision]
+    assert error(ours, theirs) < ERRORS[precision]
 
 
 @pytest.mark.parametrize(("number", "size", "group"), [(3, 64, 1), (2, 72, 1), (1, 9, 2)])

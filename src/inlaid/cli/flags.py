@@ -54,7 +54,9 @@ class EngineFlags:
     tensor_parallel: Annotated[int, Option(min=1, help="Processes that divide each layer.")] = 1
     pipeline_parallel: Annotated[int, Option(min=1, help="Processes that divide the layers.")] = 1
     speculate: Annotated[bool, Option(help="Check drafted tokens, for the same answer.")] = True
-    kv_precision: Annotated[str, Option(help="Of keys and values: auto, int8 or bf16.")] = "auto"
+    kv_precision: Annotated[str, Option(help="Of the cache: auto, int8, int16, bf16 or fp32.")] = (
+        "auto"
+    )
 
     def options(self) -> dict[str, Any]:
         """The keywords for `Engine`. In a torchrun job, only the first process returns."""

@@ -11,7 +11,7 @@ from inlaid.config.adapters import Adapters, LoraOption
 from inlaid.config.weight_cache import weight_cache_for
 from inlaid.errors import CheckpointError, InputError, one_line
 from inlaid.models import EncoderModel, Model, identify
-from inlaid.ops import BYTES, Ops, Precision, require_torch, select_backend
+from inlaid.ops import BYTES, CachePrecision, Ops, Precision, require_torch, select_backend
 from inlaid.scheduling.machine import default_threads
 from inlaid.scheduling.memory import format_size, plan_memory, plan_within
 from inlaid.weights import Manifest, Share, Weights, load, survey
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     from inlaid.weights.cache import WeightCache
 
 MAX_THREADS = 1024
-KV_PRECISIONS = ("auto", "int8", "bf16")
 
 
 class EngineConfig:
@@ -45,12 +44,9 @@ class EngineConfig:
     ) -> None:
         if precision not in ("auto", *BYTES):
             raise InputError(f"precision must be auto, {', '.join(BYTES)}; not {precision!r}")
-        if kv_precision not in KV_PRECISIONS:
-            listed = ", ".join(KV_PRECISIONS)
-            raise InputError(f"kv_precision must be {listed}; not {kv_precision!r:.40}")
         if not isinstance(speculate, bool):
             raise InputError(f"speculate must be True or False, not {speculate!r:.40}")
-        self.speculate, self.kv_precision = speculate, kv_precision
+        self.speculate = speculate
         options, degrees = dict(processor_options or {}), (tensor_parallel, pipeline_parallel)
         self._processor_options = options
         # A worker process calls this with its number, to make its own config.
@@ -60,6 +56,7 @@ class EngineConfig:
         self.is_divided = share.processes > 1
         self.threads = placement.threads_for(share, choose_threads(threads))
         self.ops = select_backend(placement.device_for(share, device), self.threads)
+        self.kv_precision = _cache_precision(self.ops, kv_precision)
         self.checkpoint, family = identify(model)
         self.adapters = Adapters(lora)
         if family.is_compiled and (self.adapters or self.is_divided):
@@ -146,7 +143,8 @@ class EngineConfig:
         return survey(partial(self._build, share), self.ops, self.precisions, self._scheme)
 
     def _build(self, share: Share, weights: Weights) -> Model | EncoderModel:
-        model = self.family.build(self.adapters.applied(replace(weights, share=share)))
+        weights = replace(weights, share=share, kv_precision=self.kv_precision)
+        model = self.family.build(self.adapters.applied(weights))
         if self.family.uses_torch:
             from inlaid.compat.tensors import with_tensor_positions
 
@@ -160,6 +158,16 @@ def choose_threads(threads: int | None) -> int:
     if not isinstance(threads, int) or not 1 <= threads <= MAX_THREADS:
         raise InputError(f"threads must be a whole number from 1 to {MAX_THREADS}, not {threads!r}")
     return threads
+
+
+def _cache_precision(ops: Ops, asked: str) -> CachePrecision | None:
+    for precision in ops.cache_precisions:
+        if precision == asked:
+            return precision
+    if asked != "auto":
+        listed = ", ".join(sorted(ops.cache_precisions))
+        raise InputError(f"on {ops.name}, kv_precision must be auto, {listed}; not {asked!r:.40}")
+    return None
 
 
 def _precision_for(ops: Ops, part: str, asked: str, preferred: Precision) -> Precision:

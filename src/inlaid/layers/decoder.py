@@ -20,7 +20,6 @@ from inlaid.ops import (
     Norm,
     Ops,
     Rotation,
-    unquantized,
 )
 from inlaid.weights import Share, Source, Weights
 
@@ -113,7 +112,7 @@ class Layer:
         self.ops, self.ranks = weights.ops, Ranks(weights)
         self.attention = attention = config.attention[index]
         kv_heads = attention.kv_heads // weights.share.ranks
-        self.heads = Heads(kv_heads, attention.head_size, unquantized(weights.precision))
+        self.heads = Heads(kv_heads, attention.head_size, weights.cache_precision)
         kv = kv_heads * attention.head_size
         # The widths of the queries, keys and values that this process computes.
         self.widths = [kv * attention.heads // attention.kv_heads, kv, kv]

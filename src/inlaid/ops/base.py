@@ -17,6 +17,7 @@ from inlaid.ops.types import (
     AttentionMetadata,
     B,
     Cache,
+    CachePrecision,
     Codes,
     Experts,
     Heads,
@@ -34,6 +35,8 @@ class Ops(ABC, Generic[B]):
     name: str
     device: Any  # A torch device, on the back ends whose buffers are tensors.
     fast_precisions: tuple[Precision, ...]  # Those that `auto` may pick; the first is the fallback.
+    # Those that a cache can have. `auto` takes the first beside quantized weights.
+    cache_precisions: tuple[CachePrecision, ...] = ("bf16", "fp32")
     _adapters: Mapping[str, B | None] = {}
 
     @abstractmethod

@@ -57,6 +57,9 @@ class KernelOps(Ops[B]):
     def __init__(self, isa: str, threads: int) -> None:
         self.name = isa
         self.fast_precisions = ("fp32", "bf16", "int8")
+        self.cache_precisions = ("int16", "bf16", "int8", "fp32")
+        if isa == "neon":  # Only x86 multiplies int16 twice as fast as fp32.
+            self.cache_precisions = ("bf16", "int16", "int8", "fp32")
         self._isa = INSTRUCTION_SETS[isa]
         self._threads = threads
         self._arena = Arena()
@@ -250,10 +253,7 @@ class KernelOps(Ops[B]):
         return out
 
     def new_cache(self, heads: Heads, pages: int) -> Cache:
-        precision = _native.Precision[heads.precision]
-        packed = _native.Cache(self._isa, precision, pages, heads.number, heads.size)
-        packed.attach(self._pool.words(packed.words))
-        return Cache(heads, packed)
+        return self._new_cache(heads, pages, heads.precision)
 
     def new_metadata(self) -> AttentionMetadata:
         metadata: AttentionMetadata = _native.AttentionMetadata()
@@ -275,7 +275,9 @@ class KernelOps(Ops[B]):
         self._call("write_cache", q, k, v, cache.packed, metadata, cos, sin, q_norm, k_norm)
 
     def compact(self, cache: Cache, metadata: AttentionMetadata) -> Cache:
-        rounded = self.new_cache(cache.heads._replace(precision="int8"), cache.packed.pages)
+        rounded = self._new_cache(
+            cache.heads._replace(precision="int8"), cache.packed.pages, "compact"
+        )
         self._call("compact", cache.packed, rounded.packed, metadata)
         return rounded
 
@@ -337,6 +339,12 @@ class KernelOps(Ops[B]):
     def _open_program(self) -> None:
         self._recording = _native.Program(self._isa, self._threads)
         self._recorded.append(self._recording.run)
+
+    def _new_cache(self, heads: Heads, pages: int, layout: str) -> Cache:
+        sizes = pages, heads.number, heads.size
+        packed = _native.Cache(self._isa, _native.CacheFormat[layout], *sizes)
+        packed.attach(self._pool.words(packed.words))
+        return Cache(heads, packed)
 
     def _new_matrix(
         self, shape: Matrix, tables: Sequence[NDArray[Any]] = (), words: NDArray[Any] | None = None

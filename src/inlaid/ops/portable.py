@@ -19,6 +19,7 @@ from inlaid.ops.types import (
     Activation,
     AttentionMetadata,
     Cache,
+    CachePrecision,
     Codes,
     Experts,
     Heads,
@@ -37,7 +38,7 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 }
 
 
-def float_type(precision: Precision) -> torch.dtype:
+def float_type(precision: Precision | CachePrecision) -> torch.dtype:
     return torch.float32 if precision == "fp32" else torch.bfloat16
 
 

@@ -11,13 +11,14 @@ from typing_extensions import TypeVar
 from inlaid.ops.paging import PAGE_TOKENS
 
 Precision = Literal["int4", "int8", "bf16", "fp32"]
+CachePrecision = Literal["int8", "int16", "bf16", "fp32"]
 Activation = Literal["none", "silu", "gelu", "gelu_tanh", "quick_gelu"]
 
 BYTES: dict[Precision, float] = {"int4": 4.5 / 8, "int8": 1, "bf16": 2, "fp32": 4}
 
 
-def unquantized(precision: Precision) -> Precision:
-    """The precision of what stays in floating point in a quantized model: caches, embeddings."""
+def unquantized(precision: Precision) -> Literal["bf16", "fp32"]:
+    """The precision of what stays in floating point in a quantized model, such as embeddings."""
     return "fp32" if precision == "fp32" else "bf16"
 
 
@@ -121,11 +122,14 @@ class Heads(NamedTuple):
 
     number: int
     size: int
-    precision: Precision
+    precision: CachePrecision
 
     @property
     def page_bytes(self) -> int:
-        return int(2 * PAGE_TOKENS * self.number * self.size * BYTES[self.precision])
+        """In integers, each key and each value also has a scale in fp32."""
+        each = {"int8": 1, "int16": 2, "bf16": 2, "fp32": 4}[self.precision]
+        scale = 4 * self.precision.startswith("int")
+        return 2 * PAGE_TOKENS * self.number * (self.size * each + scale)
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from inlaid.ops import BYTES, Buffer, Matrix, Norm, Ops, Precision, unquantized
+from inlaid.ops import BYTES, Buffer, CachePrecision, Matrix, Norm, Ops, Precision, unquantized
 from inlaid.weights.adaptation import Adaptation
 from inlaid.weights.coded import Coded
 from inlaid.weights.lora import Lora
@@ -33,6 +33,7 @@ class Weights:
     scheme: Scheme | None = None  # Tells a survey which tensors will stay in 4 bits.
     prefix: str = ""
     precision: Precision = "fp32"
+    kv_precision: CachePrecision | None = None  # What the user has asked for, if anything.
     is_decoder: bool = False
     adaptation: Adaptation = field(default_factory=Adaptation)
     share: Share = field(default_factory=Share)
@@ -93,6 +94,13 @@ class Weights:
     def sensitive(self) -> "Weights":
         """int8 in place of int4, for what 4 bits would harm most: attention, and the head."""
         return replace(self, precision="int8") if self.precision == "int4" else self
+
+    @property
+    def cache_precision(self) -> CachePrecision:
+        """Of the keys and values that a decoder keeps."""
+        plain = unquantized(self.precision)
+        beside_weights = plain if plain == self.precision else self.ops.cache_precisions[0]
+        return self.kv_precision or beside_weights
 
     # The checkpoint's layout.
 

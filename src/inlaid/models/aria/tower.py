@@ -7,7 +7,7 @@ from typing import Any
 from inlaid.layers.encoder import SLICE_ROWS, EncoderConfig, Encoding
 from inlaid.models.pixels import Pixels
 from inlaid.models.siglip.trunk import Trunk, TrunkConfig
-from inlaid.ops import Buffer, Heads, pages_for
+from inlaid.ops import Buffer, Heads, pages_for, unquantized
 from inlaid.weights import Weights
 from inlaid.weights.settings import section, setting
 
@@ -78,7 +78,7 @@ class Projector:
     ) -> None:
         self.ops = weights.ops
         width, own = encoder.width, weights.at("cross_attn")
-        self.heads = Heads(encoder.heads, width // encoder.heads, weights.precision)
+        self.heads = Heads(encoder.heads, width // encoder.heads, unquantized(weights.precision))
         self.queries = weights.tensor("query", queries, width)
         self.q_norm = own.layer_norm("layer_norm", width, PROJECTOR_EPS)
         self.kv_norm = own.layer_norm("layer_norm_kv", width, PROJECTOR_EPS)

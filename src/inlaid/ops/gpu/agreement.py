@@ -18,6 +18,7 @@ from inlaid.ops.types import (
     Matrix,
     Precision,
     Rotation,
+    unquantized,
 )
 
 # The largest difference, as a share of the largest value. In bf16 each back end rounds to 8 bits
@@ -76,7 +77,7 @@ class Problem:
 
     def _filled_cache(self) -> tuple[Cache, Tensor]:
         """A cache with keys and values in it, and the rotated queries."""
-        cache = self._ops.new_cache(Heads(1, HEAD_SIZE, self._precision), PAGE_COUNT)
+        cache = self._ops.new_cache(Heads(1, HEAD_SIZE, unquantized(self._precision)), PAGE_COUNT)
         cache.packed.zero_()
         q, k, v = (self._normal(sum(LENGTHS), n * HEAD_SIZE) for n in (GROUP, 1, 1))
         angles = self._normal(len(q), HEAD_SIZE // 2)

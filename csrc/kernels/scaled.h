@@ -1,0 +1,105 @@
+// The formats of a cache whose keys and values are integers, with a scale (a unit) for each token
+// and head. A token's bits depend on that token alone. Both formats are multiplied with queries and
+// softmax weights in int16, which x86 does twice as fast as fp32.
+#pragma once
+
+#include "kernels/rows.h"
+
+namespace inlaid::INLAID_ISA {
+
+struct Int16 {
+  using Input = Int16;
+  using Sum = Ints;
+  static constexpr int kPerWord = 2, kPeak = 32767;
+  static constexpr int kValuePeak = 8191;    // Leaves 18 bits of a sum to the softmax weights.
+  static constexpr int kShifts[] = {0, 16};  // Where each of a word's numbers lies in it.
+
+  INLAID_INLINE static Words encode(const Floats* x) {
+    const Ints a = nearest_ints(x[0]), b = nearest_ints(x[1]);
+#if defined(__AVX512F__)
+    const auto shorts = _mm512_packs_epi32(__m512i(a), __m512i(b));
+    return Words(_mm512_permutexvar_epi64(__m512i{0, 2, 4, 6, 1, 3, 5, 7}, shorts));
+#elif defined(__AVX2__)
+    return Words(_mm256_permute4x64_epi64(_mm256_packs_epi32(__m256i(a), __m256i(b)), 0xD8));
+#else
+    return Words(vqmovn_high_s32(vqmovn_s32(a), b));
+#endif
+  }
+
+  INLAID_INLINE static Sum dot(Sum sum, Words inputs, Words weights) {
+#if defined(__AVX512VNNI__)
+    return Ints(_mm512_dpwssd_epi32(__m512i(sum), __m512i(inputs), __m512i(weights)));
+#elif defined(__AVXVNNI__)
+    return Ints(_mm256_dpwssd_avx_epi32(__m256i(sum), __m256i(inputs), __m256i(weights)));
+#elif defined(__AVX2__)
+#if defined(__AVX512F__)
+    const Words products = Words(_mm512_madd_epi16(__m512i(inputs), __m512i(weights)));
+#else
+    const Words products = Words(_mm256_madd_epi16(__m256i(inputs), __m256i(weights)));
+#endif
+    sum = Ints(Words(sum) + products);
+    asm("" : "+v"(sum));  // As in Int8::dot.
+    return sum;
+#else
+    const auto x = int32x4_t(inputs), y = int32x4_t(weights);
+    sum = vmlal_s16(sum, vmovn_s32(x), vmovn_s32(y));
+    return vmlal_s16(sum, vshrn_n_s32(x, 16), vshrn_n_s32(y, 16));
+#endif
+  }
+};
+
+// int8 that is widened as it is read. A word's first two numbers are the low bytes of its halves.
+struct WidenedInt8 {
+  using Input = Int16;
+  using Sum = Ints;
+  static constexpr int kPerWord = 4, kPeak = 127, kValuePeak = kPeak;
+  static constexpr int kShifts[] = {0, 16, 8, 24};
+
+  INLAID_INLINE static Words encode(const Floats* x) {
+    const Words bytes = Int8::encode(x);
+    return (bytes & 0xFF0000FFu) | (bytes >> 8 & 0xFF00u) | (bytes << 8 & 0xFF0000u);
+  }
+
+  INLAID_INLINE static Words half(Words x, bool upper) {
+    using Shorts = int16_t __attribute__((vector_size(sizeof x)));
+    using Halves = uint16_t __attribute__((vector_size(sizeof x)));
+    return Words(Shorts(upper ? Halves(x) : Halves(x) << 8) >> 8);
+  }
+};
+
+template <class Format>
+concept Scaled = requires { Format::kShifts; };
+
+// No query or key is longer than this, so by Cauchy-Schwarz their product fits in 32 bits.
+constexpr int kLongestHead = 46000;
+
+// What 1 is worth once `x` is rounded to within `peak`. Never zero, and not finite unless `x` is.
+INLAID_INLINE float unit_of(const float* x, int size, int peak) {
+  Floats peaks{}, squares{};
+  for (int i = 0; i < size; i += kLanes) {
+    const Floats v = load(x + i, size - i);
+    peaks = max(peaks, abs(v));
+    squares = fma(v, v, squares);
+  }
+  const float by_peak = max_of(peaks) / peak;
+  const float by_length = __builtin_sqrtf(sum_of(squares)) / kLongestHead;
+  return (by_peak > by_length ? by_peak : by_length) + 1e-18f;
+}
+
+// In int8, keys and values are rotated, which spreads their outlier channels. Queries are rotated
+// to match, and results are turned back.
+template <class Format>
+concept Turned = __is_same(Format, WidenedInt8);
+
+// Multiplies by Hadamard matrices, the largest that fit in turn. Doing so twice changes nothing.
+inline void turn_head(float* x, int size) {
+  for (int block = kRotationBlock; size; x += block, size -= block) {
+    while (block > size) block /= 2;
+    float turned[kRotationBlock];
+    rotate(x, block, turned);
+    const float factor = 1 / __builtin_sqrtf(block);
+    for (int i = 0; i < block; i += kLanes) store(x + i, load(turned + i) * factor, block - i);
+  }
+}
+
+}  // namespace inlaid::INLAID_ISA
