@@ -1,11 +1,13 @@
 """The kernels' opaque buffers, and the layout ops on them, against the torch back end."""
 
+from contextlib import nullcontext
+
 import ml_dtypes
 import numpy as np
 import pytest
 import torch
 
-from inlaid.ops import Norm, select_backend
+from inlaid.ops import Heads, Norm, select_backend
 from inlaid.ops.portable import ACTIVATIONS, TorchOps
 from tests.ops.helpers import TOLERANCE, error
 
@@ -119,3 +121,24 @@ def test_memory_is_reused_only_once_its_last_view_is_gone(ops):
     address = ops.download(ops.zeros(*X.shape)).ctypes.data
     np.testing.assert_array_equal(kept, X[3:])
     assert ops.download(ops.empty(*X.shape)).ctypes.data == address
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_ops_that_run_ahead_take_effect_in_order(threads):
+    """One thread has no workers, so a started op does nothing until something waits for it."""
+    ops = select_backend("cpu", threads)
+    heads, metadata = Heads(1, 12, "fp32"), ops.new_metadata()
+
+    def step(scope):
+        cache, x = ops.new_cache(heads, 1), ops.upload(X)
+        with scope:
+            x = ops.add(ops.activate(ops.activate(x, "silu"), "gelu"), x)
+            metadata.assign([7], [7], [[0]])
+            ops.write_cache(None, x, x, cache, metadata)
+            metadata.assign([7], [5], [[0]])
+            x = ops.attend(x, cache, metadata, scale=1.0, causal=False)
+            within, last = ops.download(x).copy(), ops.activate(x, "silu")
+        return within, ops.download(last)
+
+    ahead = step(ops.running_ahead())  # First, so that no buffer holds the answer already.
+    assert np.array_equal(ahead, step(nullcontext()))

@@ -35,8 +35,9 @@ class EncoderRunner:
         resumes = paused and paused[0] is span
         encoding = paused[1] if paused and resumes else self._encoders[span.modality](span.payload)
         deadline = time.perf_counter() + min(max(owed, SLICE_SECONDS), LONGEST_SLICE_SECONDS)
+        adapters = {span.adapter: None} if span.adapter else {}
         try:
-            with self._ops.adapting({span.adapter: None} if span.adapter else {}):
+            with self._ops.adapting(adapters), self._ops.running_ahead():
                 next(encoding)
                 while time.perf_counter() < deadline:
                     next(encoding)

@@ -261,14 +261,15 @@ class BareDecoder:
         last = (share.stages - 1) * share.ranks  # The first process of the last stage.
         if communicator and share.stage:
             self.ops.on_host(partial(communicator.receive, x, share.process - share.ranks))
-        for index in self.held:
-            layer, is_last = self.layers[index], index == len(self.layers) - 1
-            x = (layer.conclude if is_last else layer)(x, batch, batch.caches[index])
-            if index < len(batch.deepstack):
-                added = batch.deepstack[index]
-                x = self.ops.add(x, batch.wanted(added) if is_last else added)
-            if batch.pause:
-                batch.pause()
+        with self.ops.running_ahead():
+            for index in self.held:
+                layer, is_last = self.layers[index], index == len(self.layers) - 1
+                x = (layer.conclude if is_last else layer)(x, batch, batch.caches[index])
+                if index < len(batch.deepstack):
+                    added = batch.deepstack[index]
+                    x = self.ops.add(x, batch.wanted(added) if is_last else added)
+                if batch.pause:
+                    batch.pause()
         if communicator and share.process < last:
             self.ops.on_host(partial(communicator.send, x, share.process + share.ranks))
         if share.process < last or not self.layers:

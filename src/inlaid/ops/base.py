@@ -5,7 +5,7 @@ Activations are float32 `[rows, width]` buffers. A row's result never depends on
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic
 
@@ -259,6 +259,12 @@ class Ops(ABC, Generic[B]):
     def on_host(self, call: Callable[[], None]) -> None:
         """Makes `call` one of the ops of a step, so that a recording repeats it."""
         call()
+
+    def running_ahead(self) -> AbstractContextManager[None]:
+        """In the block an op may return before it is done, so that Python prepares the next one
+        meanwhile. Ops still take effect in order. An array that was uploaded must not be changed.
+        """
+        return nullcontext()
 
     @contextmanager
     def adapting(self, adapters: Mapping[str, B | None]) -> Iterator[None]:

@@ -2,7 +2,8 @@
 being recorded. Layout and elementwise ops are numpy's, and are recorded as calls."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate, pairwise
@@ -68,6 +69,8 @@ class KernelOps(Ops[B]):
         self._recording: Any = None  # The program that is being written.
         self._recorded: list[Callable[[], None]] = []
         self._pool = Pool()
+        self._runs_ahead = False
+        self._started: Any = None  # The program that workers may still be running.
 
     @abstractmethod
     def _wrap(self, array: NDArray[Any]) -> B: ...
@@ -87,6 +90,7 @@ class KernelOps(Ops[B]):
     def download(self, x: B) -> NDArray[Any]:
         if self._recording:
             raise RuntimeError("a decode step may only call ops: replays would not read it again")
+        self._catch_up()
         return self._unwrap(x)
 
     def placeholder(self, shape: Sequence[int], dtype: DTypeLike) -> B:
@@ -331,6 +335,7 @@ class KernelOps(Ops[B]):
 
     def on_host(self, call: Callable[[], None]) -> None:
         if self._recording is None:
+            self._catch_up()
             call()
         else:
             self._recorded.append(call)
@@ -366,13 +371,25 @@ class KernelOps(Ops[B]):
         lowered = [x if isinstance(x, _PLAIN) else self._lower(x) for x in arguments]
         if self._recording:
             getattr(self._recording, op)(*lowered)
+        elif self._runs_ahead:
+            program = self._program(op, *lowered)
+            program.start()
+            self._started = program
         else:
             self._run_now(op, *lowered)
 
     def _run_now(self, op: str, *arguments: object) -> None:
+        self._program(op, *arguments).run()
+
+    def _program(self, op: str, *arguments: object) -> Any:
         program = _native.Program(self._isa, self._threads)
         getattr(program, op)(*arguments)
-        program.run()
+        return program
+
+    def _catch_up(self) -> None:
+        if self._started:
+            self._started.finish()
+            self._started = None
 
     def _numpy(self, function: Callable[..., Any], *buffers: B) -> None:
         self.on_host(partial(function, *map(self._lower, buffers)))
@@ -395,6 +412,16 @@ class CpuOps(KernelOps[CpuBuffer]):
             if isinstance(values, CpuBuffer)
             else CpuBuffer(np.require(values, None, ["C", "W"]))
         )
+
+    @contextmanager
+    def running_ahead(self) -> Iterator[None]:
+        """Only opaque buffers allow it: their values are read through ops, which catch up first."""
+        outer, self._runs_ahead = self._runs_ahead, True
+        try:
+            yield
+        finally:
+            self._runs_ahead = outer
+            self._catch_up()
 
     def _wrap(self, array: NDArray[Any]) -> CpuBuffer:
         return CpuBuffer(array)

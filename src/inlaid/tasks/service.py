@@ -8,6 +8,7 @@ from inlaid import cancellation, notices
 from inlaid.config import EngineConfig
 from inlaid.core.startup import start_core
 from inlaid.errors import CheckpointError
+from inlaid.media import spreading
 from inlaid.ops import instruction_sets
 from inlaid.prompt import ChatTemplate, ExpansionCache, PromptBuilder, Tokenizer
 from inlaid.sampling.grammar import Vocabulary
@@ -48,7 +49,7 @@ class Service:
         engine cancels that work."""
         self.core.require_open()
         closing = cancellation.stopped_by(self.core.closed, "the engine is closed")
-        with closing, notices.collected() as warnings:
+        with closing, spreading.over(self.config.threads), notices.collected() as warnings:
             yield warnings
 
     def _find_eos_ids(self) -> frozenset[int]:
