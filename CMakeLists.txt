@@ -57,6 +57,7 @@ nanobind_add_module(_native STABLE_ABI NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS
   csrc/packing.cpp
   csrc/products.cpp
   csrc/program.cpp
+  csrc/rescoring.cpp
   csrc/sampling.cpp
   csrc/thread_pool.cpp)
 target_link_libraries(_native PRIVATE flags Threads::Threads)

@@ -15,6 +15,7 @@
 #include "dispatch.h"
 #include "experts.h"
 #include "ops.h"
+#include "rescoring.h"
 #include "sampling.h"
 
 namespace nb = nanobind;
@@ -257,6 +258,15 @@ class Recording {
         hold(metadata));
   }
 
+  void rescore(Array states, Weights<uint16_t> table, float scale, OptionalArray addend,
+               Array logits) {
+    const int rows = rows_of(states), width = int(states.shape(1)), count = rows_of(table);
+    add_rescoring(
+        program_, kernels_, rows,
+        {hold(states, rows, width), hold<const uint16_t>(std::optional(table), count, width), width,
+         count, scale, hold(addend, rows, count), hold<float>(logits, rows, count)});
+  }
+
   // The draws' results lie end to end in `tokens` and `logprobs`.
   void sample(Weights<float> logits, const std::vector<DrawArguments>& arguments,
               Dense<int, 1> tokens, Dense<double, 1> logprobs) {
@@ -472,6 +482,8 @@ NB_MODULE(_native, module) {
            "chosen"_a, "shared"_a, "scale"_a, optional("bias"), "norm"_a.none(), "activation"_a,
            optional("residual"), array("prepared"), array("hidden"), array("products"),
            array("out"))
+      .def("rescore", &Recording::rescore, array("states"), array("table"), "scale"_a,
+           optional("addend"), array("logits"))
       .def("sample", &Recording::sample, array("logits"), "draws"_a, array("tokens"),
            array("logprobs"))
       .def("convolve", &Recording::convolve, array("x"), array("weights"), array("state"),

@@ -42,6 +42,8 @@ struct ScoreKernels {
   // These list tokens in the order of their ids, and return how many.
   int (*list_from)(const float* scores, int count, float floor, Candidate* found);
   int (*list_bin)(const float* scores, int count, const Binning&, int bin, Candidate* found);
+  // Sets each token's score to the product of its row of `table`, in bf16, with `x`.
+  void (*dot_rows)(Rows<const uint16_t> table, const float* x, int width, Candidate*, int count);
 };
 
 }  // namespace inlaid

@@ -119,6 +119,36 @@ inline int list_bin(const float* scores, int count, const Binning& binning, int 
                     [=](Floats v) { return (v >= binning.floor) & (bins_of(v, binning) == bin); });
 }
 
+INLAID_INLINE Floats widen(const uint16_t* bf16) {
+  using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+  return Floats(__builtin_convertvector(load<Halves>(bf16), Words) << 16);
+}
+
+// The rows lie far apart, so several are read at once, while the next few are prefetched.
+inline void dot_rows(Rows<const uint16_t> table, const float* x, int width, Candidate* tokens,
+                     int count) {
+  constexpr int kTogether = 4;
+  for (int first = 0; first < count; first += kTogether) {
+    const uint16_t* rows[2 * kTogether];
+    for (int r = 0; r < 2 * kTogether; ++r)
+      rows[r] = table[tokens[min(first + r, count - 1)].token];
+    Floats sums[kTogether] = {};
+    int i = 0;
+    for (; i + kLanes <= width; i += kLanes) {
+      for (int r = 0; r < kTogether; ++r) {
+        if (i % 32 == 0) __builtin_prefetch(rows[kTogether + r] + i);
+        sums[r] = fma(widen(rows[r] + i), load(x + i), sums[r]);
+      }
+    }
+    for (int r = 0; r < min(kTogether, count - first); ++r) {
+      float sum = sum_of(sums[r]);
+      for (int j = i; j < width; ++j)
+        sum += __builtin_bit_cast(float, Word(rows[r][j]) << 16) * x[j];
+      tokens[first + r].score = sum;
+    }
+  }
+}
+
 constexpr ScoreKernels kScoreKernels = {
     .mask = mask_scores,
     .extremes = extremes,
@@ -127,6 +157,7 @@ constexpr ScoreKernels kScoreKernels = {
     .histogram = histogram,
     .list_from = list_from,
     .list_bin = list_bin,
+    .dot_rows = dot_rows,
 };
 
 }  // namespace inlaid::INLAID_ISA

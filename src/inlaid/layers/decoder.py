@@ -9,12 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from inlaid.layers.feedforward import Feedforward, Ranks
+from inlaid.layers.head import load_head
 from inlaid.layers.state import CrossAttentionSpec, KeyValueSpec, StateSpec, StateTotals
 from inlaid.ops import (
     Activation,
     AttentionMetadata,
     Buffer,
     Cache,
+    ExactRows,
     Heads,
     Matrix,
     Norm,
@@ -285,6 +287,8 @@ class BareDecoder:
 
 
 class Decoder(BareDecoder):
+    exact_head: ExactRows | None = None
+
     def __init__(
         self,
         weights: Weights,
@@ -316,7 +320,10 @@ class Decoder(BareDecoder):
         used = min(config.unpadded_vocab_size or config.vocab_size, config.vocab_size)
         weights = weights.held(leads)
         rows = weights.padded(f"{head}.weight", used, config.vocab_size, config.width)
-        self.head = weights.sensitive().pack(rows * config.logit_scale)
+        tied = self.embeddings if config.tied_head else None
+        self.head, self.exact_head = load_head(
+            weights, f"{head}.weight", rows, config.logit_scale, tied
+        )
 
     def final_norm(self, weights: Weights) -> Norm:
         return weights.rms_norm("norm", self.config.width, self.config.eps)
@@ -337,4 +344,4 @@ class Decoder(BareDecoder):
         if not len(x):
             return self.ops.empty(0, self.choices)
         with self.ops.adapting_rows(batch.wanted):
-            return self.ops.linear(x, self.head, norm=self.norm)
+            return self.ops.logits(x, self.head, self.norm, self.exact_head)

@@ -19,6 +19,7 @@ from inlaid.ops.types import (
     Cache,
     CachePrecision,
     Codes,
+    ExactRows,
     Experts,
     Heads,
     Matrix,
@@ -37,6 +38,7 @@ class Ops(ABC, Generic[B]):
     fast_precisions: tuple[Precision, ...]  # Those that `auto` may pick; the first is the fallback.
     # Those that a cache can have. `auto` takes the first beside quantized weights.
     cache_precisions: tuple[CachePrecision, ...] = ("bf16", "fp32")
+    rescores = False  # Whether `logits` makes use of a head's exact rows.
     _adapters: Mapping[str, B | None] = {}
 
     @abstractmethod
@@ -151,6 +153,11 @@ class Ops(ABC, Generic[B]):
         A gated matrix gives `activation(gate) * up`; its addend holds gates, then ups. `factor`
         is `[rows, 1]`.
         """
+
+    def logits(self, x: B, head: Matrix, norm: Norm[B], exact: ExactRows[B] | None = None) -> B:
+        """`head @ norm(x)`. A back end that `rescores` then computes each row's likeliest tokens
+        again, from `exact`."""
+        return self.linear(x, head, norm=norm)
 
     def mlp(
         self,

@@ -29,6 +29,7 @@ from inlaid.ops.types import (
     B,
     Cache,
     Codes,
+    ExactRows,
     Experts,
     Heads,
     Matrix,
@@ -44,7 +45,7 @@ assert _native.PAGE_TOKENS == PAGE_TOKENS
 INT16_MAX = 2**15 - 1
 # Arguments that the kernels take as they are. All others are buffers or norms.
 _PLAIN = (
-    *(NoneType, int, float, np.number, _native.Activation),
+    *(NoneType, int, float, np.number, np.ndarray, _native.Activation),
     *(_native.Matrix, _native.Cache, _native.Bank, _native.AttentionMetadata),
 )
 
@@ -54,6 +55,8 @@ INSTRUCTION_SETS: dict[str, Any] = {isa.name: isa for isa in _native.instruction
 
 class KernelOps(Ops[B]):
     """The kernels read numpy arrays. A subclass says in what kind of buffer models see those."""
+
+    rescores = True
 
     def __init__(self, isa: str, threads: int) -> None:
         self.name = isa
@@ -203,6 +206,17 @@ class KernelOps(Ops[B]):
         addend = self._updated(x, matrix, norm, addend)
         out, function = self.empty(len(x), matrix.outputs), _native.Activation[activation]
         self._call("linear", x, matrix.packed, norm, function, residual, addend, factor, out)
+        return out
+
+    def logits(self, x: B, head: Matrix, norm: Norm[B], exact: ExactRows[B] | None = None) -> B:
+        if not exact:
+            return super().logits(x, head, norm)
+        states = self.norm(x, norm)
+        addend = self._updated(states, head, None, None)
+        out = self.linear(states, replace(head, updates={}), addend=addend)
+        self._call(
+            "rescore", states, self._unwrap(exact.table).view(np.uint16), exact.scale, addend, out
+        )
         return out
 
     def mlp(

@@ -72,6 +72,13 @@ class Matrix:
     packed: Any = None  # The weights, in the back end's own layout.
 
 
+class ExactRows(NamedTuple, Generic[B]):
+    """What a quantized head was rounded from: `scale` times `table`, `[tokens, width]` in bf16."""
+
+    table: B
+    scale: float
+
+
 @dataclass(frozen=True, eq=False)
 class Codes:
     """Rows of weights in 4 bits, as a checkpoint publishes them."""
