@@ -201,7 +201,7 @@ def test_only_the_talkers_folder_is_downloaded(ming, tmp_path, monkeypatch):
         (tmp_path / file).parent.mkdir(exist_ok=True)
         return shutil.copy(ming.folder / file, tmp_path / file)
 
-    repository = SimpleNamespace(has=listing.__contains__, fetch=fetch, commit="0")
+    repository = SimpleNamespace(has=listing.__contains__, fetch=fetch, commit="0", folder=tmp_path)
     monkeypatch.setattr("inlaid.weights.checkpoint.HubRepository", lambda name: repository)
     with Engine("owner/omni", device="cpu") as engine:
         assert engine.speak("Hi").codes
