@@ -28,6 +28,18 @@ QUESTIONS = [
     "Draft a polite email that moves a meeting to Thursday.",
     "What led to the fall of the Western Roman Empire?",
     "Give a recipe for lentil soup.",
+    "Write an SQL query for the three customers who spent most last year.",
+    "Wie funktioniert eine Wärmepumpe?",
+    "Compare renting a flat with buying one.",
+    "Write a poem about the first snow.",
+    "Prove that the sum of two odd numbers is even.",
+    "Plan two days in Lisbon for a family with small children.",
+    "What should I do about a sprained ankle?",
+    "Translate into Spanish: The museum is closed on Mondays, but the garden stays open.",
+    "Describe a bicycle as a JSON object.",
+    "How does a hash table handle collisions?",
+    "请简单介绍一下茶的历史。",
+    "Summarise the plot of Hamlet.",
 ]
 
 
