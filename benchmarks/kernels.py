@@ -94,8 +94,8 @@ def encoder_attention(ops):
     return call, 4 * 1024 * 1024 * 768
 
 
-def causal_attention(ops):
-    cache, q = filled_cache(ops, Heads(3, 64, "bf16"), 1024), torch.randn(1024, 576)
+def causal_attention(ops, precision):
+    cache, q = filled_cache(ops, Heads(3, 64, precision), 1024), torch.randn(1024, 576)
     return partial(ops.attend, q, cache, layout(ops, 1024, 1024), scale=0.125), 2 * 1024**2 * 576
 
 
@@ -105,8 +105,8 @@ def decode_linear(ops, precision):
     return ops.record(lambda: [ops.linear(x, m) for m in matrices][-1]), len(matrices) * size
 
 
-def decode_attention(ops):
-    heads, q, last = Heads(3, 64, "bf16"), torch.randn(1, 576), layout(ops, 1, 8000)
+def decode_attention(ops, precision):
+    heads, q, last = Heads(3, 64, precision), torch.randn(1, 576), layout(ops, 1, 8000)
     size = pages_for(8000) * heads.page_bytes
     caches = [filled_cache(ops, heads, 8000) for _ in range(STREAM_BYTES // size)]
     call = ops.record(lambda: [ops.attend(q, cache, last, scale=0.125) for cache in caches][-1])
@@ -121,10 +121,13 @@ CASES = {
     "MLP with GELU, int8": ("int8", mlp),
     "Experts, int8": ("int8", experts),
     "Encoder attention, int8": ("int8", encoder_attention),
-    "Prefill attention, bf16": ("bf16", causal_attention),
+    "Prefill attention, int16": ("int16", partial(causal_attention, precision="int16")),
+    "Prefill attention, bf16": ("bf16", partial(causal_attention, precision="bf16")),
     "Decode linear, int8": ("reading", partial(decode_linear, precision="int8")),
     "Decode linear, int4": ("reading", partial(decode_linear, precision="int4")),
-    "Decode attention, bf16": ("reading", decode_attention),
+    "Decode attention, int8": ("reading", partial(decode_attention, precision="int8")),
+    "Decode attention, int16": ("reading", partial(decode_attention, precision="int16")),
+    "Decode attention, bf16": ("reading", partial(decode_attention, precision="bf16")),
 }
 
 

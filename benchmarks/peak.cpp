@@ -1,7 +1,7 @@
 // The machine's limits: the kernels' own dot products with nothing to load, and reading memory.
 #include <omp.h>
 
-#include "kernels/formats.h"
+#include "kernels/scaled.h"
 
 using namespace inlaid;
 using namespace inlaid::INLAID_ISA;
@@ -46,6 +46,7 @@ double operations_per_second(int threads) {
 extern "C" double peak_int8(int threads) {
   return operations_per_second<Fastest<Int8>::Type, Int8::kPerWord>(threads);
 }
+extern "C" double peak_int16(int threads) { return operations_per_second<Int16>(threads); }
 extern "C" double peak_bf16(int threads) { return operations_per_second<Bf16::Input>(threads); }
 extern "C" double peak_fp32(int threads) { return operations_per_second<Fp32>(threads); }
 
