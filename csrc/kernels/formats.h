@@ -70,7 +70,7 @@ struct Int8 {
 
   // x86 wants unsigned inputs. Without VNNI it also adds each two neighbouring products in 16 bits.
   // They fit if neighbouring weights sum to at most `kPairPeak`, which after the rotation they
-  // mostly do anyway, and inputs give up 0.4 bits. Widened 4-bit weights may have any sum.
+  // mostly do anyway, and inputs give up 0.4 bits. For int4, see four_bits.h.
 #if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
   static constexpr InputRange kInputs{127, 128}, kInt4Inputs = kInputs;
   static constexpr int kPairPeak = 255;
@@ -90,6 +90,9 @@ struct Int8 {
     INLAID_INLINE static Ints widen(Sum sum) {
       return Ints(_mm512_madd_epi16(__m512i(sum), _mm512_set1_epi16(1)));
     }
+    INLAID_INLINE static Words shuffle(Words bytes, Words index) {
+      return Words(_mm512_shuffle_epi8(__m512i(bytes), __m512i(index)));
+    }
 #else
     INLAID_INLINE static Sum products(Words inputs, Words weights) {
       return Sum(_mm256_maddubs_epi16(__m256i(inputs), __m256i(weights)));
@@ -97,7 +100,16 @@ struct Int8 {
     INLAID_INLINE static Ints widen(Sum sum) {
       return Ints(_mm256_madd_epi16(__m256i(sum), _mm256_set1_epi16(1)));
     }
+    INLAID_INLINE static Words shuffle(Words bytes, Words index) {
+      return Words(_mm256_shuffle_epi8(__m256i(bytes), __m256i(index)));
+    }
 #endif
+
+    // One signed byte of each word, in both of that word's halves.
+    INLAID_INLINE static Words spread(Words words, int byte) {
+      using Shorts = int16_t __attribute__((vector_size(sizeof words)));
+      return Words(Shorts(shuffle(words, Words(lane_numbers() % 4 * 4 + byte) * kOnes)) >> 8);
+    }
 
     INLAID_INLINE static Sum dot(Sum sum, Words inputs, Words weights) {
       // Given a plain sum, GCC reorders those of a run, and runs out of registers.

@@ -2,19 +2,21 @@
 //
 // A word holds the codes of 8 neighbouring inputs: the first four in the low nibbles of its bytes.
 //   int4   For each rotation block, 8 rows of codes and a row with its 4 groups' int8 scales.
-//          A weight is the int8 nearest to level * scale / 128.
+//          A weight is the int8 nearest to level * scale / 128. On x86 without VNNI nothing is
+//          expanded or rounded: a group's products are one short sum, which its scale widens.
 //   coded  The codes as a checkpoint published them, then the groups' scales and zeros as int16,
 //          two to a word. A weight is (level - zero) * scale, in bf16 or fp32.
 #pragma once
 
-#include "kernels/formats.h"
+#include "kernels/scaled.h"
 
 namespace inlaid::INLAID_ISA {
 
 // Levels from Lloyd's iteration on normal values, which the rotation leaves. They are asymmetric,
-// since a scale's sign turns the longer side to a group's outlier.
-alignas(16) constexpr int8_t kLevels[16] = {-127, -106, -82, -65, -49, -35, -21, -9,
-                                            3,    14,   26,  39,  52,  67,  86,  111};
+// since a scale's sign turns the longer side to a group's outlier. They are multiples of 4, so that
+// a quarter of each serves a short sum.
+alignas(16) constexpr int8_t kLevels[16] = {-128, -108, -84, -68, -52, -36, -20, -8,
+                                            4,    16,   28,  40,  52,  68,  88,  112};
 // The levels on which a group's largest weight is tried.
 constexpr float kPeakLevels[] = {-141, -134, -127, -120, -113, 102, 110, 118};
 constexpr int kBlockCodeRows = kRotationBlock / 8;
@@ -23,10 +25,12 @@ constexpr int code_shift(int input) { return input % 4 * 8 + input / 4 % 2 * 4; 
 
 struct Codebook {
   alignas(64) float levels[16], lower_bounds[16];
+  int8_t quarters[16];
 
   constexpr Codebook() {
     for (int i = 0; i < 16; ++i) {
       levels[i] = kLevels[i];
+      quarters[i] = kLevels[i] / 4;
       lower_bounds[i] = i ? (kLevels[i - 1] + kLevels[i]) / 2.0f : 0;
     }
   }
@@ -72,9 +76,14 @@ struct Groups {
   }
 };
 
-// Writes a rotated row down its column, and leaves in its place the int8 values that it became.
-// Returns what one int8 unit is worth. `scales` is scratch for a float a group.
-inline float fit_int4(float* x, int width, Rows<Word> column, float* scales) {
+// What one unit of a row's integer weights is worth, and their sum.
+struct Fit {
+  float unit;
+  int total;
+};
+
+// Writes a rotated row down its column. `scales` is scratch for a float a group.
+inline Fit fit_int4(const float* x, int width, Rows<Word> column, float* scales) {
   const int groups = width / kInt4Group;
   Floats largest{};
   for (int g = 0; g < groups; g += kLanes) {
@@ -82,8 +91,11 @@ inline float fit_int4(float* x, int width, Rows<Word> column, float* scales) {
     store(scales + g, found, groups - g);
     largest = max(largest, abs(found));
   }
-  const float step = max_of(largest) / 127 + 1e-30f;
+  // Widened short sums are below 2^15 times their scale, and a whole row's must fit in 32 bits.
+  const int peak = HasShortSums<Int8> ? min(127, 0xFFFF / groups) : 127;
+  const float step = max_of(largest) / peak + 1e-30f;
 
+  int total = 0;
   for (int g = 0; g < groups; ++g, x += kInt4Group) {
     const int scale = nearest_ints(splat(scales[g] / step))[0];
     const Rows<Word> block = column.from(g / 4 * (kBlockCodeRows + 1));
@@ -91,14 +103,50 @@ inline float fit_int4(float* x, int width, Rows<Word> column, float* scales) {
     for (int i = 0; i < kInt4Group; i += kLanes) {
       const Words codes = kCodebook.nearest(load(x + i) / (scale * step));
       const Ints levels = nearest_ints(lookup(kCodebook.levels, codes));
-      store(x + i, __builtin_convertvector((levels * scale + 64) >> 7, Floats));
+      const Ints weights = HasShortSums<Int8> ? levels / 4 * scale : (levels * scale + 64) >> 7;
       for (int lane = 0; lane < kLanes; ++lane) {
         const int input = g % 4 * kInt4Group + i + lane;
         *block[input / 8] |= codes[lane] << code_shift(input);
+        total += weights[lane];
       }
     }
   }
-  return 128 * step;
+  return {(HasShortSums<Int8> ? 4 : 128) * step, total};
+}
+
+// Multiplies a tile by a panel's codes, with short sums. `ahead` fetches a block's lines.
+template <class Format, int Height>
+[[gnu::noinline]] void multiply_groups(Rows<const Word> inputs, const Word* panel, int steps,
+                                       const Word* ahead, int lines, float* sums) {
+  using Short = typename Format::Short;
+  constexpr int kSteps = kInt4Group / 4;
+  static_assert(kInt4Group / 2 * 2 * Format::kInt4Inputs.peak * -kLevels[0] / 4 <= 1 << 15);
+  Ints totals[Height][kTileVectors] = {};
+  for (int step = 0; step < steps; step += kRotationBlock / 4) {
+    for (int line = 0; line < lines; ++line, ahead += 16) __builtin_prefetch(ahead, 0, 2);
+#pragma GCC unroll 4
+    for (int c = 0; c < kTileVectors; ++c) {
+      const Rows<const Word> block{panel + c * kLanes, kPanelWidth};
+#pragma GCC unroll 4
+      for (int group = 0; group < kRotationBlock / kInt4Group; ++group) {
+        Words levels[kSteps];
+        for (int i = 0; i < kSteps; ++i) {
+          const Words codes = load<Words>(block[2 * group + i / 2]) >> i % 2 * 4;
+          levels[i] = lookup_bytes(kCodebook.quarters, codes & 0x0F0F0F0Fu);
+        }
+        const Words scales = Short::spread(load<Words>(block[kBlockCodeRows]), group);
+#pragma GCC unroll 8
+        for (int r = 0; r < Height; ++r) {
+          const Word* x = inputs[r] + step + group * kSteps;
+          auto sum = Short::products(splat(x[0]), levels[0]);
+          for (int i = 1; i < kSteps; ++i) sum = Short::dot(sum, splat(x[i]), levels[i]);
+          totals[r][c] = Int16::dot(totals[r][c], scales, Words(sum));
+        }
+      }
+    }
+    panel += (kBlockCodeRows + 1) * kPanelWidth;
+  }
+  __builtin_memcpy(sums, totals, sizeof totals);
 }
 
 inline void expand_int4(const Matrix& matrix, const Word* panel, Word* out) {

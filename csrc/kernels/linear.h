@@ -39,23 +39,20 @@ inline void write_trailer(const Matrix& matrix, int row, float scale, int32_t of
 inline void pack(const Matrix& matrix, int row, const float* weights, float bias, float* line) {
   const Rows<Word> column = column_of(matrix, row);
   float* spare = line + round_up(matrix.inputs, kRotationBlock);
-  Word* words = reinterpret_cast<Word*>(spare);
-  float scale;
   if (matrix.precision == Precision::int4) {
-    const int width = 4 * matrix.steps;
     rotate(weights, matrix.inputs, line);
-    scale = fit_int4(line, width, column, spare) / kRotationGain;
-    encode_row<Int8>(line, width, words);
-  } else {
-    scale = to_words(matrix, weights, Side::weights, words, line);
-    for (int step = 0; step < matrix.steps; ++step) *column[step] = words[step];
+    const auto [unit, total] = fit_int4(line, 4 * matrix.steps, column, spare);
+    return write_trailer(matrix, row, unit / kRotationGain, total * Int8::kInt4Inputs.offset, bias);
   }
+  Word* words = reinterpret_cast<Word*>(spare);
+  const float scale = to_words(matrix, weights, Side::weights, words, line);
+  for (int step = 0; step < matrix.steps; ++step) *column[step] = words[step];
   Ints total{};
   for (int step = 0; is_integer(matrix.precision) && step < matrix.steps; step += kLanes) {
     total = Int8::dot(total, splat(Int8::kOnes), load<Words>(words + step));
   }
   int32_t offset = 0;
-  for (int lane = 0; lane < kLanes; ++lane) offset += total[lane] * input_range(matrix).offset;
+  for (int lane = 0; lane < kLanes; ++lane) offset += total[lane] * Int8::kInputs.offset;
   write_trailer(matrix, row, scale, offset, bias);
 }
 
@@ -204,11 +201,12 @@ void multiply_as(const Matrix& matrix, const Operand& x, int rows, int first_pan
   const int tiles = ceil_div(rows, kTileRows), steps = matrix.steps;
   const int lower = rows / tiles, taller = rows % tiles, width = outputs_per_panel(matrix);
   const bool in_runs = tiles > 1 && sums_in_runs(matrix);
+  const bool in_groups = HasShortSums<Format> && matrix.precision == Precision::int4;
+  const bool expands = matrix.in_four_bits() && !in_groups;
   const int whole_pace = ceil_div(matrix.depth * kPanelWidth, tiles * steps);
   const int pace = in_runs ? whole_pace : min(16 * kSharedLines, whole_pace);
   alignas(64) float sums[kTileRows * kPanelWidth];
   for (int p = first_panel; p < end_panel; ++p) {
-    const bool expands = matrix.in_four_bits();
     const Word* panel =
         expands ? expanded_panel<Format>(matrix, p, x.derived) : panel_at(matrix, p);
     const auto finish = finisher<Format>(matrix, p, epilogue);
@@ -227,6 +225,14 @@ void multiply_as(const Matrix& matrix, const Operand& x, int rows, int first_pan
       const Rows<const Word> inputs{x.words[row], x.words.stride};
       with_constant<kTileRows>(height, [&](auto kHeight) {
         // A lone tile prefetches within its panel. Several tiles each prefetch part of the next.
+        if constexpr (HasShortSums<Format>) {
+          if (in_groups) {
+            const int lines = ceil_div((kBlockCodeRows + 1) * kLinesPerStep, tiles);
+            const Word* ahead =
+                tiles > 1 ? panel_at(matrix, p + 1) + t * steps * lines : panel + kStreamAhead;
+            return multiply_groups<Format, kHeight>(inputs, panel, steps, ahead, lines, sums);
+          }
+        }
         if (tiles == 1 && !expands) {
           multiply_tile<Format, kHeight, kLinesPerStep>(inputs, panel, steps,
                                                         {panel + kStreamAhead}, sums);

@@ -26,5 +26,6 @@ def twin(native):
             weights=Range(pair_peak=169, run_length=194),
             inputs=Range(96, run_length=165),
             int4_inputs=Range(64),
+            int4_in_groups=True,
         )
     return ops

@@ -140,6 +140,16 @@ def test_int8_sums_never_overflow(native, twin, rows, blocks):
     assert error(ours, spikes @ spikes.T) < 0.02
 
 
+@pytest.mark.parametrize("inputs", [64, 8192, 32768])
+def test_the_largest_sums_of_int4_do_not_overflow(native, inputs):
+    """A spike at the start of each block rotates to a constant, so every product is the largest."""
+    spikes = torch.zeros(2, inputs)
+    spikes[:, ::64] = torch.tensor([[1.0], [-1.0]])
+    ours = native.linear(spikes, native.pack(Matrix(2, inputs, "int4"), [spikes]))
+    # Widening to int8 moves a weight by up to half of one unit in about 100.
+    assert error(ours, spikes @ spikes.T) < 0.005
+
+
 def test_int4_is_far_closer_than_plain_rounding(native):
     weight = torch.randn(64, 1024)
     weight[0] = 0

@@ -107,7 +107,8 @@ class TorchOps(Ops[Tensor]):
         dtype = torch.bfloat16 if shape.precision == "bf16" else torch.float32
         rows = (as_tensor(block).to(self.device, dtype) for block in blocks)
         if shape.precision == "int4":
-            fits, units = zip(*map(quantize_int4, rows), strict=True)
+            fitted = (quantize_int4(block, self.ranges.int4_in_groups) for block in rows)
+            fits, units = zip(*fitted, strict=True)
             return self._packed(shape, Nibbles.joined(fits), torch.cat(units).T, bias)
         if shape.precision == "int8":
             parts = [quantize(block, self.ranges.weights) for block in rows]
@@ -182,7 +183,7 @@ class TorchOps(Ops[Tensor]):
         weight, scales, bias = matrix.packed
         if isinstance(weight, Nibbles):
             weight = weight.decoded()
-        if matrix.precision == "int4":
+        if matrix.precision == "int4" and not self.ranges.int4_in_groups:
             weight = (weight + 0.5).floor()
         if norm:
             x = self.norm(x, norm)

@@ -15,7 +15,7 @@ from inlaid.ops.types import Codes
 ROTATION_BLOCK = 64
 INT4_GROUP = 16
 # As in csrc/kernels/four_bits.h, which says where they come from.
-LEVELS = (-127, -106, -82, -65, -49, -35, -21, -9, 3, 14, 26, 39, 52, 67, 86, 111)
+LEVELS = (-128, -108, -84, -68, -52, -36, -20, -8, 4, 16, 28, 40, 52, 68, 88, 112)
 PEAK_LEVELS = (-141, -134, -127, -120, -113, 102, 110, 118)
 
 
@@ -34,6 +34,7 @@ class Ranges(NamedTuple):
     weights: Range = WHOLE_RANGE
     inputs: Range = WHOLE_RANGE
     int4_inputs: Range = WHOLE_RANGE
+    int4_in_groups: bool = False  # Whether groups are summed apart, and not widened to int8.
 
 
 @cache
@@ -63,7 +64,7 @@ def quantize(x: Tensor, limits: Range = WHOLE_RANGE) -> tuple[Tensor, Tensor]:
     return (rotated / scales).round().to(torch.int8), scales
 
 
-def quantize_int4(x: Tensor) -> tuple["Nibbles", Tensor]:
+def quantize_int4(x: Tensor, in_groups: bool = False) -> tuple["Nibbles", Tensor]:
     """Rotate each row, then search each group's scale for 4-bit codes. Also gives row scales."""
     groups = rotate(x).unflatten(1, (-1, INT4_GROUP))
     levels = torch.tensor(LEVELS, dtype=torch.float32, device=x.device)
@@ -76,7 +77,8 @@ def quantize_int4(x: Tensor) -> tuple["Nibbles", Tensor]:
         fitted = products / chosen.square().sum(2, keepdim=True)
         scales = torch.where(fitted * products <= best, scales, fitted)
         best = torch.maximum(best, fitted * products)
-    step = scales.abs().amax(1, keepdim=True) / 127 + 1e-30
+    peak = min(127, 0xFFFF // groups.shape[1]) if in_groups else 127
+    step = scales.abs().amax(1, keepdim=True) / peak + 1e-30
     scales = (scales / step).round()
     codes = torch.bucketize(groups / (scales * step), bounds).flatten(1).byte()
     group_of = torch.arange(codes.shape[1], dtype=torch.int32, device=x.device) // INT4_GROUP
