@@ -31,9 +31,7 @@ PAIRS = [
 
 def read(name, precision, cache, token_ids, threads):
     """For each step, the log-probabilities after every `STRIDE` tokens."""
-    config = EngineConfig(name, precision, "cpu", threads)
-    config.kv_precision = cache  # Also those that only `auto` chooses.
-    model = config.load()
+    model = EngineConfig(name, precision, "cpu", threads, kv_precision=cache).load()
     decoder, ops, pages = model.decoder, model.ops, range(pages_for(len(token_ids)))
     executor = ModelExecutor(model, len(pages), 0)
     for start in range(0, len(token_ids), STEP):
