@@ -49,7 +49,7 @@ def long_context(model, rounds, threads):
         return (timings["total"] - timings["first_token"]) / NEW_TOKENS
 
     peaks, prompt = Peaks(threads), random.choices(range(1000, 30_000), k=LONG)
-    with Engine(model, device="cpu", threads=threads) as engine:
+    with Engine(model, device="cpu", threads=threads, speculate=False) as engine:
         runs = [
             (token_seconds(prompt[:SHORT]), token_seconds(prompt), peaks.measure("reading"))
             for _ in range(rounds)

@@ -28,7 +28,7 @@ class Divided:
 
         self.runtime = peak_megabytes(psutil.Process())
         degrees = {"tensor_parallel": ranks, "pipeline_parallel": stages}
-        self.engine = Engine(model, precision=precision, device="cpu", **degrees)
+        self.engine = Engine(model, precision=precision, device="cpu", speculate=False, **degrees)
 
     def measure(self, picture):
         from inlaid import Image

@@ -20,7 +20,7 @@ ROUNDS, TOKENS = 5, 200
 
 @cache
 def loaded(model, threads):
-    return Engine(model, threads=threads)
+    return Engine(model, threads=threads, speculate=False)
 
 
 def answer(model, threads):

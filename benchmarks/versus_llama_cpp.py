@@ -51,7 +51,7 @@ def main():
     args = parser.parse_args()
 
     weights, runtime = EngineConfig(args.model, device="cpu").plan.weights / 1e6, peak_megabytes()
-    with Engine(args.model, device="cpu", threads=args.threads) as engine:
+    with Engine(args.model, device="cpu", threads=args.threads, speculate=False) as engine:
         loading = peak_megabytes() - runtime
         print(
             f"Loading peaks at {loading:.0f} MB above the runtime's {runtime:.0f} MB: "

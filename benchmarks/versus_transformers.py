@@ -37,7 +37,7 @@ class Inlaid(Contestant):
     def __init__(self, model, threads):
         from inlaid import Engine
 
-        self.engine = Engine(model, device="cpu", threads=threads)
+        self.engine = Engine(model, device="cpu", threads=threads, speculate=False)
 
     def token_times(self, jpeg):
         from inlaid import Image

@@ -9,6 +9,7 @@ up. docs/performance.md says how to prepare the peers.
 
 import argparse
 import os
+import subprocess
 import sys
 from collections import defaultdict
 from contextlib import ExitStack
@@ -20,12 +21,18 @@ from benchmarks.taking_turns import alternate, tinted
 from inlaid.models.defaults import CHAT_MODEL, TRANSCRIBE_MODEL
 
 
+def inlaid(python, threads):
+    """Drafts are off in a release that has them: answers to random prompts repeat themselves."""
+    serve = [python, "-m", "inlaid", "serve", CHAT_MODEL, "--device", "cpu", "--threads", threads]
+    has_drafts = "speculate" in subprocess.check_output([*serve, "--help"], text=True)
+    return served.started(serve + ["--no-speculate"] * has_drafts)
+
+
 def contestants(args):
     threads = str(args.threads)
-    serve = ["-m", "inlaid", "serve", CHAT_MODEL, "--device", "cpu", "--threads", threads]
-    yield report.OURS, served.started([sys.executable, *serve])
+    yield report.OURS, inlaid(sys.executable, threads)
     if args.release:
-        yield "Other release", served.started([args.release, *serve])
+        yield "Other release", inlaid(args.release, threads)
     for name, model, projector in args.gguf:
         room = ["-np", str(loads.STREAMS), "-c", str(2048 * loads.STREAMS)]
         command = [args.llama_server, "-m", model, "--mmproj", projector, "-t", threads, *room]
