@@ -44,6 +44,17 @@ def test_chat_gives_the_librarys_answer_and_counts_cached_tokens(client, model, 
     assert usage.prompt_tokens_details.cached_tokens == (usage.prompt_tokens - 1) // 32 * 32
 
 
+@pytest.mark.parametrize("content", ["aaaaaaaaxyz", [{"type": "text", "text": "aaaaaaaaxyz"}]])
+def test_usage_counts_what_was_taken_of_a_prediction(client, model, content):
+    only_a = {str(tiny.tokenizer().convert_tokens_to_ids("a")): 100}
+    asked = asking("Hi", max_tokens=8, logit_bias=only_a)
+    prediction = {"type": "content", "content": content}
+    reply = client.chat.completions.create(model=model, prediction=prediction, **asked)
+    details = reply.usage.completion_tokens_details
+    assert reply.choices[0].message.content == "a" * 8
+    assert (details.accepted_prediction_tokens, details.rejected_prediction_tokens) == (8, 3)
+
+
 def test_several_streamed_choices_join_to_the_whole_ones(client, model):
     options = QUESTION | GO_ON | {"model": model, "n": 3, "temperature": 1, "seed": 7}
     whole = [choice.message.content for choice in client.chat.completions.create(**options).choices]

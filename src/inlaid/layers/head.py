@@ -21,6 +21,7 @@ def load_head(
     if weights.ops.rescores and weights.precision in ("int4", "int8") and not rows.coded:
         if tied is not None:
             # A checkpoint may store a tied head all the same, and an adapter may change only one.
+            # The memory plan, made from the config, has no room for a second table then.
             may_differ = weights.has(name) or weights.adaptation.merged
             if not (may_differ and _differs(weights, rows, tied)):
                 table = tied[: rows.shape[0]]
