@@ -1,6 +1,6 @@
 // The formats of a cache whose keys and values are integers, with a scale (a unit) for each token
 // and head. A token's bits depend on that token alone. Both formats are multiplied with queries and
-// softmax weights in int16, which x86 does twice as fast as fp32.
+// softmax weights in int16, which most x86 processors do faster than fp32.
 #pragma once
 
 #include "kernels/rows.h"

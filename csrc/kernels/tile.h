@@ -1,4 +1,4 @@
-// The one multiply loop, behind linear layers and both halves of attention.
+// The multiply loop behind linear layers and both halves of attention.
 #pragma once
 
 #include "kernels/formats.h"

@@ -12,9 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from inlaid import Engine
+from inlaid.drafts import Drafter
 from inlaid.errors import InputError
 from inlaid.prompt import read_tools
-from inlaid.sampling.drafts import Drafter
 from inlaid.scheduling.pages import PagePool
 from inlaid.tasks.chat import prepare_chat
 from inlaid.tasks.generation import Request

@@ -5,7 +5,7 @@ from itertools import islice, repeat
 
 import pytest
 
-from inlaid.sampling.drafts import Drafter
+from inlaid.drafts import Drafter
 from inlaid.sampling.lookup import GAP, IndexedText, Lookup, Prediction, Repetition
 from inlaid.scheduling.speculation import MAX_DRAFT, RowCost, choose_drafts
 

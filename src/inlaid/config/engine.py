@@ -11,7 +11,15 @@ from inlaid.config.adapters import Adapters, LoraOption
 from inlaid.config.weight_cache import weight_cache_for
 from inlaid.errors import CheckpointError, InputError, one_line
 from inlaid.models import EncoderModel, Model, identify
-from inlaid.ops import BYTES, CachePrecision, Ops, Precision, require_torch, select_backend
+from inlaid.ops import (
+    BYTES,
+    CachePrecision,
+    Ops,
+    Precision,
+    instruction_sets,
+    require_torch,
+    select_backend,
+)
 from inlaid.scheduling.machine import default_threads
 from inlaid.scheduling.memory import format_size, plan_memory, plan_within
 from inlaid.weights import Manifest, Share, Weights, load, survey
@@ -46,7 +54,6 @@ class EngineConfig:
             raise InputError(f"precision must be auto, {', '.join(BYTES)}; not {precision!r}")
         if not isinstance(speculate, bool):
             raise InputError(f"speculate must be True or False, not {speculate!r:.40}")
-        self.speculate = speculate
         options, degrees = dict(processor_options or {}), (tensor_parallel, pipeline_parallel)
         self._processor_options = options
         # A worker process calls this with its number, to make its own config.
@@ -56,6 +63,9 @@ class EngineConfig:
         self.is_divided = share.processes > 1
         self.threads = placement.threads_for(share, choose_threads(threads))
         self.ops = select_backend(placement.device_for(share, device), self.threads)
+        # Drafts are exact only where a row's result is the same in any step. That holds on the
+        # kernels, unless three or more processes add up their shares, in an order that varies.
+        self.speculates = speculate and self.ops.name in instruction_sets() and share.ranks <= 2
         self.kv_precision = _cache_precision(self.ops, kv_precision)
         self.checkpoint, family = identify(model)
         self.adapters = Adapters(lora)

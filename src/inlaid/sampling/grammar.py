@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from inlaid.drafts import Guess
 from inlaid.errors import CheckpointError, InputError, one_line
 from inlaid.prompt import Tokenizer, ToolCallFormat, Tools
 from inlaid.results import ToolCall
-from inlaid.sampling.drafts import Guess
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer

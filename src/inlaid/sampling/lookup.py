@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import cycle
 
-from inlaid.sampling.drafts import Guess
+from inlaid.drafts import Guess
 
 GAP = -1  # Stands in a text for what no answer can hold, such as a picture.
 

@@ -19,7 +19,16 @@ from inlaid.ops.sampling import (
 )
 from inlaid.sampling.params import SamplingParams
 
-__all__ = ["Allowed", "Draw", "Logits", "Sampled", "Sampler", "likeliest", "top_logprobs"]
+__all__ = [
+    "Allowed",
+    "Draw",
+    "Logits",
+    "Sampled",
+    "Sampler",
+    "likeliest",
+    "sample_row",
+    "top_logprobs",
+]
 
 Allowed = NDArray[np.bool_] | NDArray[np.uint8]  # A flag for each token, or llguidance's bitmask.
 

@@ -6,10 +6,10 @@ from array import array
 import numpy as np
 from numpy.typing import NDArray
 
+from inlaid.drafts import Drafter
 from inlaid.models import Pooling
 from inlaid.ops.paging import PAGE_TOKENS
 from inlaid.prompt import Prompt
-from inlaid.sampling.drafts import Drafter
 
 
 class Sequence:

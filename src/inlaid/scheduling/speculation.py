@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from heapq import heappop, heappush
 from statistics import median
 
-from inlaid.sampling.drafts import Guess
+from inlaid.drafts import Guess
 
 MAX_DRAFT = 15  # With the sequence's own token, 16 rows.
 # The limits of `RowCost.ratio`, and its value until steps have been timed. Even at the highest, a

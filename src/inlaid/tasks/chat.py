@@ -88,7 +88,7 @@ def _job(
     grammar = service.vocabulary.grammar(sampling.schema, tools, call_format)
     tokenizer, eos_ids, context = service.tokenizer, service.eos_ids, service.prompts.context
     job = Job(prompt, sampling, tokenizer, eos_ids, context, started, call_format, tools, grammar)
-    return replace(job, texts=_draft_texts(service, job)) if service.speculates else job
+    return replace(job, texts=_draft_texts(service, job)) if service.config.speculates else job
 
 
 def _draft_texts(service: Service, job: Job) -> DraftTexts:

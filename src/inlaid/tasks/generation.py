@@ -12,16 +12,15 @@ import numpy as np
 from inlaid import progress
 from inlaid.core import client
 from inlaid.core.engine_core import EngineCore
-from inlaid.ops.sampling import sample_row
+from inlaid.drafts import Drafter, DraftSource
 from inlaid.prompt import ROWS, Prompt, Tokenizer, ToolCallFormat, Tools
 from inlaid.results import Delta, FinishReason, Reply
 from inlaid.sampling.detokenizer import Detokenizer, MarkerScanner
-from inlaid.sampling.drafts import Drafter, DraftSource
 from inlaid.sampling.grammar import ForcedTokens, Grammar
 from inlaid.sampling.lookup import IndexedText, Lookup, Prediction, Repetition
 from inlaid.sampling.params import ModelSchema, SamplingParams
 from inlaid.sampling.parser import AnswerParser
-from inlaid.sampling.sampler import Draw, Logits, Sampled, Sampler
+from inlaid.sampling.sampler import Draw, Logits, Sampled, Sampler, sample_row
 from inlaid.scheduling import sequence
 
 

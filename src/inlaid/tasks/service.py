@@ -9,7 +9,6 @@ from inlaid.config import EngineConfig
 from inlaid.core.startup import start_core
 from inlaid.errors import CheckpointError
 from inlaid.media import spreading
-from inlaid.ops import instruction_sets
 from inlaid.prompt import ChatTemplate, ExpansionCache, PromptBuilder, Tokenizer
 from inlaid.sampling.grammar import Vocabulary
 
@@ -37,10 +36,6 @@ class Service:
         self.generation_config = checkpoint.read_json("generation_config.json")
         self.eos_ids = self._find_eos_ids()
         self.vocabulary = Vocabulary(self.tokenizer, config.choices, self.eos_ids)
-        # Drafts are exact only where a row's result is the same in any step. That holds on the
-        # kernels, unless three or more processes add up their shares, in an order that varies.
-        is_invariant = config.ops.name in instruction_sets() and config.share.ranks <= 2
-        self.speculates = config.speculate and is_invariant
         self.core = start_core(config)
 
     @contextmanager
