@@ -2,8 +2,8 @@
 #pragma once
 
 #include <algorithm>
-#include <cfloat>
 #include <functional>
+#include <limits>
 #include <span>
 
 #include "score_kernels.h"
@@ -26,7 +26,7 @@ inline std::span<Candidate> likeliest(const Kernels& kernels, const float* score
   // If that many groups of tokens peak at or above a score, so many tokens reach it. Likely tokens
   // seldom share a group, so few more do.
   constexpr int kGroupsForEach = 4;
-  float floor = -FLT_MAX;
+  float floor = std::numeric_limits<float>::lowest();
   if (wanted < count / (2 * kGroupsForEach)) {
     const int groups = round_up(kGroupsForEach * wanted, 64);
     if (groups < count) {
