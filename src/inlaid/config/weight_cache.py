@@ -44,7 +44,9 @@ def weight_cache_for(
     is_own = type(family).__module__.startswith("inlaid.")
     if not (path and limit and is_own and ops.kernels_file and weights >= MIN_BYTES):
         return None
-    user = os.geteuid() if sys.platform != "win32" else None
+    user = None
+    if sys.platform != "win32":
+        user = os.geteuid()
     asked = [[log.location for log in logs], options, ops.name, str(ops.kernels_file), user]
     try:
         identity = hashlib.sha256(json.dumps(asked, sort_keys=True).encode()).hexdigest()[:32]
