@@ -1,6 +1,7 @@
 """Loads a decoder's head, with the unquantized rows that its likeliest tokens are rescored by."""
 
 from collections.abc import Iterator
+from math import prod
 
 import ml_dtypes
 import numpy as np
@@ -8,6 +9,10 @@ from numpy.typing import NDArray
 
 from inlaid.ops import Buffer, ExactRows, Matrix
 from inlaid.weights import Source, Weights
+
+# The rows of a head that is not tied take memory from the KV cache. So they are kept only up to
+# this size, and never under int4, which is chosen to save memory.
+MAX_EXTRA_BYTES = 128 << 20
 
 
 def load_head(
@@ -25,7 +30,7 @@ def load_head(
             may_differ = weights.has(name) or weights.adaptation.merged
             if not (may_differ and _differs(weights, rows, tied)):
                 table = tied[: rows.shape[0]]
-        elif weights.precision == "int8":  # int4 is chosen to save the memory that this takes.
+        elif weights.precision == "int8" and 2 * prod(rows.shape) <= MAX_EXTRA_BYTES:
             table = weights.keep(rows, ml_dtypes.bfloat16)
     if table is None:  # 4 bits are enough to find the likeliest tokens, but not to choose one.
         return weights.sensitive().pack(rows * scale), None
