@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from inlaid.errors import InputError
+from inlaid.ops import self_check
 from inlaid.ops.base import Ops
 
 NO_KERNELS = (
@@ -50,10 +51,14 @@ def select_backend(device: str, threads: int) -> Ops[Any]:
     if forced and forced not in available:
         choices = ", ".join([*available, "torch"])
         raise InputError(f"INLAID_ISA={forced!r} cannot run here; choose from {choices}")
-    if available:
+    for isa in [forced] if forced else available:
         from inlaid.ops.cpu import CpuOps
 
-        return CpuOps(forced or available[0], threads)
+        kernels = CpuOps(isa, threads)
+        if isa not in self_check.EMULATED_ONLY or not (fault := self_check.find_fault(kernels)):
+            return kernels
+        message = f"the {isa} kernels are wrong on this CPU and will not run: {fault}"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
     require_torch(f"{NO_KERNELS}, and running without them")
     warnings.warn(f"{NO_KERNELS}, so the slower torch ops will run", RuntimeWarning, stacklevel=1)
     from inlaid.ops.devices import ops_for_device
