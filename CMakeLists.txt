@@ -90,7 +90,10 @@ if(processor MATCHES "^(x86_64|AMD64)$")
 elseif(processor MATCHES "^(aarch64|arm64)$" AND APPLE)
   add_kernels(neon)  # The compiler's default is the M1, which has dot products.
 elseif(processor MATCHES "^(aarch64|arm64)$")
-  add_kernels(neon -march=armv8.2-a+dotprod)
+  # GCC would move a step's loads ahead of its products, and run out of registers.
+  set(in_order $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
+  add_kernels(i8mm -march=armv8.2-a+dotprod+i8mm ${in_order})
+  add_kernels(neon -march=armv8.2-a+dotprod ${in_order})
 else()
   message(FATAL_ERROR "There are no kernels for ${processor}")
 endif()

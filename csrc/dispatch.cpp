@@ -3,6 +3,7 @@
 #if defined(__x86_64__)
 #include <cpuid.h>
 #elif defined(__linux__)
+#include <asm/hwcap.h>
 #include <sys/auxv.h>
 #endif
 
@@ -64,11 +65,14 @@ std::vector<InstructionSet> instruction_sets() {
 
 #else
 
+INLAID_DECLARE(i8mm)
 INLAID_DECLARE(neon)
 
 std::vector<InstructionSet> instruction_sets() {
 #if defined(__linux__)
   if (!(getauxval(AT_HWCAP) & HWCAP_ASIMDDP)) return {};
+  if (getauxval(AT_HWCAP2) & HWCAP2_I8MM)
+    return {{"i8mm", &i8mm::kernels}, {"neon", &neon::kernels}};
 #elif !defined(__APPLE__)  // Every Arm Mac has the dot product.
 #error "On Arm, the kernels can check for dot products only on Linux and macOS"
 #endif

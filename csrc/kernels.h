@@ -25,6 +25,7 @@ constexpr int kRunSteps = 8;        // Steps of an int8 product that may be summ
 constexpr int kPageTokens = 32;
 constexpr int kKeyChunk = 256;  // Keys under one softmax. Chunks start at multiples of this.
 constexpr int kMaxTileRows = 6, kMaxPanelWidth = 64;
+constexpr int kPairedPanelWidth = 16;  // Of the kernels that rewrite panels (kernels/row_pairs.h).
 constexpr int kMaxTaps = 16;
 
 static constexpr int ceil_div(int n, int unit) { return (n + unit - 1) / unit; }
@@ -86,7 +87,7 @@ struct Matrix {
   bool gated;
   int inputs, outputs;
   int steps;        // Words along the inputs, padding included.
-  int input_words;  // The steps, or twice that where bf16 weights meet fp32 inputs.
+  int input_words;  // Of one prepared row: the steps, or more in some kernels.
   int depth;        // The steps, unless the weights are kept in 4 bits.
   int panels;
   Coding coding;
@@ -100,7 +101,7 @@ struct Matrix {
 struct Operand {
   Rows<Word> words;
   float* scales;  // [rows], for int8.
-  // Scratch for one panel: 4-bit weights expanded, with their groups' tables, or its runs' starts.
+  // Scratch for one panel: 4-bit weights expanded, with their groups' tables, or its steps paired.
   Word* derived = nullptr;
 };
 
@@ -174,7 +175,7 @@ struct ScoreKernels;
 
 struct Kernels {
   int lanes, panel_width, tile_rows;
-  int bf16_inputs_per_word;
+  int (*input_words)(Precision, int steps);
 
   // `line` is scratch for one row of floats, padded to kRotationBlock. `pack` needs two.
   void (*pack)(const Matrix&, int row, const float* weights, float bias, float* line);

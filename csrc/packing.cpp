@@ -47,8 +47,7 @@ Matrix describe_matrix(const Kernels& kernels, Precision precision, int outputs,
           .inputs = inputs,
           .outputs = outputs,
           .steps = steps,
-          .input_words =
-              precision == Precision::bf16 ? steps * 2 / kernels.bf16_inputs_per_word : steps,
+          .input_words = kernels.input_words(precision, steps),
           .depth = precision == Precision::int4 ? code_words + padded / (4 * kInt4Group)
                    : coding.groups              ? code_words + ceil_div(coding.numbers(), 2)
                                                 : steps,

@@ -32,7 +32,7 @@ Blocks blocks_of(const Kernels& kernels, const Matrix& matrix, int rows, int thr
 int operand_stride(const Matrix& matrix) { return round_up(matrix.input_words, 16) + 16; }
 
 size_t derived_words(const Matrix& matrix) {
-  if (!matrix.in_four_bits()) return size_t(matrix.steps / kRunSteps) * kMaxPanelWidth;
+  if (!matrix.in_four_bits()) return size_t(matrix.steps) * kPairedPanelWidth;
   return size_t(matrix.steps + 2 * matrix.coding.groups) * kMaxPanelWidth;
 }
 

@@ -100,7 +100,9 @@ def test_music_settles_no_language(engine):
     assert "damen" in words(transcript.text)
 
 
-def test_a_change_of_language_is_not_translated(engine):
-    transcript = engine.transcribe(joined(spoken(" ".join(SENTENCES)), spoken(GERMAN, "de")))
+def test_a_change_of_language_is_not_translated():
+    """In fp32: the model half understands this voice, so any rounding can change its guesses."""
+    with Engine(TRANSCRIBE_MODEL, precision="fp32") as engine:
+        transcript = engine.transcribe(joined(spoken(" ".join(SENTENCES)), spoken(GERMAN, "de")))
     assert {"london", "door", "damen", "deutschland"} <= set(words(transcript.text))
     assert {(s.end > 7, s.language) for s in transcript.segments} == {(False, "en"), (True, "de")}

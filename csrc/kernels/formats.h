@@ -1,4 +1,4 @@
-// The three number formats. Each says how floats become words, and how words are multiplied:
+// The number formats. Each says how floats become words, and how words are multiplied:
 // `encode` joins neighbouring lanes, `stack` the same lane of neighbouring vectors.
 // `Input` is the format of what they are multiplied with, and its
 // `dot` adds to each lane of `sum` the dot product of one word of inputs and one word of weights.
@@ -69,13 +69,14 @@ struct Int8 {
   static constexpr Word kOnes = 0x01010101u;
 
   // x86 wants unsigned inputs. Without VNNI it also adds each two neighbouring products in 16 bits.
-  // They fit if neighbouring weights sum to at most `kPairPeak`, which after the rotation they
-  // mostly do anyway, and inputs give up 0.4 bits. For int4, see four_bits.h.
+  // They fit if neighbouring weights sum to at most `kPairPeak`, and inputs give up 0.4 bits. That
+  // is how attention multiplies there. For linear layers, see runs.h and four_bits.h.
 #if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
-  static constexpr InputRange kInputs{127, 128}, kInt4Inputs = kInputs;
+  static constexpr InputRange kInputs{127, 128}, kLinearInputs = kInputs;
   static constexpr int kPairPeak = 255;
 #elif defined(__AVX2__)
-  static constexpr InputRange kInputs{96, 96}, kInt4Inputs{64, 64};
+#define INLAID_SHORT_SUMS
+  static constexpr InputRange kInputs{96, 96}, kLinearInputs{64, 64};
   static constexpr int kPairPeak = 169;  // Rounding can add 1.
   static_assert((kInputs.peak + kInputs.offset) * (kPairPeak + 1) < 1 << 15);
 
@@ -118,8 +119,31 @@ struct Int8 {
     }
   };
 #else
-  static constexpr InputRange kInputs{127, 0}, kInt4Inputs = kInputs;
+  static constexpr InputRange kInputs{127, 0}, kLinearInputs = kInputs;
   static constexpr int kPairPeak = 255;
+#endif
+
+#if defined(__ARM_FEATURE_MATMUL_INT8)
+  // The sums of two rows by two columns, row by row.
+  struct Square {
+    using Sum = Ints;
+
+    INLAID_INLINE static Words rows(const Word* first, const Word* second) {
+      return vcombine_u32(vld1_u32(first), vld1_u32(second));
+    }
+    // Two of the four columns that two steps hold.
+    INLAID_INLINE static Words columns(Words step, Words next, bool upper) {
+      return upper ? vzip2q_u32(step, next) : vzip1q_u32(step, next);
+    }
+    // One row of two squares that lie side by side.
+    INLAID_INLINE static Ints row(Sum left, Sum right, bool second) {
+      const auto a = int64x2_t(left), b = int64x2_t(right);
+      return Ints(second ? vzip2q_s64(a, b) : vzip1q_s64(a, b));
+    }
+    INLAID_INLINE static Sum dot(Sum sum, Words rows, Words columns) {
+      return vmmlaq_s32(sum, int8x16_t(rows), int8x16_t(columns));
+    }
+  };
 #endif
 
   // The least magnitude that may be scaled to 127 if neighbouring weights a and b are to fit.
@@ -151,6 +175,47 @@ struct Int8 {
     return sum;
 #else
     return vdotq_s32(sum, int8x16_t(inputs), int8x16_t(weights));
+#endif
+  }
+};
+
+struct Int16 {
+  using Input = Int16;
+  using Sum = Ints;
+  static constexpr int kPerWord = 2, kPeak = 32767;
+  static constexpr int kValuePeak = 8191;    // Leaves 18 bits of a sum to the softmax weights.
+  static constexpr int kShifts[] = {0, 16};  // Where each of a word's numbers lies in it.
+
+  INLAID_INLINE static Words encode(const Floats* x) {
+    const Ints a = nearest_ints(x[0]), b = nearest_ints(x[1]);
+#if defined(__AVX512F__)
+    const auto shorts = _mm512_packs_epi32(__m512i(a), __m512i(b));
+    return Words(_mm512_permutexvar_epi64(__m512i{0, 2, 4, 6, 1, 3, 5, 7}, shorts));
+#elif defined(__AVX2__)
+    return Words(_mm256_permute4x64_epi64(_mm256_packs_epi32(__m256i(a), __m256i(b)), 0xD8));
+#else
+    return Words(vqmovn_high_s32(vqmovn_s32(a), b));
+#endif
+  }
+
+  INLAID_INLINE static Sum dot(Sum sum, Words inputs, Words weights) {
+#if defined(__AVX512VNNI__)
+    return Ints(_mm512_dpwssd_epi32(__m512i(sum), __m512i(inputs), __m512i(weights)));
+#elif defined(__AVXVNNI__)
+    return Ints(_mm256_dpwssd_avx_epi32(__m256i(sum), __m256i(inputs), __m256i(weights)));
+#elif defined(__AVX2__)
+#if defined(__AVX512F__)
+    const Words products = Words(_mm512_madd_epi16(__m512i(inputs), __m512i(weights)));
+#else
+    const Words products = Words(_mm256_madd_epi16(__m256i(inputs), __m256i(weights)));
+#endif
+    sum = Ints(Words(sum) + products);
+    asm("" : "+v"(sum));  // As in Int8::dot.
+    return sum;
+#else
+    const auto x = int32x4_t(inputs), y = int32x4_t(weights);
+    sum = vmlal_s16(sum, vmovn_s32(x), vmovn_s32(y));
+    return vmlal_s16(sum, vshrn_n_s32(x, 16), vshrn_n_s32(y, 16));
 #endif
   }
 };

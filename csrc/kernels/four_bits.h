@@ -8,7 +8,7 @@
 //          two to a word. A weight is (level - zero) * scale, in bf16 or fp32.
 #pragma once
 
-#include "kernels/scaled.h"
+#include "kernels/tile.h"
 
 namespace inlaid::INLAID_ISA {
 
@@ -19,7 +19,7 @@ alignas(16) constexpr int8_t kLevels[16] = {-128, -108, -84, -68, -52, -36, -20,
                                             4,    16,   28,  40,  52,  68,  88,  112};
 // The levels on which a group's largest weight is tried.
 constexpr float kPeakLevels[] = {-141, -134, -127, -120, -113, 102, 110, 118};
-constexpr int kBlockCodeRows = kRotationBlock / 8;
+constexpr int kBlockSteps = kRotationBlock / 4, kBlockCodeRows = kBlockSteps / 2;
 
 constexpr int code_shift(int input) { return input % 4 * 8 + input / 4 % 2 * 4; }
 
@@ -114,15 +114,15 @@ inline Fit fit_int4(const float* x, int width, Rows<Word> column, float* scales)
   return {(HasShortSums<Int8> ? 4 : 128) * step, total};
 }
 
-// Multiplies a tile by a panel's codes, with short sums. `ahead` fetches a block's lines.
-template <class Format, int Height>
-[[gnu::noinline]] void multiply_groups(Rows<const Word> inputs, const Word* panel, int steps,
-                                       const Word* ahead, int lines, float* sums) {
+// Multiplies a tile by a panel's codes. Each block of them fetches `lines` more from `ahead`.
+template <HasShortSums Format, int Height>
+[[gnu::noinline]] void multiply_codes(Rows<const Word> inputs, const Word* panel, int steps,
+                                      const Word* ahead, int lines, float* sums) {
   using Short = typename Format::Short;
   constexpr int kSteps = kInt4Group / 4;
-  static_assert(kInt4Group / 2 * 2 * Format::kInt4Inputs.peak * -kLevels[0] / 4 <= 1 << 15);
+  static_assert(kInt4Group / 2 * 2 * Format::kLinearInputs.peak * -kLevels[0] / 4 <= 1 << 15);
   Ints totals[Height][kTileVectors] = {};
-  for (int step = 0; step < steps; step += kRotationBlock / 4) {
+  for (int step = 0; step < steps; step += kBlockSteps) {
     for (int line = 0; line < lines; ++line, ahead += 16) __builtin_prefetch(ahead, 0, 2);
 #pragma GCC unroll 4
     for (int c = 0; c < kTileVectors; ++c) {
@@ -149,21 +149,40 @@ template <class Format, int Height>
   __builtin_memcpy(sums, totals, sizeof totals);
 }
 
-inline void expand_int4(const Matrix& matrix, const Word* panel, Word* out) {
-  for (int step = 0; step < matrix.steps; step += kRotationBlock / 4) {
+// The int8 weights at one step of a block, in the columns that `block` points to.
+INLAID_INLINE Words expand_step(const Word* block, int step) {
+  const Words scales = load<Words>(block + kBlockCodeRows * kPanelWidth);
+  const Words codes = load<Words>(block + step / 2 * kPanelWidth) >> step % 2 * 4;
+  return scale_bytes(lookup_bytes(kLevels, codes & 0x0F0F0F0Fu),
+                     Ints(scales << (24 - step / 4 * 8)) >> 24);
+}
+
+// Without short sums, the weights are expanded on their way into the product.
+template <class Format, int Height>
+[[gnu::noinline]] void multiply_codes(Rows<const Word> inputs, const Word* panel, int steps,
+                                      const Word* ahead, int lines, float* sums) {
+  Tile<Format, Height, kTileVectors> tile;
+  for (int first = 0; first < steps; first += kBlockSteps) {
+    for (int line = 0; line < lines; ++line, ahead += 16) __builtin_prefetch(ahead, 0, 2);
+#pragma GCC unroll 16
+    for (int step = 0; step < kBlockSteps; ++step) {
+      tile.add([&](int r) { return splat(inputs[r][first + step]); },
+               [&](int c) { return expand_step(panel + c * kLanes, step); });
+    }
+    panel += (kBlockCodeRows + 1) * kPanelWidth;
+  }
+  tile.write({sums, kPanelWidth});
+}
+
+inline void expand_int4(const Matrix& matrix, const Word* __restrict panel, Word* __restrict out) {
+  for (int first = 0; first < matrix.steps; first += kBlockSteps) {
     for (int i = 0; i < (kBlockCodeRows + 1) * kPanelWidth; i += 16) {
       __builtin_prefetch(panel + kStreamAhead + i, 0, 2);
     }
     for (int c = 0; c < kPanelWidth; c += kLanes) {
-      const Ints scales = load<Ints>(panel + kBlockCodeRows * kPanelWidth + c);
-#pragma GCC unroll 8
-      for (int row = 0; row < kBlockCodeRows; ++row) {
-        const Ints scale = Ints(Words(scales) << (24 - row / 2 * 8)) >> 24;
-        const Words codes = load<Words>(panel + row * kPanelWidth + c);
-        for (int half = 0; half < 2; ++half) {
-          const Words levels = lookup_bytes(kLevels, codes >> 4 * half & 0x0F0F0F0Fu);
-          store(out + (step + 2 * row + half) * kPanelWidth + c, scale_bytes(levels, scale));
-        }
+#pragma GCC unroll 16
+      for (int step = 0; step < kBlockSteps; ++step) {
+        store(out + (first + step) * kPanelWidth + c, expand_step(panel + c, step));
       }
     }
     panel += (kBlockCodeRows + 1) * kPanelWidth;

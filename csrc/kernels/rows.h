@@ -37,6 +37,26 @@ INLAID_INLINE Floats mix_lanes(Floats v) {
   }
 }
 
+// The butterflies between vectors. Returns each lane's largest magnitude.
+template <int N>
+INLAID_INLINE Floats mix_vectors(Floats (&v)[N]) {
+#pragma GCC unroll 4
+  for (int distance = 1; distance < N; distance *= 2) {
+#pragma GCC unroll 16
+    for (int j = 0; j < N; ++j) {
+      if (j & distance) continue;
+      const Floats a = v[j], b = v[j | distance];
+      v[j] = a + b;
+      v[j | distance] = a - b;
+    }
+  }
+  Floats peak{};
+#pragma GCC unroll 16
+  for (int j = 0; j < N; ++j) peak = max(peak, abs(v[j]));
+  return peak;
+}
+
+constexpr int kWideRotation = 8 * kRotationBlock;
 constexpr int kRotationGain = 8;  // Dividing by it makes the rotation orthonormal.
 static_assert(kRotationGain * kRotationGain == kRotationBlock);
 
@@ -51,67 +71,110 @@ inline float rotate(const float* x, int width, float* out) {
     for (int j = 0; j < kVectors; ++j) {
       v[j] = mix_lanes(load(x + i + j * kLanes, width - i - j * kLanes));
     }
-#pragma GCC unroll 4
-    for (int distance = 1; distance < kVectors; distance *= 2) {
+    peak = max(peak, mix_vectors(v));
 #pragma GCC unroll 16
-      for (int j = 0; j < kVectors; ++j) {
-        if (j & distance) continue;
-        const Floats a = v[j], b = v[j | distance];
-        v[j] = a + b;
-        v[j | distance] = a - b;
-      }
-    }
-    Floats block_peak{};
-#pragma GCC unroll 16
-    for (int j = 0; j < kVectors; ++j) {
-      block_peak = max(block_peak, abs(v[j]));
-      store(out + i + j * kLanes, v[j]);
-    }
-    peak = max(peak, block_peak);
+    for (int j = 0; j < kVectors; ++j) store(out + i + j * kLanes, v[j]);
   }
   return max_of(peak);
 }
 
-inline InputRange input_range(const Matrix& matrix) {
-  return matrix.precision == Precision::int4 ? Int8::kInt4Inputs : Int8::kInputs;
-}
+// Arbitrary signs. Without them, a row's mean would all end up in one value.
+struct Signs {
+  alignas(64) float of[kWideRotation];
 
-// The magnitude that a rotated row of weights must round to 127, for all its pairs to fit.
-inline float reach_of(const float* x, int width) {
-  Floats reach{};
-  for (int i = 0; i < width; i += kLanes) {
-    reach = max(reach, Int8::reach(load(x + i), exchange<1>(load(x + i))));
+  constexpr Signs() {
+    for (Word i = 0; i < kWideRotation; ++i) of[i] = i * i * i * 0x9E3779B1u >> 31 ? -1 : 1;
   }
-  return max_of(reach);
+};
+constexpr Signs kSigns;
+
+// Where one scale serves a whole row of int8, the block with an outlier would set it. So blocks are
+// mixed too: as many as divide the row, by a power of two.
+inline int rotation_width(const Matrix& matrix) {
+  if (matrix.precision == Precision::int4 || sums_in_runs(matrix.precision)) return kRotationBlock;
+  return min(4 * (matrix.steps & -matrix.steps), kWideRotation);
 }
 
-enum class Side { inputs, weights };
-
-// Writes a row as words, and returns what one int8 unit is worth. `x` may be `line`.
-inline float to_words(const Matrix& matrix, const float* x, Side side, Word* out, float* line) {
-  const int width = matrix.inputs, padded = matrix.steps * 4;
-  if (is_integer(matrix.precision)) {
-    const InputRange range = side == Side::inputs ? input_range(matrix) : InputRange{127, 0};
-    float peak = rotate(x, width, line);
-    if (side == Side::weights && Int8::kPairPeak < 254) peak = reach_of(line, padded);
-    peak += 1e-30f;  // Never zero, and NaN stays NaN.
-    if (sums_in_runs(matrix)) {
-      const int limit = side == Side::inputs ? kLongestInputs : kLongestWeights;
-      const float needed = longest_run(line, padded, peak) / limit * range.peak;
-      if (needed > peak) peak = needed;
+// Like `rotate`, with the same gain, over blocks of `span` and after changing signs.
+inline float rotate_widely(const float* x, int width, int span, float* out) {
+  const int padded = round_up(width, span);
+  const float factor = __builtin_sqrtf(float(kRotationBlock) / span);
+  for (int i = 0; i < padded; i += kLanes) {
+    store(out + i, load(x + i, width - i) * (load(kSigns.of + i % kWideRotation) * factor));
+  }
+  rotate(out, padded, out);
+  Floats peak{};
+  with_constant<3>(__builtin_ctz(span / kRotationBlock), [&](auto kDoublings) {
+    constexpr int kBlocks = 1 << kDoublings;
+    for (float* first = out; first < out + padded; first += span) {
+      for (int i = 0; i < kRotationBlock; i += kLanes) {
+        Floats v[kBlocks];
+        for (int j = 0; j < kBlocks; ++j) v[j] = load(first + j * kRotationBlock + i);
+        peak = max(peak, mix_vectors(v));
+        for (int j = 0; j < kBlocks; ++j) store(first + j * kRotationBlock + i, v[j]);
+      }
     }
-    Word* words = sums_in_runs(matrix) ? reinterpret_cast<Word*>(line) : out;
-    encode_row<Int8>(line, padded, words, range.peak / peak, range.offset);
-    if (words != out) deal_into_runs(words, matrix.steps, out);
-    return peak / (range.peak * kRotationGain);
+  });
+  return max_of(peak);
+}
+
+// Rotates a row of weights or inputs into `line`. The peak is never zero, and NaN stays NaN.
+inline float rotate_for(const Matrix& matrix, const float* x, float* line) {
+  const int width = matrix.inputs, span = rotation_width(matrix);
+  return 1e-30f +
+         (span > kRotationBlock ? rotate_widely(x, width, span, line) : rotate(x, width, line));
+}
+
+template <class Format>
+void encode_floats(const float* x, int width, Word* out) {
+  encode_row<Format>(x, width, out);
+}
+
+// These two write a row as words, and return what one unit is worth. `x` may be `line`.
+
+inline float encode_weights(const Matrix& matrix, const float* x, Word* out, float* line) {
+  if (!is_integer(matrix.precision)) {
+    (matrix.precision == Precision::bf16 ? encode_floats<Bf16>
+                                         : encode_floats<Fp32>)(x, matrix.inputs, out);
+    return 1;
   }
-  if (matrix.precision == Precision::bf16 &&
-      (side == Side::weights || Bf16::Input::kPerWord == 2)) {
-    encode_row<Bf16>(x, width, out);
-  } else {
-    encode_row<Fp32>(x, width, out);
+  const bool in_runs = sums_in_runs(matrix.precision);
+  float peak = rotate_for(matrix, x, line);
+  if (in_runs) peak = reach_of_weights(line, 4 * matrix.steps, peak);
+  encode_row<Int8>(line, 4 * matrix.steps, out, 127 / peak, in_runs ? kWeightOffset : 0);
+  return peak / (127 * kRotationGain);
+}
+
+template <class Format = Int8>
+float encode_inputs(const Matrix& matrix, const float* x, Word* out, float* line) {
+  if (!is_integer(matrix.precision)) {
+    (matrix.precision == Precision::bf16 ? encode_floats<Bf16::Input>
+                                         : encode_floats<Fp32>)(x, matrix.inputs, out);
+    return 1;
   }
-  return 1;
+  const float peak = rotate_for(matrix, x, line);
+  if constexpr (HasShortSums<Format>) {
+    if (sums_in_runs(matrix.precision)) {
+      return encode_runs<Format>(line, 4 * matrix.steps, peak, out) / kRotationGain;
+    }
+  }
+  const InputRange range = Format::kLinearInputs;
+  encode_row<Int8>(line, 4 * matrix.steps, out, range.peak / peak, range.offset);
+  return peak / (range.peak * kRotationGain);
+}
+
+// The words that a row of inputs takes.
+inline int input_words(Precision precision, int steps) {
+  if (sums_in_runs(precision)) return steps / kRunSteps * kRunWords;
+  return precision == Precision::bf16 ? steps * 2 / Bf16::Input::kPerWord : steps;
+}
+
+inline void prepare(const Matrix& matrix, Rows<const float> x, int rows, const Norm& norm,
+                    const Operand& out, float* line) {
+  for (int r = 0; r < rows; ++r) {
+    if (norm.weight) normalize(x[r], matrix.inputs, norm, line);
+    out.scales[r] = encode_inputs(matrix, norm.weight ? line : x[r], out.words[r], line);
+  }
 }
 
 }  // namespace inlaid::INLAID_ISA

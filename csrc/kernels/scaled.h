@@ -7,47 +7,6 @@
 
 namespace inlaid::INLAID_ISA {
 
-struct Int16 {
-  using Input = Int16;
-  using Sum = Ints;
-  static constexpr int kPerWord = 2, kPeak = 32767;
-  static constexpr int kValuePeak = 8191;    // Leaves 18 bits of a sum to the softmax weights.
-  static constexpr int kShifts[] = {0, 16};  // Where each of a word's numbers lies in it.
-
-  INLAID_INLINE static Words encode(const Floats* x) {
-    const Ints a = nearest_ints(x[0]), b = nearest_ints(x[1]);
-#if defined(__AVX512F__)
-    const auto shorts = _mm512_packs_epi32(__m512i(a), __m512i(b));
-    return Words(_mm512_permutexvar_epi64(__m512i{0, 2, 4, 6, 1, 3, 5, 7}, shorts));
-#elif defined(__AVX2__)
-    return Words(_mm256_permute4x64_epi64(_mm256_packs_epi32(__m256i(a), __m256i(b)), 0xD8));
-#else
-    return Words(vqmovn_high_s32(vqmovn_s32(a), b));
-#endif
-  }
-
-  INLAID_INLINE static Sum dot(Sum sum, Words inputs, Words weights) {
-#if defined(__AVX512VNNI__)
-    return Ints(_mm512_dpwssd_epi32(__m512i(sum), __m512i(inputs), __m512i(weights)));
-#elif defined(__AVXVNNI__)
-    return Ints(_mm256_dpwssd_avx_epi32(__m256i(sum), __m256i(inputs), __m256i(weights)));
-#elif defined(__AVX2__)
-#if defined(__AVX512F__)
-    const Words products = Words(_mm512_madd_epi16(__m512i(inputs), __m512i(weights)));
-#else
-    const Words products = Words(_mm256_madd_epi16(__m256i(inputs), __m256i(weights)));
-#endif
-    sum = Ints(Words(sum) + products);
-    asm("" : "+v"(sum));  // As in Int8::dot.
-    return sum;
-#else
-    const auto x = int32x4_t(inputs), y = int32x4_t(weights);
-    sum = vmlal_s16(sum, vmovn_s32(x), vmovn_s32(y));
-    return vmlal_s16(sum, vshrn_n_s32(x, 16), vshrn_n_s32(y, 16));
-#endif
-  }
-};
-
 // int8 that is widened as it is read. A word's first two numbers are the low bytes of its halves.
 struct WidenedInt8 {
   using Input = Int16;

@@ -26,6 +26,8 @@ namespace inlaid::INLAID_ISA {
 constexpr int kLanes = 16, kTileRows = 6, kTileVectors = 4;
 #elif defined(__AVX2__)
 constexpr int kLanes = 8, kTileRows = 5, kTileVectors = 2;
+#elif defined(__ARM_FEATURE_MATMUL_INT8)
+constexpr int kLanes = 4, kTileRows = 6, kTileVectors = 4;  // Its int8 rows come in pairs.
 #else
 constexpr int kLanes = 4, kTileRows = 5, kTileVectors = 4;
 #endif

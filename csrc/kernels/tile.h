@@ -10,14 +10,16 @@ struct Nothing {
   INLAID_INLINE void operator()(ptrdiff_t, int) const {}
 };
 
-// Prefetches `Lines` cache lines a step, from one advancing address.
-template <int Lines>
+// Prefetches `Lines` cache lines in every `Period` steps, from one advancing address.
+template <int Lines, int Period = 1>
 struct Walking {
   const Word* from;
   int pace = Lines * 16;  // Words a step.
 
   INLAID_INLINE void operator()(ptrdiff_t step, int column) const {
-    if (column < Lines) __builtin_prefetch(from + step * pace + column * 16, 0, 2);
+    if (column < Lines && step % Period == 0) {
+      __builtin_prefetch(from + step * pace + column * 16, 0, 2);
+    }
   }
 };
 

@@ -23,8 +23,8 @@ def twin(native):
     ops = TorchOps(torch.device("cpu"))
     if native.name in ("avx2", "avx512bw"):
         ops.ranges = Ranges(
-            weights=Range(pair_peak=169, run_length=194),
-            inputs=Range(96, run_length=165),
+            weights=Range(run_length=215),
+            inputs=Range(pair_peak=127, run_length=149, scales_runs=True),
             int4_inputs=Range(64),
             int4_in_groups=True,
         )

@@ -5,7 +5,7 @@ import torch
 
 from inlaid.ops import Codes, Matrix, instruction_sets
 from inlaid.ops.portable import ACTIVATIONS
-from inlaid.ops.rounding import quantize
+from inlaid.ops.rounding import rotate, steps_of
 from tests.ops.helpers import TOLERANCE, error, random_norm, without_near_ties
 
 PRECISIONS = list(TOLERANCE)
@@ -26,7 +26,16 @@ def test_the_kernels_are_built():
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize(
     ("rows", "outputs", "inputs"),
-    [(1, 1, 1), (1, 200, 576), (5, 17, 3), (7, 65, 129), (23, 72, 4304), (301, 130, 75)],
+    [
+        (1, 1, 1),
+        (1, 200, 576),
+        (2, 70, 1536),
+        (3, 40, 768),
+        (5, 17, 3),
+        (7, 65, 129),
+        (23, 72, 4304),
+        (301, 130, 75),
+    ],
 )
 def test_linear_equals_its_twin(native, twin, precision, rows, outputs, inputs):
     ours, theirs = pack_for((native, twin), outputs, inputs, precision)
@@ -82,7 +91,7 @@ def test_a_row_does_not_depend_on_its_batch(native, precision):
     (matrix,) = pack_for([native], 77, 200, precision)
     x = torch.randn(300, 200) * torch.logspace(-3, 3, 300)[:, None]
     together = native.linear(x, matrix, activation="gelu")
-    apart = [native.linear(rows, matrix, activation="gelu") for rows in x.split([1, 2, 16, 281])]
+    apart = [native.linear(rows, matrix, activation="gelu") for rows in x.split([1, 2, 4, 16, 277])]
     assert torch.equal(together, torch.cat(apart))
 
 
@@ -100,7 +109,8 @@ def test_int8_survives_outlier_channels_and_zero_rows(native, twin, seed):
     assert not ours[0].any()
 
     def moments(rows, limits):
-        return quantize(rows, limits)[1].square() / 12, rows.square().sum(1, keepdim=True)
+        steps = steps_of(rotate(rows, twin.ranges.rotation), limits).flatten(1)
+        return steps.square().mean(1, keepdim=True) / 12, rows.square().sum(1, keepdim=True)
 
     x_noise, x_energy = moments(x[1:], twin.ranges.inputs)
     w_noise, w_energy = moments(weight, twin.ranges.weights)
@@ -125,19 +135,30 @@ def test_int8_is_far_closer_than_plain_rounding_beside_an_outlier(native):
     assert error(ours, x @ weight.T) < error(plain, x @ weight.T) / 3
 
 
-@pytest.mark.parametrize("rows", [2, 14])
-@pytest.mark.parametrize("blocks", [1, 8, 16, 24, 64])
-def test_int8_sums_never_overflow(native, twin, rows, blocks):
-    spikes = torch.zeros(rows, 4096)  # A spike rotates to a block at full scale.
-    spikes[:, : 64 * blocks : 64] = 1
-    spikes[1::2] *= -1
-    spikes[2:] = spikes[2:].roll(1, dims=1)  # So neighbours have opposite signs.
-    ours = native.linear(spikes, native.pack(Matrix(rows, 4096, "int8"), [spikes]))
-    # The twin's own sums are in fp32, which is not exact this far past 2^24.
-    x, x_scales = quantize(spikes, twin.ranges.inputs)
-    weight, scales = quantize(spikes, twin.ranges.weights)
-    torch.testing.assert_close(ours, (x.long() @ weight.long().T) * x_scales * scales.T)
-    assert error(ours, spikes @ spikes.T) < 0.02
+@pytest.mark.parametrize("rows", [2, 4, 14])
+@pytest.mark.parametrize("inputs", [64, 4096, 32768])
+@pytest.mark.parametrize("period", [[1], [1, -1], [1, 1, 0, 0] + [0] * 28, [1] + [0] * 31])
+def test_int8_sums_never_overflow(native, twin, rows, inputs, period):
+    """Once rotated, each row is the period at full scale, so its product with itself is largest."""
+    block = min(twin.ranges.rotation, inputs)
+    wanted = torch.tensor(period * (block // len(period))).float()
+    x = (rotate(torch.eye(block), block) @ wanted).repeat(rows, inputs // block)
+    x[1::2] *= -1
+    ours = native.linear(x, native.pack(Matrix(rows, inputs, "int8"), [x]))
+    assert error(ours, x @ x.T) < 0.02
+
+
+def test_an_outlier_does_not_coarsen_the_rest_of_its_row(native):
+    """With one step for the row, set by a rotated block of 64, the error would be `coarse`."""
+    weight, x = torch.randn(256, 1536), torch.randn(64, 1536)
+    x[:, 7], weight[:, 7] = 1000, 0
+    matrix = native.pack(Matrix(256, 1536, "int8"), [weight])
+    ours = native.linear(x, matrix)
+    x_steps = rotate(x).abs().amax(1, keepdim=True) / 127
+    coarse = (x_steps * (1536 / 12) ** 0.5).square().mean().sqrt()
+    outlier = torch.zeros(1, 1536).index_fill(1, torch.tensor(7), 1000)
+    of_weights = native.linear(outlier, matrix)  # The weights' own error, which the outlier scales.
+    assert (ours - of_weights - x @ weight.T).square().mean().sqrt() < 0.75 * coarse
 
 
 @pytest.mark.parametrize("inputs", [64, 8192, 32768])

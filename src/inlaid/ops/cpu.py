@@ -62,7 +62,7 @@ class KernelOps(Ops[B]):
         self.name = isa
         self.fast_precisions = ("fp32", "bf16", "int8")
         self.cache_precisions = ("int16", "bf16", "int8", "fp32")
-        if isa == "neon":  # Unlike most x86, it multiplies int16 no faster than fp32.
+        if isa in ("i8mm", "neon"):  # Unlike most x86, Arm multiplies int16 no faster than fp32.
             self.cache_precisions = ("bf16", "int16", "int8", "fp32")
         self._isa = INSTRUCTION_SETS[isa]
         self._threads = threads

@@ -111,7 +111,7 @@ class TorchOps(Ops[Tensor]):
             fits, units = zip(*fitted, strict=True)
             return self._packed(shape, Nibbles.joined(fits), torch.cat(units).T, bias)
         if shape.precision == "int8":
-            parts = [quantize(block, self.ranges.weights) for block in rows]
+            parts = [quantize(block, self.ranges.weights, self.ranges.rotation) for block in rows]
             weight, scales = (torch.cat(column) for column in zip(*parts, strict=True))
             return self._packed(shape, weight, scales.T, bias)
         return self._packed(shape, torch.cat(list(rows)), None, bias)
@@ -188,8 +188,10 @@ class TorchOps(Ops[Tensor]):
         if norm:
             x = self.norm(x, norm)
         if scales is not None:
-            is_int4 = matrix.precision == "int4"
-            x, row_scales = quantize(x, self.ranges.int4_inputs if is_int4 else self.ranges.inputs)
+            if matrix.precision == "int4":
+                x, row_scales = quantize(x, self.ranges.int4_inputs)
+            else:
+                x, row_scales = quantize(x, self.ranges.inputs, self.ranges.rotation)
             y = F.linear(x.float(), weight.float()) * row_scales * scales
         else:
             dtype = float_type(matrix.precision)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from math import gcd
 from typing import NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 from inlaid.ops.transfer import as_tensor
 from inlaid.ops.types import Codes
 
-ROTATION_BLOCK = 64
+ROTATION_BLOCK, WIDE_ROTATION = 64, 512
 INT4_GROUP = 16
 # As in csrc/kernels/four_bits.h, which says where they come from.
 LEVELS = (-128, -108, -84, -68, -52, -36, -20, -8, 4, 16, 28, 40, 52, 68, 88, 112)
@@ -20,11 +21,12 @@ PEAK_LEVELS = (-141, -134, -127, -120, -113, 102, 110, 118)
 
 
 class Range(NamedTuple):
-    """How far a row's int8 values go: less far on x86 without VNNI (kernels/{formats,runs}.h)."""
+    """How far a row's int8 values go: less far on x86 without VNNI (csrc/kernels/runs.h)."""
 
     peak: int = 127
     pair_peak: int | None = None  # Of the sum of two neighbours.
-    run_length: int | None = None  # Of the vector that has two neighbours from each eighth.
+    run_length: int | None = None  # Of the 16 values that one short sum meets.
+    scales_runs: bool = False  # Whether those 16 have a scale of their own.
 
 
 WHOLE_RANGE = Range()
@@ -36,32 +38,76 @@ class Ranges(NamedTuple):
     int4_inputs: Range = WHOLE_RANGE
     int4_in_groups: bool = False  # Whether groups are summed apart, and not widened to int8.
 
+    @property
+    def rotation(self) -> int:
+        """The widest blocks that int8 is rotated in. Runs with their own scales need no more."""
+        return ROTATION_BLOCK if self.inputs.scales_runs else WIDE_ROTATION
+
 
 @cache
-def hadamard(device: torch.device) -> Tensor:
+def hadamard(device: torch.device, size: int = ROTATION_BLOCK) -> Tensor:
     matrix = torch.ones(1, 1)
-    while len(matrix) < ROTATION_BLOCK:
+    while len(matrix) < size:
         matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
-    return matrix.div(ROTATION_BLOCK**0.5).to(device)
+    return matrix.div(size**0.5).to(device)
 
 
-def rotate(x: Tensor) -> Tensor:
-    """A Hadamard rotation, which spreads outliers. It cancels between weights and inputs."""
-    blocks = F.pad(x, (0, -x.shape[1] % ROTATION_BLOCK)).unflatten(1, (-1, ROTATION_BLOCK))
-    return (blocks @ hadamard(x.device)).flatten(1)
+@cache
+def signs(device: torch.device, width: int) -> Tensor:
+    """As in csrc/kernels/rows.h."""
+    bits = (torch.arange(width) % WIDE_ROTATION) ** 3 * 0x9E3779B1 >> 31 & 1
+    return (1.0 - 2 * bits).to(device)
 
 
-def quantize(x: Tensor, limits: Range = WHOLE_RANGE) -> tuple[Tensor, Tensor]:
-    """Rotate each row, then round it to int8: `[rows, padded width]` and `[rows, 1]` scales."""
-    rotated = rotate(x)
-    scales = (rotated.abs().amax(1, keepdim=True) + 1e-30) / limits.peak
+def rotate(x: Tensor, widest: int = ROTATION_BLOCK) -> Tensor:
+    """A Hadamard rotation, which spreads outliers. It cancels between weights and inputs.
+
+    Its blocks are the largest that divide the padded row, up to `widest`.
+    """
+    x = F.pad(x, (0, -x.shape[1] % ROTATION_BLOCK))
+    if (size := gcd(x.shape[1], widest)) > ROTATION_BLOCK:
+        x = x * signs(x.device, x.shape[1])
+    return (x.unflatten(1, (-1, size)) @ hadamard(x.device, size)).flatten(1)
+
+
+def quantize(
+    x: Tensor, limits: Range = WHOLE_RANGE, rotation: int = ROTATION_BLOCK
+) -> tuple[Tensor, Tensor]:
+    """Rotate each row, then round it to int8: `[rows, padded width]` and `[rows, 1]` scales.
+
+    Where runs have scales of their own, the values come multiplied by those, as floats.
+    """
+    rotated = rotate(x, rotation)
+    steps = steps_of(rotated, limits)
+    if not limits.scales_runs:
+        return (rotated / steps).round().to(torch.int8), steps
+    runs, (multiples, units) = in_runs(rotated), as_multiples(steps)
+    return ((runs / (multiples * units)).round() * multiples).flatten(1), units.flatten(1)
+
+
+def in_runs(x: Tensor) -> Tensor:
+    """`[rows, runs, steps, short sums, neighbours]`"""
+    return x.unflatten(1, (-1, 8, 2, 2))
+
+
+def steps_of(rotated: Tensor, limits: Range) -> Tensor:
+    """The finest steps within `limits`: of each row, or of each short sum if those have scales."""
+    runs = in_runs(rotated)
+    axes = (2, 4) if limits.scales_runs else (1, 2, 3, 4)
+    steps = (runs.abs().amax(axes, keepdim=True) + 1e-30) / limits.peak
     if limits.pair_peak:
-        pairs = rotated[:, ::2] + rotated[:, 1::2]
-        scales = torch.maximum(scales, pairs.abs().amax(1, keepdim=True) / limits.pair_peak)
+        pairs = runs.sum(4, keepdim=True).abs()
+        steps = torch.maximum(steps, pairs.amax(axes, keepdim=True) / limits.pair_peak)
     if limits.run_length:
-        lengths = rotated.unflatten(1, (8, -1, 2)).norm(dim=(1, 3))
-        scales = torch.maximum(scales, lengths.amax(1, keepdim=True) / limits.run_length)
-    return (rotated / scales).round().to(torch.int8), scales
+        lengths = runs.norm(dim=(2, 4), keepdim=True)
+        steps = torch.maximum(steps, lengths.amax(axes, keepdim=True) / limits.run_length)
+    return steps if limits.scales_runs else steps.flatten(1)
+
+
+def as_multiples(steps: Tensor) -> tuple[Tensor, Tensor]:
+    """Short sums' steps as whole multiples of a unit for each row, whose sum then fits 32 bits."""
+    units = steps.amax((1, 3), keepdim=True) / (0xFFFF // (2 * steps.shape[1]) - 1)
+    return (steps / units).round() + 1, units
 
 
 def quantize_int4(x: Tensor, in_groups: bool = False) -> tuple["Nibbles", Tensor]:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from inlaid.ops.gpu.launch import block, launch
 from inlaid.ops.portable import Packed
-from inlaid.ops.rounding import quantize
+from inlaid.ops.rounding import WIDE_ROTATION, quantize
 from inlaid.ops.transfer import upload
 from inlaid.ops.types import Experts, Matrix
 
@@ -78,7 +78,8 @@ class Bank:
         weight, count, pairs = self._packed[0].weight, len(self._packed), len(routes.order)
         outputs, inputs = weight.shape
         out = x.new_empty(pairs, outputs)
-        x, scales = quantize(x) if weight.dtype == torch.int8 else (x.to(weight.dtype), None)
+        is_int8 = weight.dtype == torch.int8
+        x, scales = quantize(x, rotation=WIDE_ROTATION) if is_int8 else (x.to(weight.dtype), None)
         tile = block(pairs // count, most=64)
         tiles = min(pairs, pairs // tile + count)  # Each expert may end in a partial one.
         launch(
