@@ -25,6 +25,10 @@ from inlaid.ops import (
 )
 from inlaid.weights import Share, Source, Weights
 
+# A narrow decoder suffers most from int8. Up to this width it keeps in bf16 the matrices that give
+# the most error for their size: the value projections, and the last MLP, which prefill skips.
+MAX_FRAGILE_WIDTH = 1024
+
 
 @dataclass(frozen=True)
 class AttentionConfig:
@@ -175,14 +179,19 @@ class Block(Layer):
 
         self.causal = config.causal
         self.norm = weights.rms_norm("input_layernorm", width, eps)
-        biases = projections("bias") if attention.qkv_bias else ()
-        self.qkv = own.column_parallel().pack(*projections("weight", width), bias=biases)
+        rows = projections("weight", width)
+        biases = projections("bias") if attention.qkv_bias else []
+        is_fragile = weights.precision == "int8" and width <= MAX_FRAGILE_WIDTH
+        heads, fused = own.column_parallel(), 2 if is_fragile else 3
+        self.qkv = heads.pack(*rows[:fused], bias=biases[:fused])  # Less the values that are `v`.
+        self.v = heads.unquantized().pack(rows[2], bias=biases[2:]) if is_fragile else None
         self.out = own.row_parallel().linear(
             {"o_proj": width}, widths[0], bias=attention.out_bias, scale=config.residual_scale
         )
         self.q_norm = own.rms_norm("q_norm", size, eps) if attention.qk_norm else None
         self.k_norm = own.rms_norm("k_norm", size, eps) if attention.qk_norm else None
-        self.mlp = mlp(weights, config, index)
+        is_last = index == len(config.attention) - 1
+        self.mlp = mlp(weights.unquantized() if is_fragile and is_last else weights, config, index)
         self.working_floats += self.mlp.working_floats
 
     def __call__(self, x: Buffer, batch: Batch, cache: Cache) -> Buffer:
@@ -197,7 +206,12 @@ class Block(Layer):
 
     def _attend(self, x: Buffer, batch: Batch, cache: Cache) -> Buffer:
         ops, metadata, rotation = self.ops, self.metadata_of(batch), Rotation(*batch.positional)
-        q, k, v = ops.linear(x, self.qkv, norm=self.norm).split(self.widths, dim=1)
+        fused = ops.linear(x, self.qkv, norm=self.norm)
+        if self.v:
+            q, k = fused.split(self.widths[:2], dim=1)
+            v = ops.linear(x, self.v, norm=self.norm)
+        else:
+            q, k, v = fused.split(self.widths, dim=1)
         ops.write_cache(
             q, k, v, cache, metadata, rotation=rotation, q_norm=self.q_norm, k_norm=self.k_norm
         )
