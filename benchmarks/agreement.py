@@ -7,6 +7,7 @@ KL is the mean over the answer's tokens, each over the whole vocabulary.
 """
 
 import argparse
+import json
 
 import torch
 import transformers
@@ -34,13 +35,15 @@ def main():
     parser.add_argument("--precision", default="auto")
     parser.add_argument("--question", default="Describe this in detail.")
     parser.add_argument("--tokens", type=int, default=64)
+    parser.add_argument("--processor-options", type=json.loads, default={}, metavar="JSON")
     args = parser.parse_args()
 
-    processor = transformers.AutoProcessor.from_pretrained(args.model)
+    processor = transformers.AutoProcessor.from_pretrained(args.model, **args.processor_options)
     model = transformers.AutoModelForImageTextToText.from_pretrained(args.model, dtype="float32")
     vocabulary = model.config.text_config.vocab_size
     divergences, agreements = [], []
-    with Engine(args.model, precision=args.precision) as engine:
+    options = {"precision": args.precision, "processor_options": args.processor_options}
+    with Engine(args.model, **options) as engine:
         for path in args.pictures:
             item = Image(path)
             reply = engine.chat(
@@ -55,8 +58,9 @@ def main():
 
 
 def report(name, divergences, agreements):
+    spread = f"median {divergences.median():.5f}"
     same = f"same top token {agreements.mean():6.1%} of {len(agreements):3}"
-    print(f"KL {divergences.mean():.5f}   {same}   {name}", flush=True)
+    print(f"KL {divergences.mean():.5f}   {spread}   {same}   {name}", flush=True)
 
 
 if __name__ == "__main__":

@@ -7,11 +7,12 @@ SHORT_PROMPT_TOKENS, LONG_PROMPT_TOKENS = 32, 1000
 ANSWER_TOKENS, DECODE_TOKENS = 64, 128
 STREAMS = 16
 
-FIGURES = PHOTO, FOLLOW_UP, PREFILL, DECODE, CROWD, SPEECH, MEMORY = (
+FIGURES = PHOTO, FOLLOW_UP, PREFILL, DECODE, DEEP_DECODE, CROWD, SPEECH, MEMORY = (
     "Photo, first token, s",
     "Follow-up, first token, s",
     "Prefill, tokens/s",
     "Decode, tokens/s",
+    "Decode after a long prompt, tokens/s",
     "16 streams, tokens/s",
     "Transcript, s",
     "Server's memory, GB",
