@@ -67,7 +67,8 @@ def inlaid_logprobs(engine, prefix, vocabulary):
 
 def llama_logprobs(server, prefix, vocabulary):
     asked = {"prompt": prefix, "n_predict": 1, "n_probs": vocabulary, "temperature": 0}
-    with server.posted("/completion", asked | {"ignore_eos": True}) as response:
+    # The server leaves out the probabilities if it draws half a character. They precede the bias.
+    with server.posted("/completion", asked | {"logit_bias": [["a", 100]]}) as response:
         (step,) = json.load(response)["completion_probabilities"]
     return {entry["id"]: entry["logprob"] for entry in step["top_logprobs"]}
 

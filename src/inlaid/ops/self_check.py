@@ -36,11 +36,12 @@ def find_fault(ops: Ops[Any]) -> str | None:
 
 def _products(ops: Ops[Any], random: np.random.Generator) -> Iterator[Case]:
     """Each number of rows takes another loop, and no size is a multiple of a tile's."""
-    weights = random.standard_normal((70, 250), np.float32)
+    outputs, inputs = 70, 250
+    weights = random.standard_normal((outputs, inputs), np.float32)
     for precision in PRECISIONS:
-        matrix = ops.pack(Matrix(*weights.shape, precision), [weights])
+        matrix = ops.pack(Matrix(outputs, inputs, precision), [weights])
         for rows in (1, 4, 17):
-            x = random.standard_normal((rows, matrix.inputs), np.float32)
+            x = random.standard_normal((rows, inputs), np.float32)
             result = ops.download(ops.linear(ops.upload(x), matrix))
             yield "a linear layer", precision, result, x @ weights.T
 
