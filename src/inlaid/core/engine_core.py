@@ -41,6 +41,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("inlaid")
 
+PREFAULT_BYTES = 32 << 20  # Of the KV cache, which an idle engine keeps ready.
 THREAD_NAME = "inlaid-engine"
 CLOSED_EARLY = "the engine was closed before the answer ended"
 
@@ -83,6 +84,7 @@ class EngineCore:
             plan.pages, STEP_TOKENS, plan.sequences, state.window, causal, state.rewind_unit
         )
         self.workers = workers
+        self._prefault_pages = PREFAULT_BYTES // max(1, state.page_bytes)
         self._ops = model.ops
         self._encoders = EncoderRunner(model.encoders, plan.encoder_cache, model.ops)
         self.encoded = self._encoders.cache
@@ -175,11 +177,20 @@ class EngineCore:
 
     def _read_inbox(self) -> bool:
         while not self._active or not self._inbox.empty():
+            self._prefault()
             if (message := self._inbox.get()) is None:
                 return False
             message()
             del message  # Or the last request's media would be kept for as long as we wait.
         return True
+
+    def _prefault(self) -> None:
+        """While idle, readies the pages that the next prompt will take. In a virtual machine, the
+        first write to a page can cost a good part of computing its tokens."""
+        while isinstance(self._runner, ModelRunner) and self._inbox.empty():
+            if (page := self.scheduler.pool.to_prefault(self._prefault_pages)) is None:
+                return
+            self._runner.prefault(page)
 
     def _step(self) -> None:
         plan = self.scheduler.schedule(self.encoded)

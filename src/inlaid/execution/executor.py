@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from inlaid.layers.decoder import Batch
 from inlaid.models import Model
-from inlaid.ops import Buffer
+from inlaid.ops import Buffer, Cache
 
 # A recording is made for each number of rows, at about the cost of an eager step. It keeps its
 # buffers, so the latest are kept up to this many rows in all. That holds every size from 1 to 16.
@@ -76,6 +76,12 @@ class ModelExecutor:
             if places:
                 metadata.assign(*places)
         return self._replay(step) if step.work == "decode" else self._compute(step, pause)
+
+    def prefault(self, page: int) -> None:
+        """Readies a page that was never used, in the layers that keep whole sequences."""
+        for index, cache in self._caches.items():
+            if isinstance(cache, Cache) and not self._model.decoder.layers[index].attention.window:
+                self.ops.prefault(cache, page)
 
     def _compute(self, step: Step, pause: Callable[[], None] | None = None) -> Buffer:
         decoder = self._model.decoder_for(step.decoder)

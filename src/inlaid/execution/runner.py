@@ -66,6 +66,9 @@ class ModelRunner:
         outputs = [end - 1 for end, chunk in zip(ends, chunks, strict=True) if chunk.is_last]
         return self._result(replace(step, outputs=self._integers(outputs)))
 
+    def prefault(self, page: int) -> None:
+        self._executor.prefault(page)
+
     def close(self) -> None:
         self._executor.close()
         self._model.release()

@@ -204,6 +204,9 @@ class Ops(ABC, Generic[B]):
     @abstractmethod
     def new_cache(self, heads: Heads, pages: int) -> Cache: ...
 
+    def prefault(self, cache: Cache, page: int) -> None:
+        """Has the system back a page that was never used, where memory is given only on use."""
+
     @abstractmethod
     def new_metadata(self) -> AttentionMetadata: ...
 

@@ -69,6 +69,7 @@ class KernelOps(Ops[B]):
         self._arena = Arena()
         self._banks: WeakKeyDictionary[Experts[B], Any] = WeakKeyDictionary()
         self._exports: WeakKeyDictionary[Matrix, list[NDArray[Any]]] = WeakKeyDictionary()
+        self._pages: WeakKeyDictionary[Cache, NDArray[Any]] = WeakKeyDictionary()
         self._recording: Any = None  # The program that is being written.
         self._recorded: list[Callable[[], None]] = []
         self._pool = Pool()
@@ -273,6 +274,9 @@ class KernelOps(Ops[B]):
     def new_cache(self, heads: Heads, pages: int) -> Cache:
         return self._new_cache(heads, pages, heads.precision)
 
+    def prefault(self, cache: Cache, page: int) -> None:
+        self._pages[cache][page] = 0
+
     def new_metadata(self) -> AttentionMetadata:
         metadata: AttentionMetadata = _native.AttentionMetadata()
         return metadata
@@ -362,8 +366,9 @@ class KernelOps(Ops[B]):
     def _new_cache(self, heads: Heads, pages: int, layout: str) -> Cache:
         sizes = pages, heads.number, heads.size
         packed = _native.Cache(self._isa, _native.CacheFormat[layout], *sizes)
-        packed.attach(self._pool.words(packed.words))
-        return Cache(heads, packed)
+        packed.attach(words := self._pool.words(packed.words))
+        self._pages[cache := Cache(heads, packed)] = words.reshape(pages, -1)
+        return cache
 
     def _new_matrix(
         self, shape: Matrix, tables: Sequence[NDArray[Any]] = (), words: NDArray[Any] | None = None

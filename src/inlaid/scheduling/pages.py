@@ -13,6 +13,7 @@ class PagePool:
         self._idle: OrderedDict[int, None] = OrderedDict()  # Longest idle first.
         self._blank: list[int] = []  # Used before, so their memory is already paid for.
         self._untouched = 0  # The first page that was never handed out.
+        self._prefaulted = 0  # The first page that `to_prefault` has not yet given or passed.
         self._page_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
 
@@ -30,6 +31,14 @@ class PagePool:
             page, _ = self._idle.popitem(last=False)
             del self._page_of[self._key_of.pop(page)]
         self._holders[page] = 1
+        return page
+
+    def to_prefault(self, ahead: int) -> int | None:
+        """One more of the next `ahead` pages that were never handed out. Each is given once."""
+        page = max(self._prefaulted, self._untouched)
+        if page >= min(self._untouched + ahead, self.size):
+            return None
+        self._prefaulted = page + 1
         return page
 
     def find(self, key: bytes) -> int | None:
