@@ -32,7 +32,7 @@ def contestants(args):
     threads = str(args.threads)
     yield report.OURS, inlaid(sys.executable, threads)
     if args.release:
-        yield "Other release", inlaid(args.release, threads)
+        yield report.RELEASE, inlaid(args.release, threads)
     for name, model, projector in args.gguf:
         room = ["-np", str(loads.STREAMS), "-c", str(2048 * loads.STREAMS)]
         command = [args.llama_server, "-m", model, "--mmproj", projector, "-t", threads, *room]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from benchmarks.race import loads
 
-OURS = "Inlaid"
+OURS, RELEASE = "Inlaid", "Other release"
 
 
 class Lead(NamedTuple):
@@ -15,9 +15,9 @@ class Lead(NamedTuple):
 
 
 def lead(figure, values):
-    """`values` has each contestant's figure in each round."""
+    """`values` has each contestant's figure in each round. Another release counts only alone."""
     sign = 1 if figure.endswith("/s") else -1
-    peers = [name for name in values if name != OURS]
+    peers = [name for name in values if name not in (OURS, RELEASE)] or [RELEASE]
     best = max(peers, key=lambda name: sign * statistics.median(values[name]))
     return Lead(best, [(a / b) ** sign for a, b in zip(values[OURS], values[best], strict=True)])
 
