@@ -10,7 +10,7 @@ from inlaid.ops.base import Ops
 from inlaid.ops.types import CachePrecision, Heads, Matrix, Precision
 
 EMULATED_ONLY = ("i8mm", "neon")
-# Of the error's length over the result's. Each is about twice what rounding gives.
+# Of the error's length over the result's. Each is at least twice what rounding gives.
 TOLERANCES: dict[str, float] = {
     "fp32": 1e-5,
     "int16": 1e-3,
