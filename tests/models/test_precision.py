@@ -58,3 +58,12 @@ def test_a_tied_head_is_rescored_from_the_right_rows(tmp_path, precision, stored
     assert decoder.head.precision == precision
     assert torch.equal(torch.tensor(kept.astype("float32")), rows.bfloat16().float())
     assert kept.ctypes.data == embeddings.ctypes.data
+
+
+@pytest.mark.parametrize(("precision", "first"), [("int8", "bf16"), ("int4", "int4")])
+def test_a_narrow_granite_keeps_its_early_layers_in_bf16(tmp_path, precision, first):
+    tiny.text_model(tmp_path, "granitemoe", num_hidden_layers=4)
+    layers = EngineConfig(tmp_path, precision, "cpu").load().decoder.layers
+    found = [layer.mlp.banks[0].experts.up[0].precision for layer in layers[:3]]
+    assert found == [first, first, precision]
+    assert len({layer.heads for layer in layers}) == 1  # Their caches are alike.

@@ -2,10 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
-from inlaid.layers.decoder import Block, Decoder, DecoderConfig, Mlp
+from inlaid.layers.decoder import MAX_FRAGILE_WIDTH, Block, Decoder, DecoderConfig, Mlp
 from inlaid.layers.mixture import Bank, Mixture
 from inlaid.models.call_formats import GRANITE, HERMES
 from inlaid.models.family import Family
@@ -49,9 +48,15 @@ class GraniteMoe(Family):
         self.chosen = config["num_experts_per_tok"]
 
     def build(self, weights: Weights) -> Model:
-        return Model(
-            Decoder(weights.part("decoder"), self.config, layer=partial(Block, mlp=self._mixture))
-        )
+        return Model(Decoder(weights.part("decoder"), self.config, layer=self._layer))
+
+    def _layer(self, weights: Weights, config: DecoderConfig, index: int) -> Block:
+        """Rounding in an early layer can change the choice of every router after it. So a narrow
+        model keeps the first half of its layers in bf16."""
+        is_early = index < len(config.attention) // 2
+        if is_early and weights.precision == "int8" and config.width <= MAX_FRAGILE_WIDTH:
+            weights = replace(weights.unquantized(), kv_precision=weights.cache_precision)
+        return Block(weights, config, index, self._mixture)
 
     def _mixture(self, weights: Weights, config: DecoderConfig, index: int) -> Mlp:
         own, width, hidden = weights.at("block_sparse_moe"), config.width, config.mlp_width
