@@ -9,17 +9,21 @@ from inlaid.errors import InlaidError
 
 if TYPE_CHECKING:
     from inlaid.engine import AsyncEngine, Engine
-    from inlaid.media import Audio, Image, Video
+    from inlaid.media import Audio, Document, Image, Video
     from inlaid.media.speech import Speech
-    from inlaid.results import Delta, Reply, Segment, Transcript
+    from inlaid.results import Block, Delta, Page, Reading, Reply, Segment, Transcript
 
 __all__ = [
     "AsyncEngine",
     "Audio",
+    "Block",
     "Delta",
+    "Document",
     "Engine",
     "Image",
     "InlaidError",
+    "Page",
+    "Reading",
     "Reply",
     "Segment",
     "Speech",
@@ -36,10 +40,13 @@ _LAZY = {
     "AsyncEngine": "engine",
     "Engine": "engine",
     "Audio": "media",
+    "Document": "media",
     "Image": "media",
     "Speech": "media.speech",
     "Video": "media",
-    **dict.fromkeys(("Delta", "Reply", "Segment", "Transcript"), "results"),
+    **dict.fromkeys(
+        ("Block", "Delta", "Page", "Reading", "Reply", "Segment", "Transcript"), "results"
+    ),
 }
 
 

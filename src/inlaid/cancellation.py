@@ -49,11 +49,13 @@ def check() -> None:
             raise Cancelled(message)
 
 
-def call_blocking(function: Callable[[], T], timeout: float = math.inf) -> T:
+def call_blocking(
+    function: Callable[[], T], timeout: float = math.inf, watch: Callable[[], None] = lambda: None
+) -> T:
     """Run blocking I/O on another thread, so that the wait for it can be cancelled.
 
     On `Cancelled` or `TimeoutError` the function is still running. The caller should unblock it,
-    for example by shutting its socket.
+    for example by shutting its socket. `watch` is called now and then, and may raise too.
     """
     outcome: Future[T] = Future()
 
@@ -67,6 +69,7 @@ def call_blocking(function: Callable[[], T], timeout: float = math.inf) -> T:
     Thread(target=copy_context().run, args=[run], name="inlaid-io", daemon=True).start()
     while not outcome.done():
         check()
+        watch()
         if time.monotonic() >= deadline:
             raise TimeoutError
         wait([outcome], POLL_SECONDS)

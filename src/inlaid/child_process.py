@@ -60,10 +60,17 @@ def wait(
         with suppress(subprocess.TimeoutExpired):
             return child.wait(POLL_SECONDS)
         cancellation.check()
-        with suppress(psutil.Error):  # The child has just ended.
-            processes = [psutil.Process(child.pid)]
-            if sys.platform == "win32":  # A virtual environment's python.exe is only a launcher.
-                processes += processes[0].children()
-            seconds = sum(sum(process.cpu_times()[:2]) for process in processes)
-            if seconds > max_seconds or sum(p.memory_info().rss for p in processes) > max_bytes:
-                return None
+        seconds, nbytes = usage(child)
+        if seconds > max_seconds or nbytes > max_bytes:
+            return None
+
+
+def usage(child: Popen[bytes]) -> tuple[float, int]:
+    """The processor time that the child has taken, and the memory that it holds."""
+    with suppress(psutil.Error):  # The child has just ended.
+        processes = [psutil.Process(child.pid)]
+        if sys.platform == "win32":  # A virtual environment's python.exe is only a launcher.
+            processes += processes[0].children()
+        seconds = sum(sum(process.cpu_times()[:2]) for process in processes)
+        return seconds, sum(process.memory_info().rss for process in processes)
+    return 0.0, 0

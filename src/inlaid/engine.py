@@ -13,14 +13,15 @@ from numpy.typing import ArrayLike, NDArray
 from inlaid.config import EngineConfig
 from inlaid.config.adapters import LoraOption
 from inlaid.core import client
-from inlaid.media import Audio, Media, Video
+from inlaid.media import Audio, Document, Image, Media, Video
 from inlaid.media.source import Source
 from inlaid.media.speech import Speech
 from inlaid.models import Role
 from inlaid.models.family import SpeechParams, TranscriptionParams
 from inlaid.prompt import ChatInput, Tool, ToolChoice, read_tools
-from inlaid.results import Delta, Reply, Transcript
+from inlaid.results import Delta, Page, Reading, Reply, Transcript
 from inlaid.tasks import generation
+from inlaid.tasks import read as reading
 from inlaid.tasks.chat import prepare_chat, prepare_completion
 from inlaid.tasks.embed import Embedder, EmbedInput
 from inlaid.tasks.generation import Job, Request
@@ -176,6 +177,14 @@ class Engine(_Loaded):
         """
         return transcribe(self._service, audio, TranscriptionParams(language, translate, prompt))
 
+    def read(self, document: Document | Image | Source) -> Reading:
+        """Turn a PDF, a TIFF or a picture into Markdown, text and blocks."""
+        return reading.read(self._service, document)
+
+    def read_stream(self, document: Document | Image | Source) -> Generator[Page]:
+        """As `read`, a page at a time. Closing the generator cancels the rest."""
+        yield from reading.pages(self._service, document)
+
     def speak(
         self,
         text: str,
@@ -274,6 +283,14 @@ class AsyncEngine(_Loaded):
     ) -> Transcript:
         params = TranscriptionParams(language, translate, prompt)
         return await client.in_thread(transcribe, self._service, audio, params)
+
+    async def read(self, document: Document | Image | Source) -> Reading:
+        return await client.in_thread(reading.read, self._service, document)
+
+    async def read_stream(self, document: Document | Image | Source) -> AsyncGenerator[Page]:
+        async with aclosing(client.each_in_thread(reading.pages(self._service, document))) as pages:
+            async for page in pages:
+                yield page
 
     async def speak(
         self,

@@ -9,6 +9,7 @@ from typing import Any, Literal
 FinishReason = Literal["stop", "length", "tool_calls"]
 # As in OpenAI's API, so that it can go back into a conversation as it is.
 ToolCall = dict[str, Any]
+Box = tuple[float, float, float, float]
 
 # The places inside a tag, an arrow, an entity or a line break of SSA, which SRT players know too.
 _INSIDE_MARKUP = re.compile(r"(?<=<)(?=\S|[^<]*>)|(?<=--)(?=>)|(?<=&)(?=#?\w+;)|(?<=\\)(?=[Nnh])")
@@ -95,6 +96,77 @@ class Transcript:
             f"{_timing(segment, '.')}\n{escape(_one_line(segment.text), quote=False)}\n\n"
             for segment in self.segments
         )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cell:
+    """A cell of a table. `row` and `column` count from 0, and a merged cell spans several."""
+
+    text: str
+    row: int
+    column: int
+    row_span: int = 1
+    column_span: int = 1
+    is_header: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Block:
+    """One part of a page, such as a paragraph or a table. docs/documents.md lists the kinds.
+
+    `box` is its left, top, right and bottom, from 0 to 1, or None if the model gave none.
+    `level` is a heading's rank or a list item's depth, from 1, and `number` the item's place in a
+    numbered list. `label` is the language of code, or the class of a picture.
+    """
+
+    kind: str
+    text: str
+    box: Box | None = None
+    level: int | None = None
+    number: int | None = None
+    label: str | None = None
+    cells: list[Cell] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Page:
+    """A page that was read. `number` counts from 1 in its file, and `blocks` are in reading order.
+
+    `markdown` and `text` leave out running heads and feet. `doctags` is the model's own output, if
+    it writes DocTags. A page is not `complete` if the model looped or was cut off, or if it could
+    not be rendered; `warnings` says which.
+    """
+
+    number: int
+    markdown: str = ""
+    text: str = ""
+    doctags: str = ""
+    complete: bool = True
+    blocks: list[Block] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reading:
+    """A document that was read."""
+
+    pages: list[Page]
+
+    @property
+    def markdown(self) -> str:
+        return "\n\n".join(page.markdown for page in self.pages if page.markdown)
+
+    @property
+    def text(self) -> str:
+        return "\n\n".join(page.text for page in self.pages if page.text)
+
+    @property
+    def complete(self) -> bool:
+        return all(page.complete for page in self.pages)
+
+    @property
+    def warnings(self) -> list[str]:
+        return [line for page in self.pages for line in page.warnings]
 
 
 def compression_ratio(text: str) -> float:

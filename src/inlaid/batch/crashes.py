@@ -8,7 +8,7 @@ a crash is then answered with nothing beside it, so that any further crash is it
 import json
 import threading
 from collections import Counter
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -16,7 +16,7 @@ import numpy as np
 import ray
 
 from inlaid.batch.client import BatchClient
-from inlaid.batch.lines import Json, Line, LoadError, failure
+from inlaid.batch.lines import Client, Json, Line, LoadError, failure
 from inlaid.server.settings import Settings
 
 MAX_CRASHES = 3  # Of a line, once among others and twice alone; or of an actor, as it loads.
@@ -58,7 +58,12 @@ class GuardedBatchActor:
     If the model cannot be loaded, the column `load_error` takes the place of `result`.
     """
 
-    def __init__(self, settings: Settings, supervisor: Any) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        supervisor: Any,
+        client: Callable[[Settings], Client] = BatchClient,
+    ) -> None:
         self._supervisor, self._lock, self._load_error = supervisor, _ReadWriteLock(), ""
         context = ray.get_runtime_context()
         ray.get(supervisor.enlist.remote(context.current_actor))
@@ -70,7 +75,7 @@ class GuardedBatchActor:
                     "loading it; is there enough memory?"
                 )
             with self._recorded(this_actor):
-                self._client = BatchClient(settings)
+                self._client = client(settings)
         except LoadError as error:
             self._load_error = str(error)
 

@@ -1,8 +1,8 @@
 """One line of a batch: its request, its parsing and its errors."""
 
 import json
-from collections.abc import Generator
-from typing import Any, NamedTuple
+from collections.abc import Generator, Iterable
+from typing import Any, NamedTuple, Protocol
 
 from inlaid.errors import InlaidError
 
@@ -17,6 +17,12 @@ NOT_LOADED = "model_not_loaded"
 class Line(NamedTuple):
     number: int  # From 1, blank lines included.
     text: str
+
+
+class Client(Protocol):
+    """A loaded model that answers lines."""
+
+    def answer(self, lines: Iterable[Line], /) -> Outcomes: ...
 
 
 class Request(NamedTuple):

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from typing import Any
@@ -10,9 +10,9 @@ from typing import Any
 import ray
 import ray.data
 
-from inlaid.batch.client import IN_FLIGHT
+from inlaid.batch.client import IN_FLIGHT, BatchClient
 from inlaid.batch.crashes import GuardedBatchActor, Supervisor
-from inlaid.batch.lines import Line, LoadError, Outcomes
+from inlaid.batch.lines import Client, Line, LoadError, Outcomes
 from inlaid.cancellation import POLL_SECONDS
 from inlaid.errors import InlaidError, InputError
 from inlaid.server.settings import Settings
@@ -22,7 +22,9 @@ BLOCK_BYTES = 16 << 10
 SUPERVISOR_OPTIONS: dict[str, Any] = {"num_cpus": 0, "max_restarts": -1, "max_task_retries": -1}
 
 
-def answer_on_ray(lines: Iterable[Line], settings: Settings) -> Outcomes:
+def answer_on_ray(
+    lines: Iterable[Line], settings: Settings, client: Callable[[Settings], Client] = BatchClient
+) -> Outcomes:
     """Answer lines in a pool of actors. Ray pickles `lines`, and may read them more than once."""
     logging.getLogger("ray.data").setLevel(logging.CRITICAL)
     context = ray.data.DataContext.get_current()
@@ -42,7 +44,7 @@ def answer_on_ray(lines: Iterable[Line], settings: Settings) -> Outcomes:
     )
     results = rows.map_batches(
         GuardedBatchActor,
-        fn_constructor_args=[settings, supervisor],
+        fn_constructor_args=[settings, supervisor, client],
         batch_size=IN_FLIGHT // 2,
         # Two batches at once, so that the engine is not left with one's last answers alone.
         compute=ray.data.ActorPoolStrategy(

@@ -8,6 +8,7 @@ import shlex
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -30,12 +31,16 @@ def chat(
     model: flags.Model = defaults.CHAT_MODEL,
     system: flags.System = None,
     as_json: flags.AsJson = False,
+    pages: flags.Pages = None,
     engine_flags: flags.EngineFlags,
     media_flags: flags.MediaFlags,
     sampling: flags.SamplingFlags,
 ) -> None:
     """Hold a conversation. A picture is read once, however often you ask about it."""
-    attached = [media_flags.open(path) for path in files or ()]
+    from inlaid.media.detect import attachment
+
+    media = asdict(media_flags) | {"pages": pages}
+    attached = [attachment(path, media) for path in files or ()]
     keywords = sampling.keywords()
     opening: list[dict[str, Any]] = [{"role": "system", "content": system}] if system else []
     history = opening
@@ -53,7 +58,7 @@ def chat(
                     history, attached, warned = opening, [], set()
                 elif command == "/file":
                     paths = _paths(line.removeprefix(command).lstrip())
-                    attached += [media_flags.open(path) for path in paths]
+                    attached += [attachment(path, media) for path in paths]
                 elif command == "/help":
                     note(HELP)
                 elif meant := _mistyped(command):

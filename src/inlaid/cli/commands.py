@@ -12,6 +12,7 @@ from inlaid.cli.chat import chat
 from inlaid.cli.embed import embed
 from inlaid.cli.info import info
 from inlaid.cli.npu_embed import npu_embed
+from inlaid.cli.read import read
 from inlaid.cli.search import search
 from inlaid.cli.serve import serve
 from inlaid.cli.speak import speak
@@ -28,7 +29,8 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (ask, chat, serve, embed, search, transcribe, speak, batch, npu_embed, verify, info):
+COMMANDS = ask, chat, read, serve, embed, search, transcribe, speak, batch, npu_embed, verify, info
+for command in COMMANDS:
     app.command()(command)
 
 

@@ -8,7 +8,7 @@ import json
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, fields, is_dataclass, replace
+from dataclasses import asdict, dataclass, fields, is_dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -27,6 +27,7 @@ Model = Annotated[str, Option("--model", "-m", help="A folder, or an id on the H
 System = Annotated[str | None, Option(help="A system message.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 Track = Annotated[int | None, Option(min=1, help="Which sound track to hear, from 1.")]
+Pages = Annotated[str | None, Option(help="Of each document, from 1, as in 1-3,7.")]
 SkipExisting = Annotated[
     bool, Option("--skip-existing", help="Do nothing where the output is already there.")
 ]
@@ -178,13 +179,9 @@ class MediaFlags:
 
     def open(self, path: str) -> "Media":
         """Open a file as the kind that its content shows, with the flags that apply to it."""
-        from inlaid.media import from_file
-        from inlaid.media.errors import warn
+        from inlaid.media.detect import from_file, with_options
 
-        item = from_file(path, animations=bool(self.fps or self.max_frames))
-        if self.track and item.modality == "video" and not hasattr(item, "track"):
-            warn(path, "is a video, so --track is not applied", "save that track as a sound file")
-        return replace(item, **{k: v for k, v in asdict(self).items() if hasattr(item, k)})
+        return with_options(from_file(path, bool(self.fps or self.max_frames)), asdict(self))
 
 
 def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:

@@ -79,6 +79,26 @@ def is_skipped(path: Path, skip_existing: bool) -> bool:
     return skipped
 
 
+def targets_in(
+    folder: Path | None, files: list[str], suffix: str, skip_existing: bool, noun: str
+) -> dict[str, Path]:
+    """Where in `--out-dir` to save the result of each file that is not skipped."""
+    if not folder:
+        if skip_existing:
+            raise InputError(f"--skip-existing looks for {noun} in --out-dir; name that folder")
+        return {}
+    targets = [folder / f"{Path(file).stem}.{suffix}" for file in files]
+    target, count = Counter(targets).most_common(1)[0]
+    if count > 1:
+        raise InputError(f"{count} {noun} would be saved as {target}; make separate runs")
+    pairs = zip(files, targets, strict=True)
+    wanted = {file: path for file, path in pairs if not is_skipped(path, skip_existing)}
+    require_distinct(list(wanted.values()), inputs=files)
+    for target in wanted.values():
+        require_writable(target)
+    return wanted
+
+
 def as_npy(array: "NDArray[Any]") -> bytes:
     import numpy as np
 

@@ -20,6 +20,7 @@ DEFAULTS = {
     "generate": defaults.CHAT_MODEL,
     "embed": defaults.EMBED_MODEL,
     "transcribe": defaults.TRANSCRIBE_MODEL,
+    "read": defaults.READ_MODEL,
 }
 
 

@@ -1,7 +1,6 @@
 """`inlaid transcribe`"""
 
 import json
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import Context
 from dataclasses import asdict
@@ -15,7 +14,7 @@ from typer import Argument, Exit, Option
 from inlaid import progress
 from inlaid.cli import flags, output
 from inlaid.cli.terminal import note, note_warning, print_text, progress_bar
-from inlaid.errors import InlaidError, InputError
+from inlaid.errors import InlaidError
 from inlaid.models import defaults
 from inlaid.results import Transcript
 
@@ -47,9 +46,8 @@ def transcribe(
 ) -> None:
     """Write down what is said. Several files are worked on together."""
     form = Format.json if as_json else form
-    if skip_existing and not out_dir:
-        raise InputError("--skip-existing looks for transcripts in --out-dir; name that folder")
-    targets = _targets(files, out_dir, form, skip_existing) if out_dir else {}
+    suffix = "txt" if form == Format.text else form
+    targets = output.targets_in(out_dir, files, suffix, skip_existing, "transcripts")
     if out_dir and not (files := list(targets)):
         return
 
@@ -96,21 +94,6 @@ def transcribe(
                 failed = True
     if failed:
         raise Exit(2)
-
-
-def _targets(files: list[str], folder: Path, form: Format, skip_existing: bool) -> dict[str, Path]:
-    """Where to save the transcript of each file that is not skipped."""
-    suffix = "txt" if form == Format.text else form
-    targets = [folder / f"{Path(file).stem}.{suffix}" for file in files]
-    target, count = Counter(targets).most_common(1)[0]
-    if count > 1:
-        raise InputError(f"{count} transcripts would be saved as {target}; make separate runs")
-    pairs = zip(files, targets, strict=True)
-    wanted = {file: path for file, path in pairs if not output.is_skipped(path, skip_existing)}
-    output.require_distinct(list(wanted.values()), inputs=files)
-    for target in wanted.values():
-        output.require_writable(target)
-    return wanted
 
 
 def _render(transcript: Transcript, form: Format, file: str) -> str:

@@ -59,11 +59,15 @@ def stream(core: EngineCore, task: Task[T], last_only: bool = False) -> Generato
 
 
 def outcomes(
-    core: EngineCore, tasks: Iterable[Task[T] | InlaidError], in_flight: int = IN_FLIGHT
+    core: EngineCore,
+    tasks: Iterable[Task[T] | InlaidError],
+    in_flight: int = IN_FLIGHT,
+    owner: object = None,
 ) -> Generator[T | InlaidError]:
     """Blocks for the result or error of each task, in order. Tasks are drawn only as there is room
-    for them, and an error in place of a task is passed along."""
-    owner, news = object(), threading.Event()
+    for them, and an error in place of a task is passed along. Calls that give the same `owner`
+    share the engine as one."""
+    owner, news = owner or object(), threading.Event()
     pending: deque[tuple[Task[T] | None, Future[Any]]] = deque()
 
     def submit(task: Task[T] | InlaidError) -> None:
@@ -96,9 +100,9 @@ def outcomes(
                 core.cancel(unfinished)
 
 
-def result(core: EngineCore, task: Task[T]) -> T:
+def result(core: EngineCore, task: Task[T], owner: object = None) -> T:
     """Blocks for a task that has a single event."""
-    (outcome,) = outcomes(core, [task])
+    (outcome,) = outcomes(core, [task], owner=owner)
     if isinstance(outcome, InlaidError):
         raise outcome
     return outcome

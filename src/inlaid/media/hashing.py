@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from dataclasses import fields, replace
 
 from inlaid.media.items import Media
-from inlaid.media.source import is_encoded, opened
+from inlaid.media.source import Content, is_encoded, opened
+from inlaid.media.source.deferred import Deferred
 
 
 @contextmanager
@@ -15,12 +16,18 @@ def open_hashed(item: Media) -> Iterator[tuple[Hashable, Media]]:
 
     The open source spares a second download. The key is None for pixels or samples.
     """
-    if not is_encoded(item.source):
+    options = tuple(getattr(item, field.name) for field in fields(item)[1:])
+    if is_encoded(item.source):
+        with opened(item.source, item.modality) as content:
+            yield (item.modality, digest(content), options), replace(item, source=content)
+    elif isinstance(item.source, Deferred):
+        yield (item.modality, item.source.identity, options), item
+    else:
         yield None, item
-        return
-    with opened(item.source, item.modality) as content:
-        hashed = hashlib.sha256()
-        for chunk in content.chunks():
-            hashed.update(chunk)
-        options = tuple(getattr(item, field.name) for field in fields(item)[1:])
-        yield (item.modality, hashed.digest(), options), replace(item, source=content)
+
+
+def digest(content: Content) -> bytes:
+    hashed = hashlib.sha256()
+    for chunk in content.chunks():
+        hashed.update(chunk)
+    return hashed.digest()

@@ -6,6 +6,7 @@ is followed by its raw rows, so that neither process holds a second copy of the 
 """
 
 import io
+import math
 import os
 import pickle
 import sys
@@ -17,7 +18,7 @@ from functools import partial
 from importlib import import_module
 from queue import SimpleQueue
 from subprocess import PIPE, Popen, TimeoutExpired
-from typing import IO, Any, TypeVar, cast
+from typing import IO, Any, NamedTuple, TypeVar, cast
 
 import PIL.Image
 
@@ -36,7 +37,22 @@ _SETTINGS = ("PIL.Image", "PIL.ImageFile", "pillow_heif.options", "inlaid.media.
 is_child = False
 
 
-def run(decoder: Callable[..., Iterator[T]], content: Content, *arguments: Any) -> Generator[T]:
+class Bounds(NamedTuple):
+    """What a child may take: processor time for each result, and memory."""
+
+    seconds: float = math.inf
+    nbytes: float = math.inf
+
+
+UNBOUNDED = Bounds()
+
+
+def run(
+    decoder: Callable[..., Iterator[T]],
+    content: Content,
+    *arguments: Any,
+    bounds: Bounds = UNBOUNDED,
+) -> Generator[T]:
     """Yield what `decoder(content, *arguments)` yields in a child process.
 
     `decoder` is a module's function. Images that it yields are RGB or RGBA, and lose their `info`.
@@ -47,7 +63,7 @@ def run(decoder: Callable[..., Iterator[T]], content: Content, *arguments: Any) 
     program = f"from {__name__} import serve; serve()"
     try:
         with child_process.running("-c", program, stdin=PIPE, stdout=PIPE) as child:
-            yield from _Child(child, content).results(request)
+            yield from _Child(child, content, bounds).results(request)
     except OSError as error:
         raise InlaidError(f"{content.name}: cannot run its decoder ({one_line(error)})") from error
 
@@ -78,8 +94,8 @@ def _bands(image: PIL.Image.Image) -> Iterator[tuple[int, int]]:
 class _Child:
     """The parent's end of the exchange with a child."""
 
-    def __init__(self, process: Popen[bytes], content: Content) -> None:
-        self._process, self._content = process, content
+    def __init__(self, process: Popen[bytes], content: Content, bounds: Bounds = UNBOUNDED) -> None:
+        self._process, self._content, self._bounds = process, content, bounds
         self._input, self._output = cast(tuple[IO[bytes], ...], (process.stdin, process.stdout))
 
     def results(self, request: object) -> Iterator[Any]:
@@ -103,9 +119,23 @@ class _Child:
                 self._input.close()
 
     def _call(self, exchange: Callable[[], T]) -> T:
-        with as_input_errors(self._content.name):
+        from inlaid.child_process import usage
+
+        name, (most_seconds, most_bytes) = self._content.name, self._bounds
+        begun, _ = usage(self._process)
+
+        def check_bounds() -> None:
+            seconds, nbytes = usage(self._process)
+            if seconds - begun > most_seconds or nbytes > most_bytes:
+                limit = (
+                    f"{most_bytes / 2**30:g} GiB" if nbytes > most_bytes else f"{most_seconds:g} s"
+                )
+                cause = f"its decoder took more than the limit of {limit}"
+                raise input_error(name, cause, "scale it down, or export it again")
+
+        with as_input_errors(name):
             try:
-                return cancellation.call_blocking(exchange)
+                return cancellation.call_blocking(exchange, watch=check_bounds)
             except (EOFError, OSError, pickle.UnpicklingError):
                 with suppress(TimeoutExpired):  # The child lives, so the input itself failed.
                     raise self._crash(self._process.wait(1)) from None

@@ -1,6 +1,6 @@
 """The media that a caller passes: a source and its options. Nothing is read until it is used."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
 from numbers import Integral, Real
 from typing import ClassVar, Literal, TypeAlias
@@ -9,8 +9,10 @@ import PIL.Image
 
 from inlaid.errors import InputError
 from inlaid.media import limits
+from inlaid.media.document.selection import read_ranges
 from inlaid.media.errors import input_error, shorten
 from inlaid.media.source import Source, is_encoded, name_of
+from inlaid.media.source.deferred import Deferred
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -20,8 +22,9 @@ class _Item:
 
     def __post_init__(self) -> None:
         source = self.source
-        is_decoded = isinstance(source, PIL.Image.Image | Sequence) or hasattr(source, "__array__")
-        if not (is_encoded(source) or is_decoded or hasattr(source, "__array_interface__")):
+        is_array = hasattr(source, "__array__") or hasattr(source, "__array_interface__")
+        is_known = isinstance(source, PIL.Image.Image | Sequence | Deferred)
+        if not (is_encoded(source) or is_array or is_known):
             remedy = "pass a path, a URL, bytes, a binary file or an array"
             raise input_error(self._name, "is not a source of media", remedy)
 
@@ -41,6 +44,11 @@ class _Item:
             kind = "integer" if whole else "number"
             raise self._bad_option(option, f"pass a positive {kind} below 2**63")
 
+    def _check_detail(self, detail: object) -> None:
+        if detail not in (None, "auto", "low", "high"):
+            raise self._bad_option("detail", "use 'auto', 'low' or 'high'")
+        self._check_positive("max_pixels")
+
     def _bad_option(self, option: str, remedy: str) -> InputError:
         value = shorten(repr(getattr(self, option)), 40)
         return input_error(self._name, f"{option} cannot be {value}", remedy)
@@ -57,9 +65,32 @@ class Image(_Item):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.detail not in (None, "auto", "low", "high"):
-            raise self._bad_option("detail", "use 'auto', 'low' or 'high'")
-        self._check_positive("max_pixels")
+        self._check_detail(self.detail)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Document(_Item):
+    """A PDF or a TIFF of several pages. Any other picture is one page.
+
+    `pages` chooses some, as `"1-3,7"` or as numbers, from 1. Each is shown to a model as an `Image`
+    with this `detail` and `max_pixels`.
+    """
+
+    modality: ClassVar[Literal["document"]] = "document"
+    pages: str | int | Iterable[int] | None = None
+    _: KW_ONLY
+    detail: str | None = None
+    max_pixels: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check_detail(self.detail)
+        if isinstance(self.pages, Iterator):  # A document may be used more than once.
+            object.__setattr__(self, "pages", list(self.pages))
+        try:
+            read_ranges(self.pages)
+        except ValueError:
+            raise self._bad_option("pages", "count from 1, as in '1-3,7' or '5-'") from None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -107,4 +138,4 @@ class Video(_Item):
         self._check_positive("max_pixels")
 
 
-Media: TypeAlias = Image | Audio | Video
+Media: TypeAlias = Image | Audio | Video | Document

@@ -6,6 +6,10 @@ IMAGE_PIXELS = 300_000_000
 FRAME_PIXELS = 100_000_000
 SIDE_PIXELS = 1_000_000  # resizing costs memory by the side, however few the pixels
 VIDEO_FRAMES = 6_000_000
+DOCUMENT_PAGES = 10_000
+PAGE_SECONDS = 60.0  # of processor time, to open a PDF or to render one page of it
+PAGE_BYTES = 4 << 30
+TEXT_BYTES = 32 << 20
 DURATION_SECONDS = 12 * 3600
 SAMPLE_RATE = 1_536_000
 DECODE_SECONDS = 600.0
@@ -22,6 +26,11 @@ def check_pixels(name: str, width: int, height: int, limit: int) -> None:
     if max(width, height) > SIDE_PIXELS:
         cause = f"{width:,} x {height:,} pixels is over the limit of {SIDE_PIXELS:,} a side"
         raise input_error(name, cause, "scale it down or cut it up")
+
+
+def check_pages(name: str, count: int) -> None:
+    if count > DOCUMENT_PAGES:
+        raise input_error(name, f"has more pages than the limit of {DOCUMENT_PAGES:,}", "split it")
 
 
 def check_duration(name: str, seconds: float) -> None:

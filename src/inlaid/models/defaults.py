@@ -2,6 +2,7 @@
 
 CHAT_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 EMBED_MODEL = "google/siglip-base-patch16-224"
+READ_MODEL = "ibm-granite/granite-docling-258M"
 TRANSCRIBE_MODEL = "openai/whisper-base"
 SPEAK_MODEL = "inclusionAI/Ming-Lite-Omni-1.5"
 

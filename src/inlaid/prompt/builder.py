@@ -2,17 +2,21 @@
 
 import operator
 import re
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from numpy.typing import ArrayLike
 
 from inlaid.errors import CheckpointError, InputError
-from inlaid.media import Media
+from inlaid.media import Document, Media
+from inlaid.media.source.deferred import Deferred
 from inlaid.ops import PAGE_TOKENS
 from inlaid.prompt.expansions import Expansion, ExpansionCache
 from inlaid.prompt.messages import Message
+from inlaid.prompt.pages import Paged
 from inlaid.prompt.prefill import Prefill
 from inlaid.prompt.processor import Processor
 from inlaid.prompt.rows import read_rows
@@ -26,6 +30,10 @@ from inlaid.prompt.values import MAX_NESTING, nests_beyond
 MAX_CHARACTERS_PER_TOKEN = 64
 
 
+class PromptTooLong(InputError):
+    """The prompt does not fit in the context."""
+
+
 @dataclass(frozen=True)
 class PromptBuilder:
     tokenizer: Tokenizer
@@ -36,6 +44,8 @@ class PromptBuilder:
     vocab_size: int
     width: int
     answers: bool = True  # Whether a prompt must leave room for a token after it.
+    # The pages of documents that one call has expanded, so that it can try how many of them fit.
+    known_pages: dict[Media, Expansion] = field(default_factory=dict)
 
     def from_messages(
         self,
@@ -43,6 +53,38 @@ class PromptBuilder:
         options: Mapping[str, Any],
         tools: Tools,
         prefill: Prefill | None = None,
+    ) -> Prompt:
+        """Each page of a document becomes a picture."""
+        if not any(isinstance(part, Document) for m in messages for part in m.parts):
+            return self._from_messages(messages, options, tools, prefill)
+        if "image" not in self.processor.placeholders:
+            raise InputError("this model takes no documents, since it cannot see; choose another")
+        builder = replace(self, known_pages={})
+        with Paged(messages) as paged:
+
+            def build(pages: int) -> Prompt:
+                return builder._from_messages(paged.messages(pages), options, tools, prefill)
+
+            def overflows(pages: int) -> bool:
+                with suppress(PromptTooLong):
+                    return not build(pages)
+                return True
+
+            with suppress(PromptTooLong):
+                return build(paged.count)
+            if (fitting := bisect_left(range(paged.count), True, key=overflows) - 1) < 0:
+                return build(0)  # The rest is too long by itself.
+            raise PromptTooLong(
+                f"the prompt is too long: {fitting:,} of its {paged.count:,} pages fit in the "
+                f"context of {self.context:,} tokens; choose pages or less detail, or use read"
+            )
+
+    def _from_messages(
+        self,
+        messages: list[Message],
+        options: Mapping[str, Any],
+        tools: Tools,
+        prefill: Prefill | None,
     ) -> Prompt:
         fields = [message.fields for message in messages]
         if nests_beyond([fields, options], MAX_NESTING + 3):
@@ -164,7 +206,10 @@ class PromptBuilder:
         expansions: list[Expansion] = []
         tokens = 0
         for item in media:
-            pieces = self.expansions.expand(item, room=self.context - self.answers - tokens)
+            if not isinstance(item.source, Deferred):
+                pieces = self.expansions.expand(item, room=self.context - self.answers - tokens)
+            elif not (pieces := self.known_pages.get(item, [])):
+                pieces = self.known_pages[item] = self.expansions.expand(item)
             expansions.append(pieces)
             tokens += sum(piece.length for piece in pieces if isinstance(piece, Span))
             if tokens + self.answers > self.context:
@@ -199,6 +244,10 @@ class PromptBuilder:
         for item in media:
             if not isinstance(item, Media):
                 raise InputError(f"media must be Image, Audio or Video, not {type(item).__name__}")
+            if isinstance(item, Document):
+                raise InputError(
+                    "a Document goes in chat or read; here, pass each page as an Image"
+                )
             if item.modality not in self.processor.placeholders:
                 takes = ", ".join(["text", *self.processor.placeholders])
                 raise InputError(f"this model takes no {item.modality} input, only: {takes}")
@@ -218,7 +267,7 @@ class PromptBuilder:
     def _too_long(self, size: str) -> InputError:
         remedy = ", or use fewer frames or less detail" if self.processor.placeholders else ""
         holds = f"{self.context:,} tokens" + " with the answer" * self.answers
-        return InputError(
+        return PromptTooLong(
             f"the prompt is too long: {size}, and the context holds {holds}; shorten it{remedy}"
         )
 

@@ -8,7 +8,7 @@ from typing import Any
 import PIL.Image
 
 from inlaid.errors import InputError
-from inlaid.media import Audio, Image, Media, Video
+from inlaid.media import Audio, Document, Image, Media, Video
 from inlaid.prompt.values import MAX_NESTING, nests_beyond
 
 Part = str | Media
@@ -16,7 +16,8 @@ ChatInput = Part | Sequence[Part] | Sequence[Mapping[str, Any]]
 
 ROLES = ("system", "user", "assistant", "tool")
 PASSED_TO_TEMPLATE = ("name", "tool_calls", "tool_call_id", "reasoning_content")
-SOURCE_FIELDS = ("url", "path", "data", "format")  # The last is ignored: the content decides.
+SOURCE_FIELDS = ("url", "path", "data", "file_data")
+IGNORED_FIELDS = ("format", "filename")  # The content decides.
 
 # The type of a part: its class, and the options that may stand beside its source.
 _IMAGE = (Image, ("detail", "max_pixels"))
@@ -31,6 +32,7 @@ MEDIA_PARTS: dict[str, tuple[Any, tuple[str, ...]]] = {
     "video": _VIDEO,
     "video_url": _VIDEO,
     "input_video": _VIDEO,
+    "file": (Document, ("pages", "detail", "max_pixels")),
 }
 
 
@@ -134,7 +136,7 @@ def _read_part(part: object, where: str) -> Part:
         raise InputError(f"{where} is a Pillow image; wrap it in inlaid.Image")
     if not isinstance(part, Mapping):
         raise InputError(
-            f"{where} is a {type(part).__name__}; pass a string, Image, Audio or Video"
+            f"{where} is a {type(part).__name__}; pass a string, Image, Audio, Video or Document"
         )
     kind = part.get("type")
     if kind == "text":
@@ -143,21 +145,27 @@ def _read_part(part: object, where: str) -> Part:
         raise InputError(f"{where} needs a string under 'text'")
     if not isinstance(kind, str) or kind not in MEDIA_PARTS:
         raise InputError(
-            f"{where} has the type {kind!r:.40}; use text, image_url, input_audio, audio_url or "
-            "video_url"
+            f"{where} has the type {kind!r:.40}; use text, image_url, input_audio, audio_url, "
+            "video_url or file"
         )
 
     make, option_names = MEDIA_PARTS[kind]
     body: Any = part.get(kind, part)
     body = {**part, **body} if isinstance(body, Mapping) else {**part, "url": body}
     for name, value in body.items():
-        if value is not None and name not in ("type", kind, *SOURCE_FIELDS, *option_names):
+        if value is not None and name not in (
+            "type",
+            kind,
+            *SOURCE_FIELDS,
+            *IGNORED_FIELDS,
+            *option_names,
+        ):
             raise InputError(
                 f"{where} has the unknown field {name!r:.40}; its options are "
                 f"{', '.join(option_names)}"
             )
     source: object
-    if isinstance(data := body.get("data"), str):
+    if isinstance(data := body.get("data", body.get("file_data")), str):
         source = data if data.startswith("data:") else f"data:;base64,{data}"
     elif (source := body.get("url", body.get("path"))) is None:
         raise InputError(f"{where} needs a 'url' or base64 'data' under {kind!r}")

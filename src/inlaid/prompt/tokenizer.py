@@ -9,6 +9,7 @@ import tokenizers
 from tokenizers import normalizers, pre_tokenizers
 
 from inlaid import notices
+from inlaid.documents import doctags
 from inlaid.errors import CheckpointError, one_line
 from inlaid.prompt.values import well_formed
 from inlaid.weights import Checkpoint
@@ -33,7 +34,12 @@ class Tokenizer:
 
         special = [token for token in inner.get_added_tokens_decoder().values() if token.special]
         self._drop_breaks(after_normalizing=any(token.normalized for token in special))
-        controls = {token.content for token in special} | set(placeholders)
+        # Some special tokens are the model's content, and count as ordinary text.
+        content = doctags.tags_among({token.content for token in special})
+        self.has_doctags = bool(content) or self.id_of(doctags.ROOT) is not None
+        controls = {token.content for token in special} - content
+        self._control_ids = {self.id_of(text) for text in controls}
+        controls |= set(placeholders)
         controls = {text for text in controls if len(text) > 1}
         self._control = re.compile("|".join(map(re.escape, sorted(controls))) or "(?!)")
         self._beginnings = {text[:end] for text in controls for end in range(1, len(text))}
@@ -78,7 +84,8 @@ class Tokenizer:
         return encoding.ids, holders
 
     def decode(self, token_ids: Sequence[int], keep_controls: bool = False) -> str:
-        return self._inner.decode(token_ids, skip_special_tokens=not keep_controls)
+        kept = token_ids if keep_controls else [i for i in token_ids if i not in self._control_ids]
+        return self._inner.decode(kept, skip_special_tokens=False)
 
     def to_json(self) -> str:
         """The checkpoint's own tokenizer as JSON, without the handling of `BREAK`."""

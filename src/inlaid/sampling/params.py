@@ -71,6 +71,7 @@ class SamplingParams:
     top_logprobs: int | None = None
     schema: Mapping[str, Any] | None = None
     prediction: str = ""
+    skip_special_tokens: bool = True
 
 
 def read_sampling(
@@ -109,6 +110,8 @@ def read_sampling(
     prediction = values.get("prediction", "")
     if not isinstance(prediction, str) or len(prediction) > MAX_PREDICTION_LENGTH:
         raise InputError(f"prediction must be text of up to {MAX_PREDICTION_LENGTH:,} characters")
+    if not isinstance(values.get("skip_special_tokens", True), bool):
+        raise InputError("skip_special_tokens must be True or False")
     values["stop"] = _read_stop(values.get("stop", ()))
     values["logit_bias"] = _read_bias(values.get("logit_bias", {}), vocab_size)
     if "schema" in values:

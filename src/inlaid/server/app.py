@@ -20,6 +20,7 @@ from inlaid.server.generation import GenerationResponse
 from inlaid.server.jobs import Preparer
 from inlaid.server.metrics import Metrics
 from inlaid.server.middleware import RequestMiddleware
+from inlaid.server.ocr import OcrRequest, answer_ocr
 from inlaid.server.page import page_response
 from inlaid.server.schemas import ChatRequest, CompletionRequest
 from inlaid.server.served_models import ServedModels
@@ -112,6 +113,14 @@ def create_app(settings: Settings) -> FastAPI:
     async def embeddings(body: EmbeddingRequest, request: Request) -> Response:
         _, service = await choose(request, body.model, "embed")
         return await answer_embeddings(body, service, preparer, request.scope["record"])
+
+    @app.post("/v1/ocr")
+    async def ocr(body: OcrRequest, request: Request) -> Response:
+        has_reader = any("read" in served.abilities(name) for name in served.names)
+        model = served.resolve(body.model, "read" if has_reader else "chat")
+        if model in settings.adapters:
+            raise ApiError(400, f"the adapter {model!r} cannot read", param="model")
+        return await answer_ocr(body, *await choose(request, model, "chat"), preparer)
 
     uploads = APIRouter(route_class=UploadRoute)
 

@@ -6,6 +6,8 @@ from functools import partial
 from typing import Any
 
 from inlaid.core.client import in_thread
+from inlaid.media.errors import shorten
+from inlaid.media.source import Content, fetch
 from inlaid.prompt import read_tools
 from inlaid.server.errors import ApiError
 from inlaid.server.prompt_embeds import read_prompt_embeds
@@ -112,12 +114,21 @@ class Preparer:
             kind = part["type"]
             if isinstance(part[kind], str):
                 part[kind] = {"url": part[kind]}
-            if (url := part[kind].get("url")) is not None:
+            if (url := part[kind].pop("file_data", part[kind].get("url"))) is not None:
                 seconds = round(max(deadline - time.monotonic(), 0.1), 1)
                 source = await in_thread(self._sources.resolve, url, room, seconds)
                 room -= getattr(source, "size", 0)
+                if name := part[kind].get("filename"):
+                    source = await in_thread(_named, source, name)
                 part[kind]["url"] = source
         return bool(parts)
+
+
+def _named(source: object, name: str) -> Content:
+    """Opens a source, which messages then call by the client's name for it."""
+    content = source if isinstance(source, Content) else fetch(source, shorten(name))
+    content.name = shorten(name)
+    return content
 
 
 def _adapter(service: Service, body: GenerationRequest) -> str | None:

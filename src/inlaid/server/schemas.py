@@ -96,18 +96,32 @@ class InputVideoPart(Strict):
     input_video: Encoded
 
 
+class File(Strict):
+    file_data: str = Field(description="A PDF, a TIFF or a picture: a data URL, base64 or a URL.")
+    filename: str | None = Field(None, description="For messages. The content decides.")
+    pages: str | None = Field(None, description="From 1, as in 1-3,7.")
+    detail: Literal["auto", "low", "high"] | None = None
+    max_pixels: int | None = Field(None, gt=0)
+
+
+class FilePart(Strict):
+    type: Literal["file"]
+    file: File
+
+
 Part = Annotated[
     Annotated[TextPart, Tag("<text>")]
     | Annotated[ImagePart, Tag("<image_url>")]
     | Annotated[AudioUrlPart, Tag("<audio_url>")]
     | Annotated[VideoPart, Tag("<video_url>")]
     | Annotated[InputAudioPart, Tag("<input_audio>")]
-    | Annotated[InputVideoPart, Tag("<input_video>")],
+    | Annotated[InputVideoPart, Tag("<input_video>")]
+    | Annotated[FilePart, Tag("<file>")],
     Discriminator(
         lambda part: f"<{part.get('type')}>" if isinstance(part, dict) else None,
         custom_error_type="wrong_part",
         custom_error_message="A part's type must be text, image_url, input_audio, audio_url, "
-        "input_video or video_url",
+        "input_video, video_url or file",
     ),
 ]
 
@@ -201,6 +215,7 @@ class SamplingFields(Strict):
     frequency_penalty: float | None = None
     logit_bias: dict[str, float] | None = Field(None, max_length=4096)
     ignore_eos: bool | None = None
+    skip_special_tokens: bool | None = None
 
 
 class GenerationRequest(SamplingFields):

@@ -41,7 +41,7 @@ class ServedModels:
         if name in self._bases:
             return [a for a in self.abilities(self._bases[name]) if a in ("chat", "generate")]
         if service := self.loaded.get(name):
-            return service.config.abilities
+            return service.config.abilities + ["read"] * service.tokenizer.has_doctags
         return [ability for ability, default in self._defaults.items() if default == name]
 
     async def get(self, name: str, ability: str) -> Service:

@@ -5,7 +5,8 @@ from collections.abc import AsyncGenerator, Collection, Generator, Sequence
 from contextlib import aclosing, closing
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -71,18 +72,15 @@ class Request:
         self._sampler = Sampler(sampling, prompt.token_ids if has_ids else (), job.eos_ids, choice)
         self._binds_whole = job.binds_whole
         self._grammar = job.grammar.fork() if job.grammar and self._binds_whole else None
-        self._detokenizer = Detokenizer(
-            job.tokenizer.decode, prompt.token_ids[-8:] if job.resumed else ()
-        )
+        decode = partial(job.tokenizer.decode, keep_controls=not sampling.skip_special_tokens)
+        self._detokenizer = Detokenizer(decode, prompt.token_ids[-8:] if job.resumed else ())
         self._stops = MarkerScanner(sampling.stop)
 
         # Markers that are control tokens have no text of their own, but the parser must see them.
         call_markers = (*call_format.call, call_format.stray_opening)
         markers = [*(call_format.thinking or ()), *(call_markers if job.tools.allowed else ())]
         ids = {job.tokenizer.id_of(marker): marker for marker in markers}
-        self._markers = {
-            i: m for i, m in ids.items() if i is not None and not job.tokenizer.decode([i])
-        }
+        self._markers = {i: m for i, m in ids.items() if i is not None and not decode([i])}
         tail = job.tokenizer.decode(prompt.token_ids[-8:], keep_controls=True).rstrip()
         opening, end = call_format.thinking or ("", "")
         is_thinking = bool(opening) and tail.endswith(opening)
@@ -223,6 +221,20 @@ class Request:
             drafted=drafter.drafted if drafter else 0,
             accepted=drafter.accepted if drafter else 0,
         )
+
+
+class Awaited:
+    """A request with a single event, its reply, for `client.result` to wait for."""
+
+    def __init__(self, job: Job) -> None:
+        self.request = request = Request(job)
+        self.sequence, self.report, self.draw = request.sequence, request.report, request.draw
+        self.finished = False
+
+    def step(self, output: Sampled | Logits) -> Any:
+        reply = self.request.step(output).reply
+        self.finished = reply is not None
+        return reply
 
 
 def stream(core: EngineCore, job: Job, last_only: bool = False) -> Generator[Delta]:

@@ -36,6 +36,7 @@ class Service:
         self.generation_config = checkpoint.read_json("generation_config.json")
         self.eos_ids = self._find_eos_ids()
         self.vocabulary = Vocabulary(self.tokenizer, config.choices, self.eos_ids)
+        self.readers: set[object] = set()  # Of the calls that are reading documents.
         self.core = start_core(config)
 
     @contextmanager

@@ -132,6 +132,7 @@ class MediaAdapter(Adapter):
         if isinstance(item, Audio):
             rate = self.processor.feature_extractor.sampling_rate
             return {"audio": [load_audio(item, rate)], "sampling_rate": rate}
+        assert isinstance(item, Video)
         with open_video(item) as clip:
             return sampled(clip, lambda facts: self.choose_frames(item, facts), self.repeats_frames)
 

@@ -1,4 +1,4 @@
-"""The bytes of one recording, in a file that may hold several joined end to end."""
+"""The bytes of one recording or page, in a file that may hold several."""
 
 import io
 from dataclasses import dataclass

@@ -12,12 +12,12 @@ _RECORDING = rb"RIFF....(WAVE|AVI )|....ftyp|\x1a\x45\xdf\xa3|\x30\x26\xb2\x75|I
 
 # (pattern at the start of the file, what it is, remedy)
 _FOREIGN = (
-    (rb"%PDF", "a PDF", "export its pages as images"),
+    (rb"%PDF", "a PDF", "pass it as a Document, or a file part"),
     (rb"%!PS|\xc5\xd0\xd3\xc6", "PostScript", _CONVERT_PICTURE),
     (rb"8BPS", "a Photoshop document", _CONVERT_PICTURE),
     (rb"\xff\x0a|....JXL ", "a JPEG XL image", _CONVERT_PICTURE),
     (rb"\x76\x2f\x31\x01", "an OpenEXR image", _CONVERT_PICTURE),
-    (rb"PK\x03\x04", "a ZIP archive or an office document", "extract the media from it"),
+    (rb"PK\x03\x04", "a ZIP archive or an office document", "export it as a PDF, or unpack it"),
     (rb"\x1f\x8b", "gzip-compressed", "decompress it"),
     (rb"#EXTM3U|ffconcat|<\?xml.*<MPD", "a playlist", "pass the media file itself"),
     (rb"(?i)\s*<(!doctype html|html)", "a web page", "link to the media file itself"),

@@ -10,7 +10,8 @@ from typing import IO
 
 from PIL.ExifTags import Base as Tag
 
-_MOST_DIRECTORIES, _MOST_ENTRIES = 10_000, 4096
+MOST_DIRECTORIES = 20_001  # Over the most pages that are read, with a thumbnail each.
+_MOST_ENTRIES = 4096
 _INTEGERS = {1: "B", 3: "H", 4: "I", 13: "I", 16: "Q", 18: "Q"}  # by field type
 _REDUCED_OR_MASK = 0b101
 _THUMBNAIL_SIDE = 256
@@ -30,6 +31,8 @@ _RAW_SIGNATURES = re.compile(
 class Directory:
     offset: int
     tags: dict[int, int]  # the first value of each; 0 unless it is an integer
+    link: int = 0  # where the offset of the next directory is stored
+    following: int = 0  # that offset, or 0 after the last directory
 
     @property
     def size(self) -> tuple[int, int]:
@@ -67,7 +70,7 @@ def is_raw(head: bytes, found: list[Directory]) -> bool:
 
 def directories(file: IO[bytes]) -> list[Directory]:
     """A TIFF's readable directories, each before its sub-directories. Empty for other files."""
-    return list(islice(_walk(file), _MOST_DIRECTORIES))
+    return list(islice(_walk(file), MOST_DIRECTORIES))
 
 
 def pages(found: list[Directory]) -> list[Directory]:
@@ -83,6 +86,11 @@ def header_for(head: bytes, first: Directory) -> bytes:
     """A TIFF header like the one in `head`, but whose first directory is `first`."""
     order, offset = _layout(head)
     return head[: struct.calcsize(order + offset)] + struct.pack(order + offset, first.offset)
+
+
+def patches_for(head: bytes, page: Directory) -> tuple[tuple[int, bytes], ...]:
+    """The bytes, by their offsets, that make `page` a file's first directory and its last."""
+    return (0, header_for(head, page)), (page.link, bytes(struct.calcsize("".join(_layout(head)))))
 
 
 def _layout(head: bytes) -> tuple[str, str]:
@@ -112,7 +120,8 @@ def _walk(file: IO[bytes]) -> Iterator[Directory]:
         seen.add(position)
         file.seek(position)
         table = file.read(entry.size * min(*read("Q" if width == 8 else "H"), _MOST_ENTRIES))
-        waiting.extendleft(read(offset))
+        link, (following,) = file.tell(), read(offset)
+        waiting.appendleft(following)
         tags = {}
         for tag, kind, count, field in entry.iter_unpack(
             table[: len(table) - len(table) % entry.size]
@@ -128,4 +137,4 @@ def _walk(file: IO[bytes]) -> Iterator[Directory]:
             tags[tag] = values[0]
             if tag == Tag.SubIFDs:
                 waiting.extendleft(reversed(values))
-        yield Directory(position, tags)
+        yield Directory(position, tags, link, following)

@@ -18,6 +18,7 @@ from inlaid.media.image.metadata import metadata_of
 from inlaid.media.image.opener import begins_with_preview, open_image
 from inlaid.media.items import Image
 from inlaid.media.source import Content, Reader, is_encoded, name_of, opened
+from inlaid.media.source.deferred import Deferred
 from inlaid.media.source.locks import lock_for
 
 _UNDECODED = (128, (128, 128, 128))  # what a JPEG decoder shows where it has no data
@@ -36,6 +37,8 @@ def load_with_alpha(source: object, noun: str) -> PIL.Image.Image:
     if is_encoded(source):
         with opened(source, noun) as content:
             return _from_file(content)
+    if isinstance(source, Deferred):
+        return source.load()
     name = name_of(source, noun)
     if not isinstance(source, PIL.Image.Image):
         return upright(image_from_array(source, name), name)
@@ -113,5 +116,6 @@ def _first_picture(image: PIL.Image.Image, name: str) -> PIL.Image.Image:
         warn(name, "is animated, and only its first frame is read", remedy)
     elif stated.pictures != 1:
         loss = f"has {stated.pictures or 'several'} pages or pictures, and only the first is read"
-        warn(name, loss, "pass each as an image of its own")
+        is_tiff = image.format == "TIFF"
+        warn(name, loss, f"pass {'it as a Document' if is_tiff else 'each as an image of its own'}")
     return picture

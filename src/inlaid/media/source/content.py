@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from tempfile import SpooledTemporaryFile
-from typing import IO, Self, cast
+from typing import IO, Any, Self, cast
 
 from inlaid import cancellation
 from inlaid.errors import InputError
@@ -92,6 +92,11 @@ class Reader(io.RawIOBase):
         data = self.content.read_at(self._position, count)
         self._position += len(data)
         return data
+
+    def readinto(self, buffer: Any) -> int:
+        data = self.read(len(buffer))
+        memoryview(buffer).cast("B")[: len(data)] = data
+        return len(data)
 
     def check_time(self) -> None:
         """Raise if the call was cancelled, or has decoded for too long."""

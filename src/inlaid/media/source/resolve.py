@@ -16,10 +16,11 @@ from inlaid import cancellation
 from inlaid.media.errors import input_error, reason, shorten
 from inlaid.media.source.content import CHUNK_BYTES, Content
 from inlaid.media.source.data_url import decode_data_url
+from inlaid.media.source.deferred import Deferred
 from inlaid.media.source.locks import lock_for
 
 Encoded: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes] | Content
-Source: TypeAlias = Encoded | PIL.Image.Image | ArrayLike
+Source: TypeAlias = Encoded | PIL.Image.Image | ArrayLike | Deferred
 
 _URL = re.compile(r"\s*(?:(data):|([a-z][a-z0-9+.-]+)://|(file):/)", re.IGNORECASE)
 _BYTES = (bytes, bytearray, memoryview)
@@ -32,7 +33,7 @@ def is_encoded(source: object) -> bool:
 
 def name_of(source: Any, noun: str) -> str:
     """A source's name in messages. It is short, has no password, and takes no reading to find."""
-    if isinstance(source, Content):
+    if isinstance(source, Content | Deferred):
         return source.name
     if scheme := _scheme(source):
         if scheme == "data":

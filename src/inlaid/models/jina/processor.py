@@ -87,6 +87,7 @@ class JinaProcessor(CanvasProcessor):
         elif isinstance(item, Video) and not self.picture_size():
             yield from super().expand(item)
         else:
+            assert isinstance(item, Image | Video)
             yield START * self._marks_pictures
             yield from self._squares(item) if self.picture_size() else super().expand(item)
             yield END * self._marks_pictures

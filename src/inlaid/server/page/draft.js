@@ -1,8 +1,12 @@
 // The question that is being put together, and how it becomes a message.
 
-const LOW_DETAIL = { image: { detail: "low" }, video: { max_frames: 8 } };
+const LOW_DETAIL = { image: { detail: "low" }, file: { detail: "low" }, video: { max_frames: 8 } };
 // For files to which the system gives no media type.
-const SUFFIXES = { video: /\.(mkv|mov|avi|flv|m2?ts|wmv)$/i, audio: /\.(flac|opus|m4a|aiff?|amr)$/i };
+const SUFFIXES = {
+  video: /\.(mkv|mov|avi|flv|m2?ts|wmv)$/i,
+  audio: /\.(flac|opus|m4a|aiff?|amr)$/i,
+  file: /\.(pdf|tiff?)$/i,
+};
 
 class Draft {
   #attachments = [];
@@ -45,15 +49,17 @@ class Draft {
 
 /** What is unknown goes as a picture: the server reads the content, and says what it is. */
 function kindOf({ type, name }) {
+  if (["application/pdf", "image/tiff"].includes(type)) return "file";
   const matches = (kind) => type.startsWith(kind) || SUFFIXES[kind].test(name);
   return Object.keys(SUFFIXES).find(matches) ?? "image";
 }
 
 async function messageOf({ text, attachments }, lowDetail) {
-  const parts = attachments.map(async ({ file, kind }) => ({
-    type: `${kind}_url`,
-    [`${kind}_url`]: { url: await dataUrlOf(file), ...(lowDetail && LOW_DETAIL[kind]) },
-  }));
+  const parts = attachments.map(async ({ file, kind }) => {
+    const [url, options] = [await dataUrlOf(file), lowDetail && LOW_DETAIL[kind]];
+    if (kind === "file") return { type: kind, file: { filename: file.name, file_data: url, ...options } };
+    return { type: `${kind}_url`, [`${kind}_url`]: { url, ...options } };
+  });
   if (text) parts.push({ type: "text", text });
   return { role: "user", content: attachments.length ? await Promise.all(parts) : text };
 }

@@ -3,7 +3,7 @@
 const USES = {
   chat: {
     title: "Show it something",
-    help: "Drop or paste a picture, a sound clip or a video, and ask about it.",
+    help: "Drop or paste a picture, a PDF, a sound clip or a video, and ask about it.",
     placeholder: "Ask a question",
     async run({ model, question, history, turn, signal }) {
       turn.message = await messageOf(question, byId("low-detail").checked);

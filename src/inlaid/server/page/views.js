@@ -5,10 +5,12 @@ const fromTemplate = (id) => document.importNode(byId(id).content.firstElementCh
 
 function previewOf({ file, kind, url }, onRemove) {
   const figure = fromTemplate("preview");
-  const media = document.createElement(kind === "image" ? "img" : kind);
-  Object.assign(media, kind === "image" ? { alt: file.name } : { controls: true }, { src: url });
-  media.onerror = () => media.remove(); // The server reads more formats than a browser shows.
-  figure.prepend(media);
+  if (kind !== "file") {
+    const media = document.createElement(kind === "image" ? "img" : kind);
+    Object.assign(media, kind === "image" ? { alt: file.name } : { controls: true }, { src: url });
+    media.onerror = () => media.remove(); // The server reads more formats than a browser shows.
+    figure.prepend(media);
+  }
   figure.title = figure.querySelector("figcaption").textContent = file.name;
   const button = figure.querySelector("button");
   button.ariaLabel = `Remove ${file.name}`;

@@ -1,0 +1,1 @@
+"""What is known of pages without a model: their markup, their ink and their printed values."""

@@ -1,0 +1,39 @@
+"""Boxes on a page's picture, which are shares of its width and height."""
+
+import math
+
+import PIL.Image
+
+from inlaid.results import Box
+
+
+def in_pixels(box: Box, size: tuple[int, int]) -> tuple[int, int, int, int]:
+    """At least one pixel, inside the picture."""
+    (left, top, right, bottom), (width, height) = box, size
+    x, y = min(int(left * width), width - 1), min(int(top * height), height - 1)
+    return x, y, max(math.ceil(right * width), x + 1), max(math.ceil(bottom * height), y + 1)
+
+
+def turned(picture: PIL.Image.Image, turns: int) -> PIL.Image.Image:
+    """By quarter turns, anticlockwise."""
+    return picture.rotate(90 * turns, expand=True) if turns else picture
+
+
+def turned_back(box: Box, turns: int) -> Box:
+    """Where a box of a `turned` picture lies in the original."""
+    for _ in range(turns):
+        left, top, right, bottom = box
+        box = round(1 - bottom, 6), left, round(1 - top, 6), right
+    return box
+
+
+def grown(box: Box, by: float) -> Box:
+    left, top, right, bottom = box
+    return max(left - by, 0), max(top - by, 0), min(right + by, 1), min(bottom + by, 1)
+
+
+def on_white(picture: PIL.Image.Image, size: tuple[int, int], at: int = 0) -> PIL.Image.Image:
+    """A white canvas of `size`, with the picture `at` so many pixels from its top left corner."""
+    canvas = PIL.Image.new("RGB", size, "white")
+    canvas.paste(picture, (at, at))
+    return canvas

@@ -1,0 +1,1 @@
+"""Opens a `Document`, and renders its pages as a viewer shows them."""
