@@ -57,6 +57,16 @@ def test_a_page_that_always_loops_is_incomplete(inlaid, docling, dictate):
     assert "a.pdf, page 1: is incomplete" in err
 
 
+@pytest.mark.parametrize("count", [1, 9], ids=["once", "in a loop"])
+def test_text_over_blank_paper_is_left_out(reader, dictate, count):
+    boxes = (f"<loc_55><loc_{200 + 20 * n}><loc_400><loc_{215 + 20 * n}>" for n in range(count))
+    invented = "".join(f"<text>{box}An invented line</text>" for box in boxes)
+    asked = dictate(lambda prompt, draft, _: text(draft, invented))
+    (page,) = reader.read(pages.lines("Tide tables")).pages
+    assert (page.text, page.complete, asked.total()) == ("Tide tables", True, 1)
+    assert "has no print where" in page.warnings[0]
+
+
 def test_the_text_layer_is_a_draft_and_a_check_but_changes_nothing(docling, dictate, monkeypatch):
     sheet = pages.typeset("prose", 1)
     dictate(lambda prompt, draft, times: f"<text>{' '.join(sheet.words[:30])}</text>")

@@ -15,6 +15,8 @@ PROBE = 24  # The last characters, which are looked for earlier in the text.
 LONGEST_RULE = 2000  # The most characters without a word, in a dotted line or of empty cells.
 # Without repeats, text is invented if it has this many characters for each mark, and some more.
 EXCESS, ALLOWANCE = 3, 24
+ON_BLANK = 8  # A block with more characters than this for each mark has nothing under it.
+COVERED = 0.9
 
 
 def has_run_away(
@@ -41,11 +43,15 @@ def has_run_away(
     return characters(blocks[first:]) > ink.marks(block.box for block in blocks[first:])
 
 
-def salvaged(blocks: Sequence[Block], ink: Ink) -> list[Block]:
-    """The blocks of a reading that ran away, less those that repeat another in its very place, and
-    those with far more text than the ink in their box could spell."""
+def supported(blocks: Sequence[Block], ink: Ink) -> list[Block]:
+    """The blocks, less those that repeat another in its very place, or lie on blank paper."""
     distinct = {(block.kind, block.box or i, block.text): block for i, block in enumerate(blocks)}
-    return [b for b in distinct.values() if characters([b]) <= EXCESS * ink.marks([b.box])]
+    return [b for b in distinct.values() if characters([b]) <= ON_BLANK * ink.marks([b.box])]
+
+
+def cover(blocks: Sequence[Block], ink: Ink) -> bool:
+    """Whether their boxes hold all of the page's ink, but for dust and holes."""
+    return ink.marks(block.box for block in blocks if block.box) >= COVERED * ink.marks()
 
 
 def characters(blocks: Sequence[Block]) -> int:

@@ -28,6 +28,7 @@ MARGIN = 0.06  # Added to a page that looped, so that every tile of it is cut el
 QUICK_CHECK, THOROUGH_CHECK = 16, 128  # In tokens, how often a reading is checked for a loop.
 # A reading that is the right way up has more of its page's marks than this as likely characters.
 UPRIGHT_SHARE = 0.25
+TURN_COST = 24  # In characters, so that a page with next to no text stays as it is.
 TABLE_DOUBT = 0.02  # The mean surprise of a table's tokens, in nats, above which it is read again.
 
 
@@ -37,6 +38,7 @@ class _Attempt:
     blocks: list[Block]
     tokens: list[tuple[str, float]]  # The text of each, and its log-probability.
     fault: str  # Why it is not complete, if it is not.
+    has_surplus: bool = False  # It covers the page, and has blocks besides that are not on it.
 
     @property
     def likely_characters(self) -> float:
@@ -74,7 +76,11 @@ class PageReader:
             blocks: list[Block] = self._format.parse(markup)
             if attempt.fault:
                 warn(name, f"is incomplete, since the model {attempt.fault}", "check it by eye")
-                blocks = loops.salvaged(blocks, ink)
+            elif attempt.has_surplus:
+                loss = "has no print where the model wrote some of its text, which is left out"
+                warn(name, loss, "the DocTags keep it")
+            if attempt.fault or attempt.has_surplus:
+                blocks = loops.supported(blocks, ink)
             page = Page(
                 number=number,
                 markdown=markdown.to_markdown(blocks),
@@ -103,8 +109,9 @@ class PageReader:
             tried.append((turns, upright, own, attempt := self._ask(upright, own, draft)))
             if not attempt.fault and attempt.likely_characters > UPRIGHT_SHARE * own.marks():
                 return tried[-1]
-        # With none convincing, the page stays as it is unless a turn gave twice as much.
-        return max(tried, key=lambda entry: entry[-1].likely_characters / (2 if entry[0] else 1))
+        return max(
+            tried, key=lambda entry: entry[-1].likely_characters - TURN_COST * bool(entry[0])
+        )
 
     def _retries(self, picture: PIL.Image.Image, ink: Ink, draft: str) -> Iterator[_Attempt]:
         size = round(picture.width * (1 + MARGIN)), round(picture.height * (1 + MARGIN))
@@ -156,7 +163,13 @@ class PageReader:
         markup = "".join(text for text, _ in task.tokens)
         if task.fault:
             markup = re.sub(r"</?\w*\Z", "", markup)  # It may have been stopped inside a tag.
-        return _Attempt(doctags.scaled(markup, scale), parse(markup), task.tokens, task.fault)
+        kept = loops.supported(blocks := parse(markup), ink)
+        # A model that runs away only after the page's last block has still read all of the page.
+        has_ended = not task.fault or blocks[-1:] != kept[-1:]
+        markup = doctags.scaled(markup, scale)
+        if len(kept) < len(blocks) and has_ended and loops.cover(kept, ink):
+            return _Attempt(markup, kept, task.tokens, "", has_surplus=True)
+        return _Attempt(markup, blocks, task.tokens, task.fault)
 
 
 class _Watched(Awaited):
