@@ -39,6 +39,8 @@ DATES = {
     "05-Mar-22": "2022-03-05",
     "3. März 2024": "2024-03-03",
     "3 de marzo de 2024": "2024-03-03",
+    "1er février 2024": "2024-02-01",
+    "12 OKT. 2023": "2023-10-12",
     "2024年3月5日": "2024-03-05",
 }
 
@@ -70,7 +72,16 @@ def test_what_is_no_number(text):
 
 @pytest.mark.parametrize(
     "text",
-    ["6805-10-20", "2024-13-05", "31/02/2024", "30 Feb 2024", "March 2024", "today", "11:47"],
+    [
+        "6805-10-20",
+        "2024-13-05",
+        "31/02/2024",
+        "30 Feb 2024",
+        "March 2024",
+        "3 xyz 2024",
+        "today",
+        "11:47",
+    ],
 )
 def test_what_is_no_date(text):
     with pytest.raises(Unclear):

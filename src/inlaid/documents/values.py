@@ -2,16 +2,18 @@
 
 import datetime
 import re
-import threading
 import unicodedata
 from contextlib import suppress
 from decimal import Decimal
-from typing import Any, Literal
+from typing import Literal
 
 DateOrder = Literal["dmy", "mdy"]
 
-# Between them they write 1,234.5, 1,23,456.7, 1.234,5, 1 234,5 and 1'234.5.
-_POINT_LOCALES, _OTHER_LOCALES = ("en_US", "en_IN"), ("de_DE", "fr_FR", "de_CH")
+# A whole part, and any decimals. These are 1,234.5, 1,23,456.7, 1 234.5 and 1'234.5.
+_WITH_POINT = re.compile(
+    r"(\d+|[1-9]\d{0,2}(?:[, '\u2019]\d{3})+|[1-9]\d?(?:,\d\d)+,\d{3})(?:\.(\d+))?"
+)
+_WITH_COMMA = re.compile(r"(\d+|[1-9]\d{0,2}(?:[. '\u2019]\d{3})+)(?:,(\d+))?")  # 1.234,5
 _NUMBER = re.compile(
     r"(?P<before>(?:(?<!\w)[-\u2212(])?(?:[^\w\s.,:-]|[A-Z]{3} ?)?(?:(?<!\w)[-\u2212])?)"
     r"(?P<digits>[.,]?\d+(?:[.,:/'\u2019-]\d+| \d{3}(?!\d))*)(?P<after>(?:[-)](?!\w))?)"
@@ -24,8 +26,23 @@ _DATE = re.compile(
     rf"|(?P<named>{_DAY}[-/. ]*(?:of |de )?{_MONTH}[-/, ]*(?:de )?(?:\d{{4}}|\d\d)"
     rf"|{_MONTH} ?{_DAY},? ?\d{{4}}))(?![\d:])"
 )
-_PARSING = threading.Lock()  # dateparser changes settings that its calls share.
 EARLIEST_YEAR, YEARS_AHEAD = 1800, 100
+# In English, German, French, Spanish, Italian, Portuguese and Dutch.
+_MONTHS = (
+    "jan january januar jänner janv janvier ene enero gen gennaio janeiro januari",
+    "feb february februar févr février febrero febbraio fev fevereiro februari",
+    "mar march mär märz mrz mars marzo março mrt maart",
+    "apr april avr avril abr abril aprile",
+    "may mai mayo mag maggio maio mei",
+    "jun june juni juin junio giu giugno junho",
+    "jul july juli juil juillet julio lug luglio julho",
+    "aug august août ago agosto augustus",
+    "sep sept september septembre septiembre set settembre setembro",
+    "oct october okt oktober octobre octubre ott ottobre out outubro",
+    "nov november novembre noviembre novembro",
+    "dec december dez dezember déc décembre dic diciembre dicembre dezembro",
+)
+_MONTH_NUMBERS = {name: str(n) for n, names in enumerate(_MONTHS, 1) for name in names.split()}
 
 
 class Unclear(ValueError):
@@ -38,20 +55,18 @@ class Ambiguous(Unclear):
 
 def number_in(text: str, whole: bool = False) -> Decimal:
     """The first number in `text`. With `whole`, only a reading that is an integer counts."""
-    from babel.numbers import NumberFormatError, get_group_symbol, parse_decimal
-
     found = _NUMBER.search(unicodedata.normalize("NFKC", text))
     if not found or found["scaled"]:
         raise Unclear("is not a plain number")
     digits = re.sub(r"^0*(?=\d)", "", f"0{found['digits']}")  # 007 is 7, and .5 is 0.5.
     # After $ or £, a comma before three digits marks thousands.
     is_english = re.search(r"[$\u00a3][\d,]+,\d{3}$", found["before"] + digits)
-    readings = set()
-    for locale in _POINT_LOCALES + (() if is_english else _OTHER_LOCALES):
-        with suppress(NumberFormatError, ArithmeticError):
-            symbol = get_group_symbol(locale)
-            grouped = digits if symbol in ".," else re.sub("[ '\u2019]", symbol, digits)
-            readings.add(parse_decimal(grouped, locale, strict=True))
+    styles = [_WITH_POINT] if is_english else [_WITH_POINT, _WITH_COMMA]
+    readings = {
+        Decimal(".".join([re.sub(r"\D", "", parts[1]), parts[2] or ""]))
+        for style in styles
+        if (parts := style.fullmatch(digits))
+    }
     readings = {value for value in readings if not whole or value == int(value)}
     if len(readings) > 1:
         raise Ambiguous(f"could be {' or '.join(map(str, sorted(readings)))}")
@@ -64,30 +79,21 @@ def number_in(text: str, whole: bool = False) -> Decimal:
 
 def date_in(text: str, order: DateOrder | None = None) -> datetime.date:
     """The first date in `text` that has a day, a month and a year."""
-    import dateparser
-
-    if not (found := _DATE.search(text)):
+    if not (found := _DATE.search(unicodedata.normalize("NFKC", text))):
         raise Unclear("is not a whole date")
-    orders = (
-        ["ymd"] if found["iso"] else ["dmy"] if found["named"] else [order or "dmy", order or "mdy"]
-    )
+    numbers = re.findall(r"\d+", found[0])
+    orders = ["ymd"] if found["iso"] else [order] if order else ["dmy", "mdy"]
+    if found["named"]:
+        words = re.findall(r"[^\W\d]+", found[0].lower())
+        if not (months := [_MONTH_NUMBERS[word] for word in words if word in _MONTH_NUMBERS]):
+            raise Unclear("has no month whose name is known")
+        numbers, orders = [months[0], *numbers], ["mdy"]
     dates = set()
-    for each in set(orders):
-        settings: Any = {
-            "DATE_ORDER": each.upper(),
-            "STRICT_PARSING": True,
-            "PARSERS": ["absolute-time"],
-        }
-        with _PARSING:
-            parsed = dateparser.parse(
-                found[0], languages=None if found["named"] else ["en", "zh"], settings=settings
-            )
-        if parsed:
-            dates.add(parsed.date())
-    if not found["named"]:  # The library swaps a day and a month to make a date of any it can.
-        numbers = [int(number) for number in re.findall(r"\d+", found[0])]
-        places = {"ymd": numbers[:0:-1], "dmy": numbers[:2], "mdy": numbers[1::-1]}
-        dates = {d for d in dates if any([d.day, d.month] == places[each] for each in orders)}
+    for each in orders:
+        form = " ".join(f"%{part}" for part in each)
+        form = form.replace("y", "Y") if len(numbers[each.index("y")]) == 4 else form
+        with suppress(ValueError):
+            dates.add(datetime.datetime.strptime(" ".join(numbers), form).date())
     if len(dates) > 1:
         raise Ambiguous(f"could be {' or '.join(map(str, sorted(dates)))} (--date-order)")
     latest = datetime.date.today().year + YEARS_AHEAD

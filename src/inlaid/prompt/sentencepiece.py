@@ -9,7 +9,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from google.protobuf.message import DecodeError
-from sentencepiece import sentencepiece_model_pb2
 from tokenizers import (
     AddedToken,
     Regex,
@@ -22,12 +21,10 @@ from tokenizers import (
 )
 
 from inlaid.errors import one_line
+from inlaid.prompt.sentencepiece_schema import ModelProto, Piece, Trainer
 from inlaid.weights import Checkpoint
 
 SPACE = "\u2581"
-
-_schema: Any = sentencepiece_model_pb2  # Its classes are made at run time.
-Piece, Trainer = _schema.ModelProto.SentencePiece, _schema.TrainerSpec
 
 
 def from_sentencepiece(checkpoint: Checkpoint) -> Tokenizer:
@@ -35,7 +32,7 @@ def from_sentencepiece(checkpoint: Checkpoint) -> Tokenizer:
     config = checkpoint.read_json("special_tokens_map.json")
     config |= checkpoint.read_json("tokenizer_config.json")
     try:
-        proto = _schema.ModelProto.FromString(path.read_bytes())
+        proto = ModelProto.FromString(path.read_bytes())
         if not proto.HasField("normalizer_spec"):  # The last field, lost if the file is cut short.
             raise ValueError("it is not a whole SentencePiece model")
         added = _added_tokens(proto, config, checkpoint.read_json("added_tokens.json"))
