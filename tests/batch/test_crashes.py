@@ -35,14 +35,14 @@ class Cluster:
         context = SimpleNamespace(get_actor_id=lambda: "actor", current_actor=None)
         ray = SimpleNamespace(get=lambda value: value, get_runtime_context=lambda: context)
         monkeypatch.setattr(crashes, "ray", ray)
-        monkeypatch.setattr(crashes, "BatchClient", self._load)
 
     def call(self, count):
         batch = {"line": np.arange(count), "request": [question(n) for n in range(count)]}
         for _ in range(20):
             self._is_dead = False
             try:
-                return crashes.GuardedBatchActor(Settings(["model"]), self._supervisor)(batch)
+                actor = crashes.GuardedBatchActor(Settings(["model"]), self._supervisor, self._load)
+                return actor(batch)
             except Death:
                 self.deaths += 1
         pytest.fail("it is retried without end")

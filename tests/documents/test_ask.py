@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from inlaid.cli.ask import _note_unread_stdin
+from tests.batch import files
 from tests.documents import pages
 
 FIELDS = "--fields", "shop,date:date,total:number"
@@ -77,6 +78,26 @@ def test_a_killed_job_goes_on_and_corrections_stay(inlaid, folder, out):
     Path("in/0.txt").write_text("[C]")
     inlaid(*EACH, out)
     assert Path(out).read_bytes().index(b"0.txt") < Path(out).read_bytes().index(b"13.5")
+
+
+def test_a_table_of_version_1_goes_on(inlaid, folder, smolvlm):
+    shop = {"name": "shop", "kind": "text", "choices": [], "description": ""}
+    asked = {"question": "Read.", "--model": str(smolvlm.folder), "--fields": [shop]}
+    Path(".t.csv.inlaid").write_text(
+        json.dumps({"version": 1, "question": asked | {"--max-tokens": 64}})
+    )
+    Path("t.csv").write_bytes(b"\xef\xbb\xbffile,shop,problem\r\nold.txt,Inn,\r\n")
+    assert inlaid("ask", "Read.", "--each", "in/deep", "--fields=shop", "--out=t.csv")[0] == 0
+    assert [shop for _, shop, _ in rows_of("t.csv")] == ["shop", "Inn", "Deli"]
+
+
+def test_a_batch_line_takes_a_document(inlaid):
+    Path("a.pdf").write_bytes(pages.lines("One", "Two"))
+    parts = [{"type": "file", "file": {"file_data": "a.pdf", "pages": p}} for p in ("1", "1-2")]
+    files.write(*(files.question(str(n), [part]) for n, part in enumerate(parts)))
+    assert inlaid(*files.COMMAND)[0] == 0
+    one, two = (row["response"]["body"]["usage"]["prompt_tokens"] for row in files.rows())
+    assert two > 1.5 * one
 
 
 def test_a_table_of_another_question_is_never_overwritten(inlaid, folder):

@@ -9,6 +9,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests import tiny
+from tests.documents import pages
 from tests.families.whisper import babble
 from tests.media.makers import make_wav, tone, video_bytes
 from tests.server.running import CHAT, data_url, encoded, serving, until
@@ -131,6 +132,14 @@ def test_a_dropped_picture_a_follow_up_and_a_new_chat(chat, server):
     expect(chat.turns).to_have_count(1)
 
 
+def test_a_dropped_pdf(chat):
+    chat.drop("two.pdf", "application/pdf", pdf := pages.lines("One", "Two"))
+    chat.ask("Read it.")
+    (part, _), url = chat.sent[0]["messages"][0]["content"], data_url(pdf, "application/pdf")
+    assert part == {"type": "file", "file": {"file_data": url, "filename": "two.pdf"}}
+    expect(chat.timings).to_contain_text("8 generated")
+
+
 def test_a_pasted_picture_and_a_picked_video_in_low_detail(chat):
     chat.page.evaluate(COPY, list(PNG))
     chat.question.press("ControlOrMeta+V")
@@ -185,10 +194,10 @@ def test_a_text_is_spoken_and_played(chat, ming):
 
 def test_what_was_left_out_is_shown_under_the_answer(chat, whisper):
     warnings = chat.turns.last.get_by_label("Warnings").get_by_role("listitem")
-    pages = {"save_all": True, "append_images": [tiny.picture(40, 40, 1)]}
-    chat.drop("scan.tif", "image/tiff", encoded(tiny.picture(40, 40), "TIFF", **pages))
+    frames = {"save_all": True, "append_images": [tiny.picture(40, 40, 1)]}
+    chat.drop("moving.png", "image/png", encoded(tiny.picture(40, 40), "PNG", **frames))
     chat.ask("Read it.")
-    expect(warnings).to_contain_text("page")
+    expect(warnings).to_contain_text("first frame")
 
     chat.page.get_by_label("Model").select_option(str(whisper.folder))
     chat.drop("<b>cut.wav", "audio/wav", make_wav(babble(2), 16_000)[:-2000])

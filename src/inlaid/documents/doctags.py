@@ -1,4 +1,4 @@
-"""Parses DocTags, the markup of granite-docling and SmolDocling, into blocks.
+"""Parses DocTags, the markup of docling's models, into blocks.
 
 An element is `<tag>`, four `<loc_N>` for its box, its text, and `</tag>`. The text is not escaped,
 so a page about HTML may hold `<title>`. Any string parses: what is not markup is kept as text.

@@ -22,9 +22,9 @@ class _Item:
 
     def __post_init__(self) -> None:
         source = self.source
-        is_array = hasattr(source, "__array__") or hasattr(source, "__array_interface__")
-        is_known = isinstance(source, PIL.Image.Image | Sequence | Deferred)
-        if not (is_encoded(source) or is_array or is_known):
+        if is_encoded(source) or isinstance(source, PIL.Image.Image | Sequence | Deferred):
+            return  # Asking a Pillow image for its array would load it.
+        if not (hasattr(source, "__array__") or hasattr(source, "__array_interface__")):
             remedy = "pass a path, a URL, bytes, a binary file or an array"
             raise input_error(self._name, "is not a source of media", remedy)
 
