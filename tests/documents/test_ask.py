@@ -150,8 +150,8 @@ def test_a_forced_value_is_flagged_and_cut_json_fails(inlaid):
     flag = "--schema", json.dumps(schema | {"additionalProperties": False})
     _, out, _ = inlaid("ask", "Read.", "--each", "photo.jpg", *flag)
     assert out.splitlines()[1].startswith('photo.jpg,xyz,"a: the schema forced')
-    for files in ([], ["photo.jpg"]):
-        assert inlaid("ask", "Read.", *files, *flag, "--max-tokens", "2")[0] == 2
+    for given in ([], ["photo.jpg"]):
+        assert inlaid("ask", "Read.", *given, *flag, "--max-tokens", "2")[0] == 2
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

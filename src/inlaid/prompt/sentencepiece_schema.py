@@ -10,7 +10,7 @@ Piece = IntEnum("Piece", "NORMAL UNKNOWN CONTROL USER_DEFINED UNUSED BYTE")
 Trainer = IntEnum("Trainer", "UNIGRAM BPE WORD CHAR")
 
 # For each message, its fields' names, numbers, types and defaults.
-_MESSAGES = {
+_MESSAGES: dict[str, list[tuple[str, int, str, str | None]]] = {
     "ModelProto": [
         ("pieces", 1, "SentencePiece", None),
         ("trainer_spec", 2, "TrainerSpec", None),
