@@ -57,6 +57,22 @@ def test_a_page_that_always_loops_is_incomplete(inlaid, docling, dictate):
     assert "a.pdf, page 1: is incomplete" in err
 
 
+@pytest.mark.parametrize("is_read", [True, False])
+def test_paragraphs_that_were_passed_over_are_read_alone(reader, dictate, is_read):
+    def draw(canvas):
+        for line in range(9):
+            canvas.drawString(72, 790 - 14 * line, "Spring tides come with the full moon")
+        canvas.drawString(72, 500, "Last")
+
+    skipped = " ".join(f"{number} spring tides come with the full moon" for number in range(9))
+    first = "<text><loc_55><loc_190><loc_400><loc_210>Last</text>"
+    second = f"<text><loc_55><loc_15><loc_400><loc_100>{skipped}</text>" * is_read
+    dictate(lambda prompt, draft, times: f"<doctag>{second if times else first}</doctag>")
+    (page,) = reader.read(pages.drawn(draw)).pages
+    assert page.text == f"{skipped}\n\n" * is_read + "Last"
+    assert any("of its print outside what was read" in line for line in page.warnings) != is_read
+
+
 @pytest.mark.parametrize("count", [1, 9], ids=["once", "in a loop"])
 def test_text_over_blank_paper_is_left_out(reader, dictate, count):
     boxes = (f"<loc_55><loc_{200 + 20 * n}><loc_400><loc_{215 + 20 * n}>" for n in range(count))

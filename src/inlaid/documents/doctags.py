@@ -38,6 +38,7 @@ _MARKUP_FOLLOWS = re.compile(rf"\s*(?:{_KNOWN.pattern}|\Z)")
 # Tokenizers have the beginnings of numbered tags as tokens, and languages and classes too.
 _TOKEN = re.compile(rf"{_KNOWN.pattern}|</?(?:key|value|link|loc|rec)_|<_.+_>")
 _TAG = re.compile(r"<(/?)([a-z][a-z_0-9]{0,39})>((?:<loc_\d{1,9}>)*)")
+_ELEMENT = re.compile(rf"(<({'|'.join([*_KINDS, *_LISTS])})>.*?</\2>)", re.DOTALL)  # Outermost.
 _CUT_LOCATION = re.compile(r"<loc(?:_\d*)?\Z")
 _LANGUAGE = re.compile(r"\s*<_([^<>\s]{1,40})_>")
 
@@ -64,6 +65,21 @@ def scaled(markup: str, factor: float) -> str:
     if factor == 1:
         return markup
     return LOCATION.sub(lambda at: f"<loc_{min(round(factor * int(at[1])), GRID)}>", markup)
+
+
+def merged(markup: str, more: str) -> str:
+    """With each element of `more` before the first one that lies below it, or else at the end."""
+    elements = _ELEMENT.findall(markup)
+    places: list[tuple[int, str]] = []
+    for new, _ in _ELEMENT.findall(more):
+        left, top, right, _ = box_of(new) or (0, 1, 1, 1)
+        boxes = ((old, box_of(old)) for old, _ in elements)
+        below = (old for old, b in boxes if b and b[1] >= top and b[0] < right and left < b[2])
+        following = next(below, "</doctag>")
+        places.append((markup.find(following) if following in markup else len(markup), new))
+    for at, new in sorted(places, key=lambda place: place[0])[::-1]:
+        markup = f"{markup[:at]}{new}\n{markup[at:]}"
+    return markup
 
 
 @dataclass

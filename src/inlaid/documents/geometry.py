@@ -1,8 +1,10 @@
 """Boxes on a page's picture, which are shares of its width and height."""
 
 import math
+from collections.abc import Iterable
 
 import PIL.Image
+import PIL.ImageStat
 
 from inlaid.results import Box
 
@@ -37,3 +39,11 @@ def on_white(picture: PIL.Image.Image, size: tuple[int, int], at: int = 0) -> PI
     canvas = PIL.Image.new("RGB", size, "white")
     canvas.paste(picture, (at, at))
     return canvas
+
+
+def erased(picture: PIL.Image.Image, boxes: Iterable[Box]) -> PIL.Image.Image:
+    """A copy with the boxes painted in the colour of the paper, which is the median."""
+    rest, paper = picture.copy(), tuple(PIL.ImageStat.Stat(picture).median)
+    for box in boxes:
+        rest.paste(paper, in_pixels(grown(box, 0.002), picture.size))
+    return rest

@@ -17,6 +17,7 @@ LONGEST_RULE = 2000  # The most characters without a word, in a dotted line or o
 EXCESS, ALLOWANCE = 3, 24
 ON_BLANK = 8  # A block with more characters than this for each mark has nothing under it.
 COVERED = 0.9
+FEW_LINES = 400  # In marks, of which a letter has about two.
 
 
 def has_run_away(
@@ -52,6 +53,14 @@ def supported(blocks: Sequence[Block], ink: Ink) -> list[Block]:
 def cover(blocks: Sequence[Block], ink: Ink) -> bool:
     """Whether their boxes hold all of the page's ink, but for dust and holes."""
     return ink.marks(block.box for block in blocks if block.box) >= COVERED * ink.marks()
+
+
+def unread_share(blocks: Sequence[Block], ink: Ink) -> float:
+    """The share of the page's ink that lies in no box; 0 if that is less than a few lines.
+    A block without a box may stand for any of it."""
+    total = ink.marks()
+    unread = total - ink.marks(block.box for block in blocks)
+    return unread / total if unread > max(FEW_LINES, (1 - COVERED) * total) else 0
 
 
 def characters(blocks: Sequence[Block]) -> int:

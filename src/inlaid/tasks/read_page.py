@@ -73,6 +73,8 @@ class PageReader:
                 if not attempt.fault:
                     break
             markup = self._with_tables_checked(name, attempt, picture, ink, draft)
+            if self._format is doctags and not attempt.fault:
+                markup = self._with_skips_read(name, markup, picture, ink, draft)
             blocks: list[Block] = self._format.parse(markup)
             if attempt.fault:
                 warn(name, f"is incomplete, since the model {attempt.fault}", "check it by eye")
@@ -117,6 +119,23 @@ class PageReader:
         size = round(picture.width * (1 + MARGIN)), round(picture.height * (1 + MARGIN))
         yield self._ask(geometry.on_white(picture, size), ink, draft, scale=1 + MARGIN)
         yield self._ask(picture, ink, draft, **LAST_RESORT)
+
+    def _with_skips_read(
+        self, name: str, markup: str, picture: PIL.Image.Image, ink: Ink, draft: str
+    ) -> str:
+        """The model may pass over paragraphs. It is shown those alone, with the rest erased."""
+        if not loops.unread_share(blocks := doctags.parse(markup), ink):
+            return markup
+        own = Ink(rest := geometry.erased(picture, [block.box for block in blocks if block.box]))
+        again = self._ask(rest, own, draft)
+        is_clean = (
+            not again.fault and loops.supported(doctags.parse(again.markup), own) == again.blocks
+        )
+        if is_clean and again.likely_characters > UPRIGHT_SHARE * own.marks():
+            markup = doctags.merged(markup, again.markup)
+        if share := loops.unread_share(doctags.parse(markup), ink):
+            warn(name, f"has {share:.0%} of its print outside what was read", "check it by eye")
+        return markup
 
     def _with_tables_checked(
         self, name: str, attempt: _Attempt, picture: PIL.Image.Image, ink: Ink, draft: str
