@@ -13,13 +13,13 @@ import json
 import os
 import re
 import resource
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
 import wave
 from contextlib import closing
+from difflib import SequenceMatcher
 from itertools import islice
 from pathlib import Path
 
@@ -30,11 +30,14 @@ from benchmarks.taking_turns import alternate, print_ratios
 RATE = 16_000
 PEER = """
 import json, sys
-from faster_whisper import WhisperModel
+from faster_whisper import BatchedInferencePipeline, WhisperModel
 model = WhisperModel(sys.argv[1], compute_type="int8", cpu_threads=int(sys.argv[2]))
+options = json.loads(sys.argv[3]) | {"beam_size": 1, "language": "en", "temperature": 0}
+model = BatchedInferencePipeline(model) if "batch_size" in options else model
 for line in sys.stdin:
-    segments, _ = model.transcribe(json.loads(line), beam_size=1, language="en", temperature=0)
-    print(json.dumps("".join(segment.text for segment in segments)), flush=True)
+    segments = list(model.transcribe(json.loads(line), **options)[0])
+    starts = [(word.word, word.start) for segment in segments for word in segment.words or ()]
+    print(json.dumps({"text": "".join(s.text for s in segments), "starts": starts}), flush=True)
 """
 
 
@@ -42,17 +45,17 @@ class Contestant:
     def measure(self, path):
         self.prepare(path)
         start = time.perf_counter()
-        text = self.transcribe(path)
+        heard = self.transcribe(path)
         seconds, peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF)
-        return {"seconds": seconds, "text": text, "megabytes": peak.ru_maxrss * 1024 / 1e6}
+        return heard | {"seconds": seconds, "megabytes": peak.ru_maxrss * 1024 / 1e6}
 
     def prepare(self, path):
         pass
 
 
 class Inlaid(Contestant):
-    def __init__(self, model, threads):
-        self.model, self.threads = model, threads
+    def __init__(self, model, threads, words=False):
+        self.model, self.threads, self.words = model, threads, words
 
     def prepare(self, path):
         """A new engine, since one that has heard the file before would answer from its caches. It
@@ -66,12 +69,14 @@ class Inlaid(Contestant):
             self.transcribe(Audio(np.concatenate([*islice(pieces, 10)]) / 2, sample_rate=RATE))
 
     def transcribe(self, path):
-        return self.engine.transcribe(path, language="en").text
+        heard = self.engine.transcribe(path, language="en", words=self.words)
+        starts = [(word.text, word.start) for segment in heard.segments for word in segment.words]
+        return {"text": heard.text, "starts": starts}
 
 
 class FasterWhisper(Contestant):
-    def __init__(self, python, model, threads):
-        command = [python, "-c", PEER, model, str(threads)]
+    def __init__(self, python, model, threads, options):
+        command = [python, "-c", PEER, model, str(threads), json.dumps(dict(options))]
         pipe = subprocess.PIPE
         self.process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True)
 
@@ -106,6 +111,19 @@ def compare_words(contestants, truth):
         print(f"{kind.__name__}: {errors} errors in {total} words, {errors / total:.1%}")
 
 
+def compare_starts(ours, peer, clips):
+    """Of the words that both heard alike."""
+    gaps, total = [], 0
+    for sides in zip(*alternate([ours, peer], [clips[0], *clips]), strict=True):
+        own, theirs = (side["starts"] for side in sides)
+        texts = ([re.sub(r"\W", "", word.lower()) for word, _ in side] for side in (own, theirs))
+        for a, b, size in SequenceMatcher(None, *texts, autojunk=False).get_matching_blocks():
+            gaps += [abs(own[a + i][1] - theirs[b + i][1]) for i in range(size)]
+        total += len(theirs)
+    near = np.mean(np.round(gaps, 3) <= 0.1)
+    print(f"{near:.1%} of the starts of {len(gaps)} words (of {total}) are within 0.1 s")
+
+
 def compare_lengths(contestant, recording, lengths):
     from inlaid import Audio
     from inlaid.media import load_audio
@@ -126,10 +144,13 @@ def compare_lengths(contestant, recording, lengths):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("recording")
+    parser.add_argument("--warm-up", metavar="CLIP", help="by default, the recording")
     parser.add_argument("--model", default="openai/whisper-base")
     parser.add_argument("--converted")
     parser.add_argument("--python", default=sys.executable)
     parser.add_argument("--words", type=Path)
+    parser.add_argument("--starts", nargs="+", metavar="CLIP", help="compare word times on these")
+    parser.add_argument("--batch-size", type=int, help="race the peer's batched pipeline")
     parser.add_argument("--minutes", type=int, nargs="*", default=[6, 60])
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     parser.add_argument("--rounds", type=int, default=5)
@@ -137,13 +158,17 @@ def main():
 
     ours = Inlaid, args.model, args.threads
     peer = FasterWhisper, args.python, args.converted, args.threads
-    contestants = [ours, peer] if args.converted else [ours]
-    results = alternate(contestants, [args.recording] * (args.rounds + 1))
-    sides = [[{"seconds": result["seconds"]} for result in side] for side in results]
-    if args.converted:
-        print_ratios("faster-whisper", *sides)
-    else:
-        print(f"Inlaid: {statistics.median(figures['seconds'] for figures in sides[0]):.2f} s")
+    options = (("batch_size", args.batch_size),) if args.batch_size else ()
+    contestants = [ours, (*peer, options)] if args.converted else [ours]
+    if args.rounds:
+        recordings = [args.warm_up or args.recording, *[args.recording] * args.rounds]
+        results = alternate([(*ours, True), *contestants], recordings)
+        timed, *sides = [[{"seconds": result["seconds"]} for result in side] for side in results]
+        print_ratios("with word times", sides[0], timed)
+        if args.converted:
+            print_ratios("faster-whisper", *sides)
+    if args.starts:
+        compare_starts((*ours, True), (*peer, (("word_timestamps", True),)), args.starts)
     if args.words:
         compare_words(contestants, json.loads(args.words.read_bytes()))
     compare_lengths(ours, args.recording, args.minutes)

@@ -98,4 +98,21 @@ void add_attention(Program& program, const Kernels& kernels, int rows, const Att
                }});
 }
 
+void add_scores(Program& program, const Kernels& kernels, int rows, int keys, const Attention& op,
+                int head, const AttentionMetadata& metadata) {
+  const size_t line = line_floats(op.cache.head_dim);
+  program.add({[=, &metadata] {
+                 metadata.check(rows, op.cache.pages, false);
+                 for (const Block& sequence : metadata.sequences()) {
+                   require(sequence.length == keys, "a sequence has another number of keys");
+                 }
+                 return int(metadata.blocks().size());
+               },
+               2 * line,
+               [=, &kernels, &metadata](int task, float* scratch) {
+                 kernels.score(op, metadata.blocks()[task], head, scratch,
+                               reinterpret_cast<Word*>(scratch + line));
+               }});
+}
+
 }  // namespace inlaid

@@ -211,13 +211,34 @@ class Recording {
     const int rows = rows_of(q), width = int(q.shape(1)), group = group_of(q, cache);
     const int heads = group * cache.heads, extent = bias ? int(bias->shape(1)) / heads : 0;
     require(scale > 0 && window >= 0, "the scale and the window must be positive");
-    require(causal || (!window && !bias), "a window or a bias needs causal attention");
+    require(causal || !window, "a window needs causal attention");
     require(!causal || cache.format != CacheFormat::compact,
             "a compact cache is not for causal use");
+    Rows<const float> biases = hold(bias, causal ? rows : 1, heads * extent);
+    if (!causal) biases.stride = 0;
     add_attention(program_, kernels_, rows,
                   {cache, hold(q, rows, width), hold<float>(out, rows, width), group, scale, causal,
-                   window, hold(bias, rows, heads * extent), extent, hold(gain, rows, 1)},
+                   window, biases, extent, hold(gain, rows, 1)},
                   hold(metadata));
+  }
+
+  void scores(Array q, const Stored<Cache>& stored, AttentionMetadata& metadata, int head,
+              float scale, Array out) {
+    const Cache& cache = hold(stored);
+    const int rows = rows_of(q), keys = int(out.shape(1)), group = group_of(q, cache);
+    require(head >= 0 && head < group * cache.heads, "there is no such head");
+    require(cache.format != CacheFormat::compact, "a compact cache has no plain scores");
+    const Attention op{cache,
+                       hold(q, rows, q.shape(1)),
+                       hold<float>(out, rows, keys),
+                       group,
+                       scale,
+                       false,
+                       0,
+                       {},
+                       0,
+                       {}};
+    add_scores(program_, kernels_, rows, keys, op, head, hold(metadata));
   }
 
   void experts(Array x, Array logits, const Bank& bank, bool sigmoid, int chosen, int shared,
@@ -478,6 +499,8 @@ NB_MODULE(_native, module) {
       .def("compact", &Recording::compact)
       .def("attend", &Recording::attend, array("q"), "cache"_a, "metadata"_a, "scale"_a, "causal"_a,
            "window"_a, optional("bias"), optional("gain"), array("out"))
+      .def("scores", &Recording::scores, array("q"), "cache"_a, "metadata"_a, "head"_a, "scale"_a,
+           array("out"))
       .def("experts", &Recording::experts, array("x"), array("logits"), "bank"_a, "sigmoid"_a,
            "chosen"_a, "shared"_a, "scale"_a, optional("bias"), "norm"_a.none(), "activation"_a,
            optional("residual"), array("prepared"), array("hidden"), array("products"),

@@ -152,7 +152,7 @@ struct Attention {
   bool causal;
   int window;              // Keys that a causal query sees, its own included; 0 for all.
   Rows<const float> bias;  // [rows][heads * extent], by distance back to the key; may be null.
-  int extent;
+  int extent;              // Unless causal, a distance of 0 lies in the middle of it.
   Rows<const float> gain;  // [rows][1], a positive factor on scores and bias; may be null.
 };
 
@@ -195,6 +195,8 @@ struct Kernels {
                  float* partials, float* scratch);
   // Merges `sets` sets of the block's partials, in order, and writes the output.
   void (*conclude)(const Attention&, const Block&, int head, float* partials, int sets);
+  // Writes one query head's scores for all keys to `out`. `line` and `query` are padded lines.
+  void (*score)(const Attention&, const Block&, int head, float* line, Word* query);
 
   void (*convolve)(const Convolution&, const Block&);
   void (*remember)(const Convolution&, const Block&);  // Once every block has been convolved.

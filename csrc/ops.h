@@ -72,6 +72,8 @@ void add_cache_write(Program&, const Kernels&, int rows, const CacheWrite&,
 void add_compaction(Program&, const Kernels&, const Cache& from, const Cache& to,
                     const AttentionMetadata&);
 void add_attention(Program&, const Kernels&, int rows, const Attention&, AttentionMetadata&);
+void add_scores(Program&, const Kernels&, int rows, int keys, const Attention&, int head,
+                const AttentionMetadata&);
 void add_convolution(Program&, const Kernels&, int rows, int pages, const Convolution&,
                      const AttentionMetadata&);
 

@@ -38,6 +38,11 @@ def siglip(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def text_encoder(tmp_path_factory):
+    return _checkpoint(tmp_path_factory, "families.bert", "write")
+
+
+@pytest.fixture(scope="session")
 def whisper(tmp_path_factory):
     return _checkpoint(tmp_path_factory, "families.whisper", "write")
 

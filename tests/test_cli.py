@@ -40,7 +40,7 @@ def test_flags_reach_the_files_that_they_apply_to(inlaid, engine, tmp_path):
         (["Q", "empty.jpg"], "empty.jpg: is empty"),
         (["Q", "cut.jpg"], "cut.jpg: is truncated"),
         (["Q", "paper.pdf", "--pages", "2"], "has 1 page, and no page 2"),
-        (["Q", "sound.wav"], "takes no audio"),
+        (["Q", "sound.wav", "--no-transcribe"], "takes no audio"),
         (["Q", "-m", "other"], "architecture 'mamba'"),
         (["x" * 2000], "too long"),
         (["Q", "--top-p", "2"], "top_p"),

@@ -54,7 +54,9 @@ def here(calls):
     return names["outcomes"]
 
 
-def test_no_family_imports_torch_although_it_is_installed(tmp_path, llama, siglip, whisper):
+def test_no_family_imports_torch_although_it_is_installed(
+    tmp_path, llama, siglip, whisper, text_encoder
+):
     cpu, calls = {"device": "cpu"}, []
     for name in families.NAMES:
         family = import_module(f"tests.families.{name}")
@@ -68,6 +70,8 @@ def test_no_family_imports_torch_although_it_is_installed(tmp_path, llama, sigli
     options = cpu | {"processor_options": jina.OPTIONS}
     calls += [
         (siglip.folder, cpu, "embed", [inputs], {}),
+        (text_encoder.folder, cpu, "embed", [["a cat"]], {}),
+        (whisper.folder, cpu, "transcribe", [sound], {"words": True}),
         (tmp_path / "jina", options, "embed", [[*inputs, sound]], {"task": jina.TASKS[0]}),
         (whisper.folder, cpu, "transcribe", [sound], {"language": "en"}),
     ]

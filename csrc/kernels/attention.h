@@ -118,8 +118,9 @@ void attend_as(const Attention& op, const Block& block, int head, int first_chun
         if (op.bias.data) {
           const int query_head = head * op.group + (first + r) % op.group;
           const float* bias = op.bias[block.row + token] + query_head * op.extent;
-          const int own = block.index + token;
-          for (int key = max(seen.begin, own - op.extent + 1); key < seen.end; ++key) {
+          const int own = block.index + token + (op.causal ? 0 : op.extent / 2);
+          const int end = min(seen.end, own + 1);
+          for (int key = max(seen.begin, own - op.extent + 1); key < end; ++key) {
             row[key - keys.begin] += bias[own - key] / scale;
           }
         }
@@ -151,6 +152,28 @@ inline void attend(const Attention& op, const Block& block, int head, int first_
   constexpr decltype(&attend_as<Fp32>) kBodies[] = {
       attend_as<Fp32>, attend_as<Bf16>, attend_as<Int16>, attend_as<WidenedInt8>, attend_as<Int8>};
   kBodies[int(op.cache.format)](op, block, head, first_chunk, end_chunk, partials, scratch);
+}
+
+template <class Format>
+void score_as(const Attention& op, const Block& block, int head, float* line, Word* query) {
+  const int dim = op.cache.head_dim;
+  alignas(64) float scores[kKeyChunk];
+  for (int row = block.row; row < block.row + block.tokens; ++row) {
+    const float scale = op.scale * encode_query<Format>(op.q[row] + head * dim, dim, query, line);
+    for (int chunk = 0; chunk * kKeyChunk < block.length; ++chunk) {
+      const Keys keys = keys_seen(op, block, head / op.group, 0, 0, chunk);
+      score_keys<Format, 1>(keys, {query, 0}, false, scores);
+      for (int key = keys.begin; key < keys.end; ++key) {
+        op.out[row][key] = scale * scores[key - keys.begin];
+      }
+    }
+  }
+}
+
+inline void score(const Attention& op, const Block& block, int head, float* line, Word* query) {
+  constexpr decltype(&score_as<Fp32>) kBodies[] = {score_as<Fp32>, score_as<Bf16>, score_as<Int16>,
+                                                   score_as<WidenedInt8>};
+  kBodies[int(op.cache.format)](op, block, head, line, query);
 }
 
 inline void conclude(const Attention& op, const Block& block, int head, float* partials, int sets) {

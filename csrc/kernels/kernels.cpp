@@ -22,6 +22,7 @@ extern const Kernels kernels = {
     .compact = compact,
     .attend = attend,
     .conclude = conclude,
+    .score = score,
     .convolve = convolve,
     .remember = remember,
     .scores = &kScoreKernels,

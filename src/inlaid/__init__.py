@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from inlaid.engine import AsyncEngine, Engine
     from inlaid.media import Audio, Document, Image, Video
     from inlaid.media.speech import Speech
-    from inlaid.results import Block, Delta, Page, Reading, Reply, Segment, Transcript
+    from inlaid.results import Block, Delta, Page, Reading, Reply, Segment, Transcript, Word
 
 __all__ = [
     "AsyncEngine",
@@ -29,6 +29,7 @@ __all__ = [
     "Speech",
     "Transcript",
     "Video",
+    "Word",
 ]
 __version__ = "0.1.0"
 _IMPORTED_NS = time.time_ns()  # A source file that changes later may not be the code that runs.
@@ -45,7 +46,7 @@ _LAZY = {
     "Speech": "media.speech",
     "Video": "media",
     **dict.fromkeys(
-        ("Block", "Delta", "Page", "Reading", "Reply", "Segment", "Transcript"), "results"
+        ("Block", "Delta", "Page", "Reading", "Reply", "Segment", "Transcript", "Word"), "results"
     ),
 }
 

@@ -19,15 +19,16 @@ from inlaid.media.speech import Speech
 from inlaid.models import Role
 from inlaid.models.family import SpeechParams, TranscriptionParams
 from inlaid.prompt import ChatInput, Tool, ToolChoice, read_tools
-from inlaid.results import Delta, Page, Reading, Reply, Transcript
+from inlaid.results import Delta, Page, Reading, Reply, Segment, Transcript
 from inlaid.tasks import generation
 from inlaid.tasks import read as reading
 from inlaid.tasks.chat import prepare_chat, prepare_completion
 from inlaid.tasks.embed import Embedder, EmbedInput
 from inlaid.tasks.generation import Job, Request
+from inlaid.tasks.rerank import rerank
 from inlaid.tasks.service import Service
 from inlaid.tasks.speak import SpeechJob
-from inlaid.tasks.transcribe import transcribe
+from inlaid.tasks.transcribe import Transcription, transcribe
 
 
 class _Loaded:
@@ -163,6 +164,10 @@ class Engine(_Loaded):
         """
         return Embedder(self._service, task, role, dimensions).all(inputs).values
 
+    def rerank(self, query: str, documents: Iterable[str]) -> NDArray[np.float32]:
+        """A score for each document, in their order. The higher, the better it fits the query."""
+        return rerank(self._service, query, documents)
+
     def transcribe(
         self,
         audio: Audio | Video | Source,
@@ -170,12 +175,28 @@ class Engine(_Loaded):
         language: str | None = None,
         translate: bool = False,
         prompt: str = "",
+        words: bool = False,
     ) -> Transcript:
         """Write down a recording of any length, or with `translate` its meaning in English.
 
-        `language` is detected unless given. `prompt` names words and spellings to expect.
+        `language` is detected unless given. `prompt` names words and spellings to expect. With
+        `words`, each segment has the times of its words.
         """
-        return transcribe(self._service, audio, TranscriptionParams(language, translate, prompt))
+        params = TranscriptionParams(language, translate, prompt, words=words)
+        return transcribe(self._service, audio, params)
+
+    def transcribe_stream(
+        self,
+        audio: Audio | Video | Source,
+        *,
+        language: str | None = None,
+        translate: bool = False,
+        prompt: str = "",
+        words: bool = False,
+    ) -> Generator[Segment]:
+        """As `transcribe`, a segment at a time. Closing the generator cancels the rest."""
+        params = TranscriptionParams(language, translate, prompt, words=words)
+        yield from Transcription(self._service, audio, params).segments()
 
     def read(self, document: Document | Image | Source) -> Reading:
         """Turn a PDF, a TIFF or a picture into Markdown, text and blocks."""
@@ -273,6 +294,9 @@ class AsyncEngine(_Loaded):
         embedder = Embedder(self._service, task, role, dimensions)
         return (await client.in_thread(embedder.all, inputs)).values
 
+    async def rerank(self, query: str, documents: Iterable[str]) -> NDArray[np.float32]:
+        return await client.in_thread(rerank, self._service, query, documents)
+
     async def transcribe(
         self,
         audio: Audio | Video | Source,
@@ -280,9 +304,25 @@ class AsyncEngine(_Loaded):
         language: str | None = None,
         translate: bool = False,
         prompt: str = "",
+        words: bool = False,
     ) -> Transcript:
-        params = TranscriptionParams(language, translate, prompt)
+        params = TranscriptionParams(language, translate, prompt, words=words)
         return await client.in_thread(transcribe, self._service, audio, params)
+
+    async def transcribe_stream(
+        self,
+        audio: Audio | Video | Source,
+        *,
+        language: str | None = None,
+        translate: bool = False,
+        prompt: str = "",
+        words: bool = False,
+    ) -> AsyncGenerator[Segment]:
+        params = TranscriptionParams(language, translate, prompt, words=words)
+        heard = Transcription(self._service, audio, params).segments()
+        async with aclosing(client.each_in_thread(heard)) as segments:
+            async for segment in segments:
+                yield segment
 
     async def read(self, document: Document | Image | Source) -> Reading:
         return await client.in_thread(reading.read, self._service, document)

@@ -1,20 +1,17 @@
 """What the engine gives back."""
 
-import re
 import zlib
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from html import escape
 from typing import Any, Literal
+
+from inlaid import scripts, subtitles
+from inlaid.subtitles import Cue
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 # As in OpenAI's API, so that it can go back into a conversation as it is.
 ToolCall = dict[str, Any]
 Box = tuple[float, float, float, float]
-
-# The places inside a tag, an arrow, an entity or a line break of SSA, which SRT players know too.
-_INSIDE_MARKUP = re.compile(r"(?<=<)(?=\S|[^<]*>)|(?<=--)(?=>)|(?<=&)(?=#?\w+;)|(?<=\\)(?=[Nnh])")
-_WORD_JOINER = "\u2060"
-_WIDE_BRACES = str.maketrans("{}", "\uff5b\uff5d")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,8 +52,19 @@ class Delta:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Word:
+    """A word with its punctuation, from `start` to `end` in seconds. `probability` is the mean of
+    its tokens'."""
+
+    start: float
+    end: float
+    text: str
+    probability: float
+
+
+@dataclass(frozen=True, kw_only=True)
 class Segment:
-    """A phrase, from `start` to `end` in seconds.
+    """A phrase, from `start` to `end` in seconds, with its `words` if they were asked for.
 
     The rest is of the window that it was heard in: the mean `logprob` of a token, the chance of
     `no_speech`, a `temperature` that is raised where decoding looped, and the code of the
@@ -71,6 +79,7 @@ class Segment:
     no_speech: float
     temperature: float
     language: str | None = None
+    words: list[Word] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,17 +94,14 @@ class Transcript:
     duration: float
     warnings: list[str] = field(default_factory=list)
 
-    def to_srt(self) -> str:
-        return "".join(
-            f"{number}\n{_timing(segment, ',')}\n{_srt_text(segment.text)}\n\n"
-            for number, segment in enumerate(self.segments, 1)
-        )
+    def to_srt(self, **limits: Any) -> str:
+        """With words or any of the limits `line_width`, `max_lines` and `max_seconds`, cues are
+        cut to be read. Otherwise each segment is a cue."""
+        return subtitles.to_srt(cues_of(self, limits))
 
-    def to_vtt(self) -> str:
-        return "WEBVTT\n\n" + "".join(
-            f"{_timing(segment, '.')}\n{escape(_one_line(segment.text), quote=False)}\n\n"
-            for segment in self.segments
-        )
+    def to_vtt(self, **limits: Any) -> str:
+        """As `to_srt`."""
+        return subtitles.to_vtt(cues_of(self, limits))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -173,20 +179,22 @@ def compression_ratio(text: str) -> float:
     return len(data := text.encode()) / len(zlib.compress(data))
 
 
-def _one_line(text: str) -> str:
-    return " ".join(text.replace("\0", " ").split())
+def cues_of(transcript: Transcript, limits: dict[str, Any]) -> list[Cue]:
+    segments = transcript.segments
+    if limits or any(segment.words for segment in segments):
+        spoken = timed_words(segments)
+        return subtitles.cut_into_cues(spoken, subtitles.Limits(**limits), transcript.duration)
+    return [Cue(s.start, s.end, " ".join(s.text.replace("\0", " ").split())) for s in segments]
 
 
-def _srt_text(text: str) -> str:
-    """SRT has no escapes. An invisible character breaks up what would be markup, and braces are
-    made wide, since players hide whatever stands between two."""
-    return _INSIDE_MARKUP.sub(_WORD_JOINER, _one_line(text)).translate(_WIDE_BRACES)
-
-
-def _timing(segment: Segment, decimal_mark: str) -> str:
-    def clock(seconds: float) -> str:
-        whole, milliseconds = divmod(round(1000 * seconds), 1000)
-        hours, minutes = divmod(whole // 60, 60)
-        return f"{hours:02}:{minutes:02}:{whole % 60:02}{decimal_mark}{milliseconds:03}"
-
-    return f"{clock(segment.start)} --> {clock(segment.end)}"
+def timed_words(segments: list[Segment]) -> Iterator[Cue]:
+    """Each word, or each segment that has none, with the space before it."""
+    before = ""
+    for segment in segments:
+        text, at = " " * (not scripts.is_unspaced(before, segment.text)) + segment.text, 0
+        before = segment.text
+        timed: list[Word] | list[Segment] = segment.words or [segment]
+        for own in timed:
+            found = text.find(own.text, at)
+            yield Cue(own.start, own.end, " " * (found != at) + own.text)
+            at = found + len(own.text) if found >= 0 else at

@@ -64,6 +64,9 @@ def test_an_index_is_searched_and_added_to(run, monkeypatch):
     status, out, err = run("search", "red", "pictures", "--index=index", "--json", model="siglip")
     assert (status, err) == (0, "[3 files, 1 newly embedded]\n")
     assert {Path(name).stem for name in hashed} == {"green"}
+    with closing(sqlite3.connect("index")) as index:
+        assert index.execute("PRAGMA user_version").fetchone() == (2,)
+        assert vectors.items() < dict(index.execute("SELECT content, vector FROM vectors")).items()
 
     scores = {Path(row["path"]).stem: row["score"] for row in map(json.loads, out.splitlines())}
     with Engine("siglip", precision="fp32") as engine:

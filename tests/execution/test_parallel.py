@@ -18,6 +18,7 @@ from tests import families, tiny
 from tests.compare import OBSERVED, largest_gap, table
 from tests.driving import chat_request, run_together
 from tests.execution.forked import ForkedWorkers
+from tests.families import bert
 from tests.families.whisper import babble
 from tests.server.running import CHAT, asking, serving, until
 
@@ -72,6 +73,13 @@ def test_whisper(forked, whisper):
     with divided(whisper.folder) as plain, divided(whisper.folder, 3, 2) as engine:
         heard, expected = (transcribe(e._service, clip, once) for e in (engine, plain))
     assert heard.text == expected.text != ""
+
+
+def test_a_text_encoder(forked, tmp_path):
+    bert.write(tmp_path, "mpnet")
+    texts = ["a", "the cat sat on the mat"]
+    with divided(tmp_path) as plain, divided(tmp_path, 2, 2) as engine:
+        assert abs(engine.embed(texts) - plain.embed(texts)).max() < 1e-5
 
 
 def test_the_talker(forked, ming):

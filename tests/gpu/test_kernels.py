@@ -43,6 +43,7 @@ def dirty_cache(ops, heads, pages):
         ([1, 7, 50], {"window": 45}),
         ([1, 3, 5], {"window": 9, "extent": 9}),
         ([1, 20, 30], {"extent": 40}),
+        ([1, 33, 30], {"extent": 21, "causal": False}),
     ],
 )
 def test_attention(gpu, monkeypatch, precision, number, size, group, counts, options):
@@ -53,8 +54,10 @@ def test_attention(gpu, monkeypatch, precision, number, size, group, counts, opt
     q, _, _ = random_qkv(sum(counts), heads, group)
     options = dict(options)
     if extent := options.pop("extent", None):
-        options["bias"] = torch.randn(len(q), number * group * extent).bfloat16().float()
-        options["gain"] = 2.0 ** torch.randint(-1, 2, (len(q), 1))
+        rows = len(q) if options.get("causal", True) else 1
+        options["bias"] = torch.randn(rows, number * group * extent).bfloat16().float()
+        if rows > 1:
+            options["gain"] = 2.0 ** torch.randint(-1, 2, (rows, 1))
 
     def run(ops):
         cache = dirty_cache(ops, heads, sum(map(len, pages)))
@@ -66,6 +69,18 @@ def test_attention(gpu, monkeypatch, precision, number, size, group, counts, opt
         return ops.attend(on(ops, q), cache, layout, scale=size**-0.5, **on(ops, options)).cpu()
 
     assert error(run(gpu), run(twin)) < TOLERANCE[precision]
+
+
+def test_scores(gpu):
+    heads, pages = Heads(2, 11, "fp32"), [[2, 0]]
+    q, k, v = random_qkv(40, heads, 1)
+
+    def run(ops):
+        cache, layout = dirty_cache(ops, heads, 3), layout_of(ops, [40], [40], pages)
+        ops.write_cache(None, *on(ops, (k, v)), cache, layout)
+        return ops.scores(on(ops, q), cache, layout, 1, 40, 0.3).cpu()
+
+    assert error(run(gpu), 0.3 * q[:, 11:] @ k[:, 11:].T) < TOLERANCE["fp32"]
 
 
 @pytest.mark.parametrize(("precision", "size"), [("fp32", 6), ("fp32", 72), ("bf16", 128)])

@@ -235,5 +235,7 @@ def test_the_command_goes_on_past_a_bad_file(inlaid, whisper, engine):
     assert (status, err.count("\n"), "photo.jpg" in err) == (2, 1, True)
     assert run("a.wav") == (0, expected[0].text + "\n", "")
     assert run("a.wav", "b.wav", "--format=srt", "--out-dir=subs") == (0, "", "")
-    assert Path("subs/b.srt").read_bytes().decode() == expected[1].to_srt()
+    assert (
+        Path("subs/b.srt").read_bytes().decode() == engine.transcribe("b.wav", words=True).to_srt()
+    )
     assert "2 transcripts would be saved" in run("a.wav", "x/a.mp3", "--out-dir=subs")[2]

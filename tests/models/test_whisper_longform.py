@@ -211,7 +211,9 @@ def test_doubt_about_the_language_changes_nothing_and_costs_little(engine):
     model = StandIn(engine, chances=chances)
     transcript = model.transcribe(speech(240))
     assert transcript.text.split() == ["one", "two", "three"] * 32
-    assert model.passes <= 8 + 2 * 3
+    (sure := StandIn(engine)).transcribe(speech(240))
+    assert sure.passes == 9  # Cuts at pauses leave a little of each of eight windows over.
+    assert model.passes <= sure.passes + 2 * 3
 
 
 @pytest.mark.parametrize(
@@ -220,14 +222,14 @@ def test_doubt_about_the_language_changes_nothing_and_costs_little(engine):
     ids=["none", "hiss", "hum"],
 )
 def test_silence_is_cancelled_between_windows(engine, monkeypatch, samples):
-    left, advances, advance = threading.Event(), [], transcriber._Windows.advance
+    left, advances, advance = threading.Event(), [], transcriber._Recording._report
 
     def leave(self, count):
         advances.append(count)
         left.set()
         advance(self, count)
 
-    monkeypatch.setattr(transcriber._Windows, "advance", leave)
+    monkeypatch.setattr(transcriber._Recording, "_report", leave)
     with cancellation.stopped_by(left), pytest.raises(cancellation.Cancelled):
         StandIn(engine).transcribe(samples)
     assert len(advances) == 1

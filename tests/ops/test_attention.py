@@ -33,6 +33,7 @@ def random_qkv(rows, heads, group):
         ([1, 7, 70], {"window": 45}),
         ([1, 1, 1], {"window": 9}),
         ([1, 20, 50], {"extent": 40}),
+        ([1, 33, 299], {"extent": 41, "causal": False}),
     ],
 )
 def test_attention_equals_its_twin(native, twin, precision, number, size, group, counts, options):
@@ -42,8 +43,10 @@ def test_attention_equals_its_twin(native, twin, precision, number, size, group,
     q, _, _ = random_qkv(sum(counts), heads, group)
     options = dict(options)
     if extent := options.pop("extent", None):
-        options["bias"] = torch.randn(len(q), number * group * extent).bfloat16().float()
-        options["gain"] = 2.0 ** torch.randint(-1, 2, (len(q), 1))
+        rows = len(q) if options.get("causal", True) else 1
+        options["bias"] = torch.randn(rows, number * group * extent).bfloat16().float()
+        if rows > 1:
+            options["gain"] = 2.0 ** torch.randint(-1, 2, (rows, 1))
 
     def run(ops):
         cache = cache_for(ops, heads, sum(map(len, pages)))
@@ -99,6 +102,19 @@ def test_a_compacted_cache_is_close_to_its_twin_on_dirty_pages(native, twin, num
     ours, theirs = run(native), run(twin)
     for rows in (slice(1), slice(1, 34), slice(34, None)):
         assert error(ours[rows], theirs[rows]) < 0.025
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_scores_equal_their_twin(native, twin, precision):
+    heads, lengths = Heads(2, 24, precision), [300, 300]
+    pages, (q, k, v) = scattered_pages(lengths), random_qkv(600, heads, 2)
+
+    def run(ops):
+        cache = cache_for(ops, heads, 20)
+        ops.write_cache(None, k, v, cache, layout_of(ops, lengths, lengths, pages))
+        return ops.scores(q[:60], cache, layout_of(ops, [1, 59], lengths, pages), 2, 300, 0.2)
+
+    assert error(run(native), run(twin)) < ERRORS[precision]
 
 
 def test_cross_attention_takes_more_queries_than_keys(native, twin):

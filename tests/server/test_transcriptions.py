@@ -35,7 +35,17 @@ def test_every_format(client, upload, engine):
     expected = engine.transcribe(SOUND, language="de", prompt="the")
     assert create("json").text == expected.text
     assert create("text") == expected.text + "\n"
-    assert (create("srt"), create("vtt")) == (expected.to_srt(), expected.to_vtt())
+    timed = engine.transcribe(SOUND, language="de", prompt="the", words=True)
+    assert (create("srt"), create("vtt")) == (timed.to_srt(), timed.to_vtt())
+    assert create("srt", extra_body={"line_width": 9}) == timed.to_srt(line_width=9)
+    assert create("srt", extra_body={"cues": "segments"}) == expected.to_srt()
+    words = create("verbose_json", timestamp_granularities=["word"]).words
+    assert [(w.word, w.end) for w in words] == [
+        (w.text, w.end) for s in timed.segments for w in s.words
+    ]
+    *deltas, done = create("json", stream=True)
+    assert len(deltas) == len(expected.segments)
+    assert "".join(event.delta for event in deltas).rstrip() == done.text == expected.text
     verbose = create("verbose_json", timestamp_granularities=["segment"])
     openai.types.audio.TranscriptionVerbose.model_validate(verbose.model_dump())
     assert {s.language for s in verbose.segments} == {"german"}
@@ -93,7 +103,7 @@ def test_sound_is_not_held_to_the_limit_on_json(client, upload):
         ({"timestamp_granularities": ["word"]}, "timestamp_granularities"),
         ({"extra_body": {"track": 2}}, "no sound track 2"),
         ({"extra_body": {"track": 0}}, "track: Input should be greater"),
-        ({"stream": True}, "stream"),
+        ({"stream": True, "response_format": "srt"}, "stream"),
         ({"include": ["logprobs"]}, "not supported"),
         ({"response_format": "doc"}, "response_format"),
     ],

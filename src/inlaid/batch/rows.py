@@ -1,6 +1,7 @@
 """Answers one question about each of many files, in this process or in an actor on Ray."""
 
 import json
+import logging
 from collections.abc import Iterable, Mapping
 from decimal import Decimal
 from typing import Any
@@ -12,10 +13,12 @@ from inlaid.core import threads
 from inlaid.documents.question import Question
 from inlaid.errors import InlaidError, InputError
 from inlaid.media.detect import attachment
+from inlaid.models import defaults
 from inlaid.sampling.params import read_sampling
 from inlaid.server.settings import Settings
 from inlaid.tasks import extract
 from inlaid.tasks.extract import Extracted
+from inlaid.tasks.hearing import Ears
 from inlaid.tasks.service import Service
 
 FILE, ANSWER, PROBLEM = "file", "answer", "problem"
@@ -51,12 +54,15 @@ class RowClient:
             self._service = Service(config)
         except InlaidError as error:
             raise LoadError(str(error)) from error
+        tell, transcribes = logging.getLogger("inlaid").warning, not media.get("no_transcribe")
+        self._ears = Ears(defaults.TRANSCRIBE_MODEL, config, tell, transcribes)
 
     def answer(self, lines: Iterable[Line]) -> Outcomes:
         at_once = FILES_WITH_FIELDS if self._question.fields else FILES_AT_ONCE
         return threads.mapped(self._outcome, lines, lambda: at_once, ordered=False)
 
     def close(self) -> None:
+        self._ears.close()
         self._service.core.close()
 
     def _outcome(self, line: Line) -> tuple[int, Json]:
@@ -75,7 +81,7 @@ class RowClient:
 
     def _extract(self, path: str) -> Extracted:
         service, question = self._service, self._question
-        files = [attachment(path, self._media)]
+        files = self._ears.hear([attachment(path, self._media)])
         if question.fields:
             return extract.ask_fields(service, question, files)
         has_schema = question.sampling.get("schema") is not None

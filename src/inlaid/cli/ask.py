@@ -14,6 +14,7 @@ from typer import Argument, Exit, Option
 
 from inlaid.cli import flags
 from inlaid.cli.ask_each import EachFlags, ask_each
+from inlaid.cli.hearing import with_transcripts
 from inlaid.cli.terminal import note, note_warning, print_answer, print_text, progress_bar
 from inlaid.errors import InputError
 from inlaid.models import defaults
@@ -40,6 +41,7 @@ def ask(
     system: flags.System = None,
     as_json: flags.AsJson = False,
     pages: flags.Pages = None,
+    transcribe: flags.Transcribe = True,
     fields: Annotated[
         str | None, Option(help="Values to find, as in shop,date:date,total:number,paid:cash|card.")
     ] = None,
@@ -61,7 +63,9 @@ def ask(
         if as_json:
             raise InputError("--each writes a table; for JSON, give --out a name in .jsonl")
         _note_unread_stdin(files)
-        ask_each(asked, files, media, each_flags, model, engine_flags)
+        ask_each(
+            asked, files, media | {"no_transcribe": not transcribe}, each_flags, model, engine_flags
+        )
         return
     if each_flags.out or each_flags.ray:
         raise InputError("--out and --ray go with --each, which names the files to make rows of")
@@ -69,11 +73,12 @@ def ask(
     _note_unread_stdin(files)
     has_schema = asked.sampling["schema"] is not None
     if asked.fields or (has_schema and parts):
-        fits = _extract(asked, parts, model, engine_flags, as_json)
+        fits = _extract(asked, parts, model, engine_flags, as_json, transcribe)
     else:
         with progress_bar():
             engine = engine_flags.open(model)
         with engine:
+            parts = with_transcripts(parts, engine._service, transcribe)
             reply = print_answer(engine.stream(asked.messages(parts), **asked.sampling), as_json)
         fits = not has_schema or _is_json(reply.text)
     if not fits:
@@ -139,16 +144,23 @@ def _note_unread_stdin(files: list[str]) -> None:
 
 
 def _extract(
-    question: "Question", parts: list["Part"], model: str, engine: flags.EngineFlags, as_json: bool
+    question: "Question",
+    parts: list["Part"],
+    model: str,
+    engine: flags.EngineFlags,
+    as_json: bool,
+    transcribe: bool,
 ) -> bool:
     """Prints the values as JSON, and returns whether that is what was asked for."""
     from inlaid.tasks import extract
 
-    with engine.serving(model, "chat") as service, progress_bar():
-        if question.fields:
-            values, problems = extract.ask_fields(service, question, parts)
-        else:
-            reply, fits = extract.ask_schema(service, question, parts)
+    with engine.serving(model, "chat") as service:
+        parts = with_transcripts(parts, service, transcribe)
+        with progress_bar():
+            if question.fields:
+                values, problems = extract.ask_fields(service, question, parts)
+            else:
+                reply, fits = extract.ask_schema(service, question, parts)
     if not question.fields:
         print_answer(_at_once(reply), as_json)
         return fits

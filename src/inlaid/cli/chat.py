@@ -15,6 +15,7 @@ from typing import Annotated, Any
 from typer import Argument
 
 from inlaid.cli import flags
+from inlaid.cli.hearing import with_transcripts
 from inlaid.cli.interrupts import cleaning_up, surviving_ctrl_c
 from inlaid.cli.terminal import note, print_answer, progress_bar
 from inlaid.errors import InlaidError, InputError
@@ -32,6 +33,7 @@ def chat(
     system: flags.System = None,
     as_json: flags.AsJson = False,
     pages: flags.Pages = None,
+    transcribe: flags.Transcribe = True,
     engine_flags: flags.EngineFlags,
     media_flags: flags.MediaFlags,
     sampling: flags.SamplingFlags,
@@ -65,7 +67,9 @@ def chat(
                     raise InputError(f"there is no command {command}; did you mean {meant}?")
                 else:
                     # A turn that fails takes its files with it, or they could block later turns.
-                    content, attached = [*attached, line] if attached else line, []
+                    given, attached = attached, []
+                    given = with_transcripts(given, engine._service, transcribe)
+                    content = [*given, line] if given else line
                     asked = [*history, {"role": "user", "content": content}]
                     reply = print_answer(engine.stream(asked, **keywords), as_json, warned)
                     warned.update(reply.warnings)

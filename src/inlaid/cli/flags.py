@@ -27,6 +27,7 @@ Model = Annotated[str, Option("--model", "-m", help="A folder, or an id on the H
 System = Annotated[str | None, Option(help="A system message.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 Track = Annotated[int | None, Option(min=1, help="Which sound track to hear, from 1.")]
+Transcribe = Annotated[bool, Option(help="Give a model that cannot hear a transcript of sound.")]
 Pages = Annotated[str | None, Option(help="Of each document, from 1, as in 1-3,7.")]
 SkipExisting = Annotated[
     bool, Option("--skip-existing", help="Do nothing where the output is already there.")

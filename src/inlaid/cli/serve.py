@@ -21,6 +21,7 @@ DEFAULTS = {
     "embed": defaults.EMBED_MODEL,
     "transcribe": defaults.TRANSCRIBE_MODEL,
     "read": defaults.READ_MODEL,
+    "rerank": defaults.RERANK_MODEL,
 }
 
 
@@ -55,7 +56,7 @@ def serve(
     body_bytes = parse_size(max_body, "--max-body")
     upload_bytes = parse_size(max_upload or max(Settings.max_upload, body_bytes), "--max-upload")
     settings = Settings(
-        models=named or list(DEFAULTS.values()),
+        models=named or [*dict.fromkeys(DEFAULTS.values()), defaults.TEXT_MODEL],
         lazy=not named,
         defaults={} if named else DEFAULTS,
         engine_options=engine_flags.options(),

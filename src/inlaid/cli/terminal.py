@@ -4,7 +4,7 @@ import json
 import os
 import sys
 import threading
-from collections.abc import Container, Generator, Iterator
+from collections.abc import Container, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import asdict
 from itertools import chain
@@ -37,6 +37,20 @@ def print_row(*cells: str) -> None:
     sys.stdout.flush()
     sys.stdout.buffer.write(os.fsencode(line) + b"\n")
     sys.stdout.buffer.flush()
+
+
+def print_marked(text: str, marks: Sequence[range]) -> None:
+    """Print an indented line of `text` from near its first mark on, with the marks in bold."""
+    from rich.console import Console
+    from rich.text import Text
+
+    line = Text(text.translate(_CONTROLS))
+    for mark in marks:
+        line.stylize("bold", mark.start, mark.stop)
+    start = text.rfind(" ", 0, max(0, marks[0].start - 30)) + 1 if marks else 0
+    Console().print(
+        Text("\t" + "..." * bool(start)) + line[start:], no_wrap=True, overflow="ellipsis"
+    )
 
 
 def print_text(text: str) -> None:

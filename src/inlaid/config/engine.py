@@ -108,7 +108,8 @@ class EngineConfig:
     @property
     def abilities(self) -> list[str]:
         with_tokens = self.family.abilities if self.choices else ()
-        return [*with_tokens, *(["embed"] if self.family.embedding else [])]
+        pooled = {"embed": self.family.embedding, "rerank": self.family.reranking}
+        return [*with_tokens, *(ability for ability, recipe in pooled.items() if recipe)]
 
     def require(self, ability: str) -> None:
         if ability not in self.abilities:

@@ -32,7 +32,7 @@ class Step:
 
     # `decode` is `logits` for every row: a generated token of each sequence, and its draft.
     # `remember` only writes encoder rows' keys to the cache, for cross-attention.
-    work: Literal["decode", "logits", "states", "remember"]
+    work: Literal["decode", "logits", "states", "alignment", "remember"]
     decoder: str  # A key of `Model.adapted`, or "".
     rows: Buffer
     places: Places
@@ -101,6 +101,8 @@ class ModelExecutor:
             ops=self.ops,
         )
         with self.ops.adapting(step.adapters):
+            if step.work == "alignment":
+                return decoder.alignment(batch)
             return decoder.states(batch) if step.work == "states" else decoder(batch)
 
     def _replay(self, step: Step) -> Buffer:

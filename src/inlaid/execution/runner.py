@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import accumulate
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, cast
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -40,8 +40,8 @@ class ModelRunner:
         self._encoders = encoders
         self._workers = workers
         self._give_way = give_way
-        # For a mean, the sum of the rows of a sequence's earlier chunks.
-        self._sums: WeakKeyDictionary[Sequence, NDArray[np.float64]] = WeakKeyDictionary()
+        # What each of a sequence's earlier chunks adds to its pooled rows.
+        self._parts: WeakKeyDictionary[Sequence, list[NDArray[Any]]] = WeakKeyDictionary()
 
     def kind(self, chunk: Chunk) -> tuple[str, Pooling | None]:
         """What chunks must have in common to run together: a decoder, and a use of its rows."""
@@ -59,12 +59,16 @@ class ModelRunner:
             rows = self._model.embed_generated(step.rows)
             return self._result(replace(step, work="decode", rows=rows))
 
-        step = self._inlay(replace(step, work="states" if pooling else "logits"), chunks)
-        if pooling == "mean":
-            return self._means(chunks, self._result(step))
-        ends = accumulate(end - start for _, start, end in chunks)
-        outputs = [end - 1 for end, chunk in zip(ends, chunks, strict=True) if chunk.is_last]
-        return self._result(replace(step, outputs=self._integers(outputs)))
+        step = self._inlay(step, chunks)
+        if pooling:
+            step = replace(step, work="alignment" if pooling == "alignment" else "states")
+        if pooling in (None, "last"):
+            ends = accumulate(end - start for _, start, end in chunks)
+            lasts = [end - 1 for end, chunk in zip(ends, chunks, strict=True) if chunk.is_last]
+            outputs = self._result(replace(step, outputs=self._integers(lasts)))
+        else:
+            outputs = self._pool(chunks, self._result(step))
+        return self._model.decoder.after_pooling(outputs) if pooling else outputs
 
     def prefault(self, page: int) -> None:
         self._executor.prefault(page)
@@ -148,18 +152,33 @@ class ModelRunner:
         marked = token_types if token_types.any() else None
         return replace(step, deepstack=deepstack, token_types=marked)
 
-    def _means(self, chunks: list[Chunk], rows: NDArray[np.float32]) -> Outputs:
-        means = []
+    def _pool(self, chunks: list[Chunk], rows: NDArray[np.float32]) -> Outputs:
+        pooled = []
         for chunk in chunks:
-            sequence, start, end = chunk
-            own, rows = np.split(rows, [end - start])
-            self._sums[sequence] = own.sum(0, np.float64) + (self._sums[sequence] if start else 0)
-            if chunk.is_last:
-                means.append(np.asarray(self._sums[sequence] / end, np.float32))
-        return np.array(means, np.float32)
+            (sequence, start, end), first = chunk, chunk.sequence.prompt.pool_from
+            own, rows = rows[max(0, first - start) : end - start], rows[end - start :]
+            parts = self._parts.pop(sequence, []) if start > first else []
+            parts += [_reduced(own, sequence.pooling)] if len(own) else []
+            if not chunk.is_last:
+                self._parts[sequence] = parts
+                continue
+            whole = _reduced(np.concatenate(parts), sequence.pooling)
+            whole = whole / (end - first) if sequence.pooling == "mean" else whole
+            pooled.append(whole if sequence.pooling == "alignment" else np.float32(whole[0]))
+        # Alignments differ in length, so they stay a list.
+        return cast(Outputs, pooled) if pooled and pooled[0].ndim > 1 else np.array(pooled)
 
     def _integers(self, values: list[int]) -> Buffer:
         return self._ops.upload(np.asarray(values, np.int64))
+
+
+def _reduced(rows: NDArray[Any], pooling: Pooling | None) -> NDArray[Any]:
+    """A copy of what pooling needs of `rows`. It gives the same for rows that were reduced."""
+    if pooling == "mean":
+        return rows.sum(0, np.float64, keepdims=True)
+    if pooling == "max":
+        return rows.max(0, keepdims=True)
+    return np.array(rows[:1] if pooling == "first" else rows)
 
 
 class PoolingRunner:

@@ -266,6 +266,15 @@ class BareDecoder:
         """The rows of `batch.outputs`, after the final norm."""
         return self._through_layers(batch)
 
+    def after_pooling(self, pooled: NDArray[np.float32]) -> NDArray[np.float32]:
+        """Applies the small layers that follow pooling, if any, on the host."""
+        return pooled
+
+    def alignment(self, batch: Batch) -> Buffer:
+        """For each row, the cross-attention scores of the heads that follow its place in a sound,
+        one head after another."""
+        raise NotImplementedError
+
     def __call__(self, batch: Batch) -> Buffer:
         """The logits of `batch.outputs`."""
         raise NotImplementedError

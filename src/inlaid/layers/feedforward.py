@@ -43,10 +43,10 @@ class Feedforward:
         down = weights.row_parallel().linear({"down_proj": width}, hidden, bias=bias, scale=scale)
         return cls(weights, up, down, activation)
 
-    def partial(self, x: Buffer, norm: Norm, residual: Buffer | None) -> Buffer:
+    def partial(self, x: Buffer, norm: Norm | None, residual: Buffer | None) -> Buffer:
         return self.ops.mlp(
             x, self.up, self.down, norm=norm, activation=self.activation, residual=residual
         )
 
-    def __call__(self, x: Buffer, norm: Norm, residual: Buffer | None = None) -> Buffer:
+    def __call__(self, x: Buffer, norm: Norm | None, residual: Buffer | None = None) -> Buffer:
         return self.ranks.all_reduce(self.partial(x, norm, self.ranks.once(residual)))

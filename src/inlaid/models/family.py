@@ -3,8 +3,8 @@
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Mapping, Sequence
-from typing import Any, ClassVar, Literal, NamedTuple, Protocol
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -16,11 +16,12 @@ from inlaid.models.call_formats import KNOWN
 from inlaid.models.model import EncoderModel, Model
 from inlaid.ops import Ops, Precision
 from inlaid.prompt import Part, Processor, Prompt, PromptBuilder, Tokenizer, ToolCallFormat
-from inlaid.results import Transcript
+from inlaid.results import Segment, Transcript
 from inlaid.weights import Checkpoint, Weights
 from inlaid.weights.settings import misfit, section, with_defaults, without_nulls
 
-Pooling = Literal["last", "mean"]
+# What is taken of a prompt's rows. `alignment` is all of them, as `BareDecoder.alignment` gives.
+Pooling = Literal["last", "first", "mean", "max", "alignment"]
 Role = Literal["query", "document"]
 # For the settings that processors share, a value of the kind that each must be.
 PROCESSOR_KINDS = {
@@ -70,6 +71,8 @@ class Embedding(ABC):
     """How a family makes vectors: the prompt for an input, and which rows of it count."""
 
     pooling: Pooling = "last"
+    width: int | None = None  # Of a vector, if that is not the model's.
+    cuts_text = False  # Whether a text that is too long is cut, and not refused.
 
     @abstractmethod
     def prompt(
@@ -85,6 +88,15 @@ class Embedding(ABC):
         return len(prompt.token_ids)
 
 
+class Reranking(Protocol):
+    """How a cross-encoder scores a document for a query. Its pooled row is one logit."""
+
+    pooling: Pooling
+    gives_logits: bool  # If not, its score is their sigmoid.
+
+    def prompt(self, prompts: PromptBuilder, query: str, document: str) -> Prompt: ...
+
+
 class TranscriptionParams(NamedTuple):
     """The arguments of a `transcribe` call."""
 
@@ -92,6 +104,7 @@ class TranscriptionParams(NamedTuple):
     translate: bool = False
     prompt: str = ""
     temperature: float = 0.0
+    words: bool = False
 
 
 class DecodingTask(Protocol):
@@ -103,6 +116,30 @@ class DecodingTask(Protocol):
         """The tokens to append, or none to end the sequence."""
 
 
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+class Runner(Protocol):
+    """What a transcriber can have the engine do. Each call blocks, and any thread may make it."""
+
+    def __call__(self, task: DecodingTask, /) -> None:
+        """Decodes a task to its end."""
+
+    def align(self, prompt: Prompt, /) -> NDArray[np.float32]:
+        """The decoder's `alignment` of the prompt's tokens, from `pool_from` on."""
+
+    def map(self, function: Callable[[T], R], items: Iterable[T], at_once: int) -> Generator[R]:
+        """The results in order. Fewer than `at_once` wait when the next item is drawn."""
+
+
+class Heard(NamedTuple):
+    """A segment, and its text with the space that joins it to the one before, if any."""
+
+    segment: Segment
+    text: str
+
+
 class Transcriber(Protocol):
     def __call__(
         self,
@@ -112,6 +149,14 @@ class Transcriber(Protocol):
         run: Callable[[DecodingTask], None],
     ) -> Transcript:
         """Runs on the caller's thread. `run` blocks until the engine has finished a task."""
+
+
+@runtime_checkable
+class StreamingTranscriber(Protocol):
+    def stream(
+        self, audio: Audio, params: TranscriptionParams, tokenizer: Tokenizer, run: Runner
+    ) -> Generator[Heard, None, Transcript]:
+        """Yields each segment as it is heard, and can time words."""
 
 
 class Family(ABC):
@@ -133,6 +178,7 @@ class Family(ABC):
     # The `Engine` calls that it serves if it has a head. `embed` is added if it has an `embedding`.
     abilities: ClassVar[tuple[str, ...]] = ("chat", "generate")
     embedding: Embedding | None = None
+    reranking: Reranking | None = None
     transcriber: Transcriber | None = None
     missing: Sequence[str] = ()  # Files or tensors whose absence keeps the model from speaking.
 

@@ -1,40 +1,28 @@
 """Qwen3-Embedding, and how its checkpoints and Qwen3-VL-Embedding's are told from chat models."""
 
-import json
 from collections.abc import Sequence
 
-from inlaid.errors import InputError, one_line
+from inlaid.errors import InputError
 from inlaid.models.family import Embedding, Role
+from inlaid.models.stages import SETTINGS, pooling_modes, pooling_settings, require_among, stages_of
 from inlaid.prompt import Part, Prompt, PromptBuilder
 from inlaid.weights import Checkpoint
 
 WEB_SEARCH = "Given a web search query, retrieve relevant passages that answer the query"
-# Of sentence-transformers.
-MODULES, SETTINGS, POOLING = "modules.json", "config_sentence_transformers.json", "1_Pooling"
 
 
 def only_embeds(checkpoint: Checkpoint) -> bool:
     """Whether a checkpoint has sentence-transformers' files, or was saved without a head."""
-    try:
-        listed = json.loads(checkpoint.read_text(MODULES) or "[]")
-        modules = {module["type"].rpartition(".")[2]: module.get("path") for module in listed}
-    except (AttributeError, LookupError, TypeError, ValueError) as error:
-        raise checkpoint.unreadable(MODULES, one_line(error)) from None
-    if modules and "Pooling" not in modules:  # A reranker, which needs its head.
+    stages = dict(stages_of(checkpoint))
+    if stages and "Pooling" not in stages:  # A reranker, which needs its head.
         return False
-    if others := modules.keys() - {"Transformer", "Pooling", "Normalize"}:
-        raise ValueError(f"{MODULES} lists {', '.join(sorted(others))}, which is not supported")
-    pooling = checkpoint.read_json(f"{modules.get('Pooling') or POOLING}/config.json")
-    modes = [
-        key.removeprefix("pooling_mode_") if value is True else value
-        for key, value in pooling.items()
-        if key.startswith("pooling_mode") and value
-    ]
-    if modes not in ([], ["lasttoken"]):
+    require_among(stages, "Transformer", "Pooling", "Normalize")
+    pooling = pooling_settings(checkpoint, stages)
+    if (modes := pooling_modes(pooling)) not in ([], ["lasttoken"]):
         raise ValueError(f"it pools by {modes}, and only lasttoken is supported")
     classes = checkpoint.config.get("architectures") or ()
     bare = any(name.endswith(("Model", "ForEmbedding")) for name in classes)
-    return bool(modules or pooling or bare or checkpoint.find(SETTINGS))
+    return bool(stages or pooling or bare or checkpoint.find(SETTINGS))
 
 
 def in_body(name: str, headless: bool) -> str | None:

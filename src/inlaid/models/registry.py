@@ -17,6 +17,7 @@ from inlaid.weights import Checkpoint
 GROUP = "inlaid.families"
 BUILT_IN = {
     "aria": "inlaid.models.aria:Aria",
+    "bert": "inlaid.models.bert:Bert",
     "ernie4_5_moe_vl": "inlaid.models.ernie:Ernie",
     "ernie4_5_vl_moe": "inlaid.models.ernie:Ernie",
     "granitemoe": "inlaid.models.granite:GraniteMoe",
@@ -26,13 +27,16 @@ BUILT_IN = {
     "llava_eurobert_audio": "inlaid.models.jina:JinaOmni",
     "llama": "inlaid.models.llama:Llama",
     "ming_talker": "inlaid.models.ming:MingTalker",
+    "mpnet": "inlaid.models.bert:Bert",
     "qwen2": "inlaid.models.llama:Llama",
     "qwen3": "inlaid.models.llama:Llama",
     "qwen3_vl": "inlaid.models.qwen3_vl:Qwen3Vl",
     "qwen3_vl_audio": "inlaid.models.jina:JinaOmni",
+    "roberta": "inlaid.models.bert:Bert",
     "siglip": "inlaid.models.siglip:Siglip",
     "smolvlm": "inlaid.models.smolvlm:SmolVlm",
     "whisper": "inlaid.models.whisper:Whisper",
+    "xlm-roberta": "inlaid.models.bert:Bert",
 }
 # Families whose folders are no ordinary checkpoints, by a pattern of the files that they hold.
 BY_FILES = {"*.axmodel": "inlaid.models.jina.compiled:CompiledJina"}

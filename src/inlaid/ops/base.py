@@ -250,8 +250,16 @@ class Ops(ABC, Generic[B]):
         Without `causal`, rows see all of them and need not be among them: cross-attention.
         `window` counts the keys that a row sees, its own included. `bias` is
         `[rows, heads * extent]`: what a head adds to the scores of keys 0 to extent - 1 back.
-        `gain`, `[rows, 1]` and positive, multiplies scores and bias.
+        Without `causal` it has one row for all, and the row's own key is at `extent // 2`.
+        `gain`, `[rows, 1]` and positive, multiplies causal scores and bias.
         """
+
+    def scores(
+        self, q: B, cache: Cache, metadata: AttentionMetadata, head: int, keys: int, scale: float
+    ) -> B:
+        """`[rows, keys]`: one head's scores in cross-attention, before the softmax. Each sequence
+        has that many `keys`."""
+        raise NotImplementedError
 
     def sample(self, logits: Logits, rows: Sequence[int], draws: Sequence[Draw]) -> list[Sampled]:
         """A token for each draw, from its row of the downloaded `logits`, which stay unchanged."""

@@ -319,6 +319,13 @@ class KernelOps(Ops[B]):
         self._call("attend", q, cache.packed, metadata, scale, causal, window or 0, bias, gain, out)
         return out
 
+    def scores(
+        self, q: B, cache: Cache, metadata: AttentionMetadata, head: int, keys: int, scale: float
+    ) -> B:
+        out = self.empty(len(q), keys)
+        self._call("scores", q, cache.packed, metadata, head, scale, out)
+        return out
+
     def sample(self, logits: Logits, rows: Sequence[int], draws: Sequence[Draw]) -> list[Sampled]:
         # A draw's results are its likeliest tokens, and last the chosen one.
         sizes = (min(draw.top_logprobs or 0, logits.shape[1]) + 1 for draw in draws)

@@ -316,18 +316,36 @@ class TorchOps(Ops[Tensor]):
             if window:  # Pages before the window may have been given away.
                 slots = slots[rows.start - rows.stop - window + 1 :]
             keys, values = cache.packed[:, slots].transpose(1, 2)  # [heads, tokens, size]
-            mask = None
-            if causal:
-                index = torch.arange(len(slots), device=self.device)
+            mask, index = None, torch.arange(len(slots), device=self.device)
+            if causal or bias is not None:
                 distance = index[rows.start - rows.stop :, None] - index  # [rows, tokens]
+            if causal:
                 mask = (distance >= 0) & (distance < (window or len(slots)))
                 if bias is not None:
                     table = F.pad(bias[rows].unflatten(1, (len(queries), -1)), (0, 1))
                     column = distance.clamp(0, table.shape[2] - 1).expand(len(queries), -1, -1)
                     added = table.transpose(0, 1).gather(2, column)
                     mask = added.masked_fill(~mask, -torch.inf).to(dtype)
+            elif bias is not None:
+                table = F.pad(bias.view(len(queries), -1), (1, 1))
+                column = (distance + table.shape[1] // 2).clamp(0, table.shape[1] - 1)
+                mask = table[:, column].to(dtype)
             mixed = F.scaled_dot_product_attention(
                 queries[None, :, rows], keys[None], values[None], mask, scale=scale, enable_gqa=True
             )
             outputs.append(mixed[0].transpose(0, 1).flatten(1))
         return torch.cat(outputs).float()
+
+    def scores(
+        self,
+        q: Tensor,
+        cache: Cache,
+        metadata: AttentionMetadata,
+        head: int,
+        keys: int,
+        scale: float,
+    ) -> Tensor:
+        queries = q.unflatten(1, (-1, cache.heads.size))
+        stored = cache.packed[0, :, head * cache.heads.number // queries.shape[1]]
+        sequences = cast(SlotMetadata, metadata).sequences()
+        return scale * torch.cat([queries[r, head] @ stored[s].float().T for r, s in sequences])

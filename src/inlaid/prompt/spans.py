@@ -41,6 +41,7 @@ class Prompt:
     # [tokens], for decoders that route by modality. Text, and so the answer, is 0.
     modalities: NDArray[np.int64] | None = None
     adapter: str = ""  # One of the engine's adapters, or of the model's adapted decoders.
+    pool_from: int = 0  # The first token that counts where all rows are pooled.
 
     def spans_in(self, start: int, end: int) -> Sequence[Span]:
         first = bisect_right(self.spans, start, key=lambda span: span.end)

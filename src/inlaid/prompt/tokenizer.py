@@ -83,6 +83,28 @@ class Tokenizer:
         holders = [starts[bisect_right(starts, (mark, len(encoding))) - 1][1] for mark in marks]
         return encoding.ids, holders
 
+    def encode_cut(self, texts: Sequence[str], limit: int) -> tuple[tokenizers.Encoding, bool]:
+        """A caller's text or pair of texts, framed, in at most `limit` tokens; and whether any
+        were cut. Of a pair the longer is cut first, as in transformers."""
+        room = limit - self._inner.num_special_tokens_to_add(len(texts) > 1)
+        parts = [self._encode_start(text, limit) for text in texts]
+        is_cut = sum(map(len, parts)) > room
+        for index, part in enumerate(sorted(parts, key=len)):
+            part.truncate(room // (len(parts) - index))
+            room -= len(part)
+        return self._inner.post_process(parts[0], parts[1] if parts[1:] else None), is_cut
+
+    def _encode_start(self, text: str, tokens: int) -> tokenizers.Encoding:
+        """All of `text`, or enough that what follows cannot change its first `tokens`."""
+        size = 16 * tokens
+        while True:
+            (start,) = self._inner.encode_batch(
+                [self.escape(text[:size])], add_special_tokens=False
+            )
+            if size >= len(text) or len(start) > 2 * tokens:
+                return start
+            size *= 2
+
     def decode(self, token_ids: Sequence[int], keep_controls: bool = False) -> str:
         kept = token_ids if keep_controls else [i for i in token_ids if i not in self._control_ids]
         return self._inner.decode(kept, skip_special_tokens=False)

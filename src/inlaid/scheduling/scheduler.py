@@ -150,8 +150,8 @@ class Scheduler:
         return Chunk(sequence, start, end)
 
     def _can_resume(self, sequence: Sequence) -> bool:
-        """Whether cached pages can stand in for its first tokens. A mean needs every row."""
-        return self.causal and sequence.pooling != "mean"
+        """Whether it can go on from any token that it has computed. A mean needs every row."""
+        return self.causal and not sequence.pools_all
 
     def _grow_running(self) -> None:
         """Give each sequence room for its newest token, by preempting others if need be."""
@@ -202,10 +202,10 @@ class Scheduler:
 
     def _cached_pages(self, sequence: Sequence) -> list[int]:
         """The next pages that need not be computed. The last token always is, for its logits."""
-        if not self._can_resume(sequence):
+        if not self.causal:
             return []
-        found = []
-        first, end = sequence.computed, len(sequence.token_ids) - 1
+        found, first = [], sequence.computed
+        end = sequence.prompt.pool_from if sequence.pools_all else len(sequence.token_ids) - 1
         for index in range(first // PAGE_TOKENS, end // PAGE_TOKENS):
             if (page := self.pool.find(sequence.page_key(index))) is None:
                 break

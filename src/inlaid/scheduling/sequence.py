@@ -43,6 +43,11 @@ class Sequence:
     def generated(self) -> int:
         return len(self.token_ids) - len(self.prompt.token_ids)
 
+    @property
+    def pools_all(self) -> bool:
+        """Whether its result needs every row from `prompt.pool_from` on, and not just the last."""
+        return self.pooling not in (None, "last")
+
     def positions(self, start: int, end: int) -> NDArray[np.int64]:
         """`[end - start, axes]`, or a single column where all axes agree."""
         counted = np.arange(start + self._offset, end + self._offset)[:, None]

@@ -19,14 +19,29 @@ Source = tuple[str, Callable[[], Part]]  # Its name, and how to open it.
 
 def files_under(folder: str, skip: Skip) -> Iterator[str]:
     """Yield the files at any depth, sorted, without hidden ones or those in linked folders."""
-    for parent, folders, names in os.walk(folder, onerror=lambda error: skip(unreadable(error))):
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
-        for name in sorted(name for name in names if not name.startswith(".")):
-            path = os.path.join(parent, name)  # noqa: PTH118 (keeps the user's spelling)
-            if os.path.isfile(path):  # noqa: PTH113 (never raises)
-                yield path
-            else:  # Reading a pipe or a device might never end.
-                skip(InputError(f"{path}: is a broken link, or no ordinary file"))
+    pending = [folder]
+    while pending:
+        try:
+            with os.scandir(pending.pop()) as listed:
+                entries = sorted((entry.name, entry) for entry in listed if entry.name[0] != ".")
+        except OSError as error:
+            skip(unreadable(error))
+            continue
+        folders = []
+        for _, entry in entries:
+            if entry.is_dir(follow_symlinks=False):
+                folders.append(entry.path)
+            elif entry.is_file(follow_symlinks=False) or os.path.isfile(entry):  # noqa: PTH113
+                yield entry.path
+            elif not os.path.isdir(entry):  # noqa: PTH112 (never raises)
+                # Reading a pipe or a device might never end.
+                skip(InputError(f"{entry.path}: is a broken link, or no ordinary file"))
+        pending += reversed(folders)
+
+
+def named(name: str, error: InlaidError) -> InlaidError:
+    """The error, with the file's name before it unless its reader has said that."""
+    return error if name[-40:] in str(error) else type(error)(f"{name}: {error}")
 
 
 def unreadable(error: OSError) -> InputError:
@@ -45,7 +60,5 @@ def vectors_of(
                 raise outcome
             if not isinstance(outcome, InlaidError):
                 yield index, outcome.values
-            elif (name := sources[index][0])[-40:] in str(outcome):  # As the file's reader says it.
-                skip(outcome)
             else:
-                skip(type(outcome)(f"{name}: {outcome}"))
+                skip(named(sources[index][0], outcome))

@@ -1,6 +1,7 @@
 """Scores files, and embeds only those whose content the store does not know."""
 
 import hashlib
+import os
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -16,90 +17,133 @@ from inlaid.search.files import Skip, unreadable, vectors_of
 from inlaid.search.store import VectorStore
 from inlaid.tasks.embed import Embedder
 
+Floats = NDArray[np.float32]
+
 
 class Ranking(NamedTuple):
     matches: list[tuple[float, str]]  # Cosine and path, best first.
     embedded: int
 
 
-class _File(NamedTuple):
+class File(NamedTuple):
     path: str
     stamp: str
     content: bytes
 
+    @property
+    def has_changed(self) -> bool:
+        """If so, what was read of it may be of other bytes than were hashed."""
+        return _stamp(self.path) != self.stamp
+
+
+class Cosines(NamedTuple):
+    files: list[File]
+    values: Floats  # [files, queries]
+    embedded: int
+
 
 def rank(
-    query: NDArray[np.float32],
+    query: Floats,
     paths: Sequence[str],
     open_media: Callable[[str], Media],
     embedder: Embedder,
     store: VectorStore,
     skip: Skip,
 ) -> Ranking:
-    report = progress.callback.get()
-    files: list[_File] = []
-    for done, path in enumerate(paths):
-        report("Looking", done, len(paths))
-        try:
-            files.append(_identify(path, store, open_media))
-        except InputError as error:
-            skip(error)
+    known = identify(paths, store, open_media, skip)
+    files, values, embedded = cosines(query[None], known, open_media, embedder, store, skip)
+    scores, order = values[:, 0].tolist(), (-values[:, 0]).argsort(kind="stable").tolist()
+    return Ranking([(scores[index], files[index].path) for index in order], embedded)
 
-    scores: dict[bytes, float] = {}  # By content.
-    unknown: dict[bytes, list[_File]] = {}
-    damaged: list[str] = []
-    for file in files:
-        vector = store.get(file.content)
-        if vector is not None and _is_unit(vector, len(query)):
-            scores[file.content] = float(vector @ query)
-        else:
-            unknown.setdefault(file.content, []).append(file)
-            damaged += [] if vector is None else [file.path]
+
+def identify(
+    paths: Sequence[str], store: VectorStore, check: Callable[[str], object], skip: Skip
+) -> list[File]:
+    """`check` refuses a new file of the wrong kind, before it is read to its end."""
+    report, files = progress.callback.get(), []
+    for done, (path, (noted, content)) in enumerate(zip(paths, store.noted(paths), strict=True)):
+        if (stamp := _stamp(path)) != noted:
+            report("Looking", done, len(paths))
+            try:
+                check(path)
+                store.note_content(path, stamp, content := _hash(path))
+            except InputError as error:
+                skip(error)
+                continue
+        files.append(File(path, stamp, content))
+    return files
+
+
+def cosines(
+    queries: Floats,
+    files: Sequence[File],
+    open_media: Callable[[str], Media],
+    embedder: Embedder,
+    store: VectorStore,
+    skip: Skip,
+) -> Cosines:
+    """Of the files that have a vector, or get one."""
+    firsts = {file.content: file for file in reversed(files)}
+    rows: dict[bytes, int] = {}  # By content, its row among `found`.
+    found, damaged = [np.empty((0, len(queries)), np.float32)], []
+    size = 4 * queries.shape[1]
+    for some in store.get_many(list(firsts)[::-1]):
+        joined = b"".join(data if len(data) == size else bytes(size) for _, data in some)
+        vectors = np.frombuffer(joined, "<f4").reshape(len(some), size // 4)
+        intact = are_unit(vectors)
+        for (content, _), is_intact in zip(some, intact.tolist(), strict=True):
+            if is_intact:
+                rows[content] = len(rows)
+            else:
+                damaged.append(firsts[content].path)
+        found.append(products(vectors, queries)[intact])
     if damaged:
         others = f" and {len(damaged) - 1:,} more" if damaged[1:] else ""
         notices.warn(
-            f"{store.location}: holds a damaged vector for {damaged[0]}{others}; embedding again"
+            f"{store.location}: holds a damaged vector for {min(damaged)}{others}; embedding again"
         )
 
-    known = len(scores)
-    firsts = [copies[0] for copies in unknown.values()]
-    sources = [(file.path, partial(open_media, file.path)) for file in firsts]
+    known, missing = len(rows), [file for file in files if file.content not in rows]
+    new = [file for file in missing if file is firsts[file.content]]
+    sources = [(file.path, partial(open_media, file.path)) for file in new]
     for index, vector in vectors_of(sources, embedder, skip):
-        path, stamp, content = firsts[index]
-        if _stamp(path) == stamp:  # Or the vector may be of other bytes than were hashed.
-            store.put(content, vector)
-        scores[content] = float(vector @ query)
-    for content, (first, *copies) in unknown.items():
-        for copy in copies if content not in scores else ():
-            skip(InputError(f"{copy.path}: is the same as {first.path}"))
+        if not new[index].has_changed:
+            store.put(new[index].content, vector)
+        rows[new[index].content] = len(rows)
+        found.append(products(vector[None], queries))
+    for file in missing:
+        if file.content not in rows and file is not (first := firsts[file.content]):
+            skip(InputError(f"{file.path}: is the same as {first.path}"))
 
-    matches = [(scores[file.content], file.path) for file in files if file.content in scores]
-    return Ranking(sorted(matches, key=lambda match: -match[0]), len(scores) - known)
+    scored = [file for file in files if file.content in rows]
+    values = np.concatenate(found)[[rows[file.content] for file in scored]]
+    return Cosines(scored, values, len(rows) - known)
 
 
-def _is_unit(vector: NDArray[np.float32], dimensions: int) -> bool:
-    """Whether a stored vector is intact: it has this many dimensions, and a norm of 1."""
+def products(vectors: Floats, queries: Floats) -> Floats:
+    """`vectors @ queries.T`, with sums that do not vary with the number of vectors."""
+    with np.errstate(all="ignore"):  # A damaged vector may overflow.
+        return np.vecdot(vectors[:, None], queries)
+
+
+def are_unit(vectors: Floats) -> NDArray[np.bool_]:
+    """Which stored vectors are intact, and so have a norm of 1."""
     with np.errstate(all="ignore"):
-        return len(vector) == dimensions and bool(abs(np.linalg.norm(vector) - 1) < 1e-3)
+        return abs(np.einsum("ij,ij->i", vectors, vectors) - 1) < 2e-3
 
 
-def _identify(path: str, store: VectorStore, open_media: Callable[[str], Media]) -> _File:
-    stamp = _stamp(path)
-    if not (content := store.content_of(path, stamp)):
-        open_media(path)  # What is no media is refused before it is read to its end.
-        try:
-            with Path(path).open("rb") as file:
-                content = hashlib.file_digest(file, "sha256").digest()
-        except OSError as error:
-            raise unreadable(error) from None
-        store.note_content(path, stamp, content)
-    return _File(path, stamp, content)
+def _hash(path: str) -> bytes:
+    try:
+        with Path(path).open("rb") as file:
+            return hashlib.file_digest(file, "sha256").digest()
+    except OSError as error:
+        raise unreadable(error) from None
 
 
 def _stamp(path: str) -> str:
     """A file's size, times and inode. Except on Windows, no write can leave them the same."""
     try:
-        status = Path(path).stat()
+        status = os.stat(path)  # noqa: PTH116 (three times as fast)
     except OSError:
         return ""
     return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}"

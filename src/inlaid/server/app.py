@@ -22,6 +22,7 @@ from inlaid.server.metrics import Metrics
 from inlaid.server.middleware import RequestMiddleware
 from inlaid.server.ocr import OcrRequest, answer_ocr
 from inlaid.server.page import page_response
+from inlaid.server.rerank import RerankRequest, answer_rerank
 from inlaid.server.schemas import ChatRequest, CompletionRequest
 from inlaid.server.served_models import ServedModels
 from inlaid.server.settings import Settings
@@ -38,7 +39,9 @@ ERRORS: Responses = {
     "default": {"description": "OpenAI's error object.", "content": {"application/json": {}}}
 }
 STREAMS: Responses = ERRORS | {200: {"content": {"text/event-stream": {}}}}
-TRANSCRIPTS: Responses = ERRORS | {200: {"content": {"text/plain": {}, "text/vtt": {}}}}
+TRANSCRIPTS: Responses = ERRORS | {
+    200: {"content": {"text/plain": {}, "text/vtt": {}, "text/event-stream": {}}}
+}
 SOUNDS: Responses = ERRORS | {200: {"content": {f.media_type: {} for f in FORMATS.values()}}}
 
 
@@ -113,6 +116,13 @@ def create_app(settings: Settings) -> FastAPI:
     async def embeddings(body: EmbeddingRequest, request: Request) -> Response:
         _, service = await choose(request, body.model, "embed")
         return await answer_embeddings(body, service, preparer, request.scope["record"])
+
+    @app.post("/v1/rerank")
+    @app.post("/v2/rerank")
+    @app.post("/rerank")
+    async def rerank(body: RerankRequest, request: Request) -> Response:
+        _, service = await choose(request, body.model, "rerank")
+        return await answer_rerank(body, service, request.scope["record"])
 
     @app.post("/v1/ocr")
     async def ocr(body: OcrRequest, request: Request) -> Response:

@@ -1,7 +1,6 @@
 """Runs a chat or completion request, and sends its response whole or as server-sent events."""
 
 import asyncio
-import json
 from collections.abc import Sequence
 from contextlib import aclosing
 
@@ -13,19 +12,15 @@ from inlaid.core.engine_core import EngineCore
 from inlaid.errors import InlaidError
 from inlaid.results import Reply
 from inlaid.server.errors import json_response
+from inlaid.server.events import EventStream
 from inlaid.server.formatters import Formatter, Json
-from inlaid.server.middleware import RequestLog, report_error
+from inlaid.server.middleware import RequestLog
 from inlaid.server.schemas import GenerationRequest
 from inlaid.tasks import generation
 from inlaid.tasks.generation import Job, Request
 
 # A stream is written to this often at most. Its first token and its last go out at once.
 WRITE_SECONDS = 0.05
-STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
 
 
 class GenerationResponse(Response):
@@ -58,39 +53,19 @@ class GenerationResponse(Response):
         await response(scope, receive, send)
 
     async def _stream(self, record: RequestLog, send: Send) -> None:
-        begun = False
-        opening = [json.dumps(chunk) for chunk in self._formatter.first_chunks(len(self._requests))]
+        events = EventStream(send, self._formatter.first_chunks(len(self._requests)))
         replies: dict[int, Reply] = {}
-
-        async def write(events: list[str], more: bool) -> None:
-            nonlocal begun
-            if not begun:
-                begun = True
-                events = [*opening, *events]
-                await send(
-                    {"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS}
-                )
-            body = "".join(f"data: {event}\n\n" for event in events).encode()
-            await send({"type": "http.response.body", "body": body, "more_body": more})
-
         batches = client.stream_async(self._core, self._requests, rest_seconds=WRITE_SECONDS)
         try:
             async with aclosing(batches):
                 async for batch in batches:
                     replies |= {index: delta.reply for index, delta in batch if delta.reply}
-                    await write(
-                        [json.dumps(self._formatter.chunk(*entry)) for entry in batch], more=True
-                    )
+                    await events.write([self._formatter.chunk(*entry) for entry in batch])
         except InlaidError as error:
-            if not begun:
-                raise
-            failure = report_error(error)
-            record.status = failure.status
-            last = [failure.body]
+            await events.fail(error, record)
         else:
             usage = self._account(record, [replies[index] for index in sorted(replies)])
-            last = [self._formatter.usage_chunk(usage)] if self._streams_usage else []
-        await write([*map(json.dumps, last), "[DONE]"], more=False)
+            await events.end([self._formatter.usage_chunk(usage)] if self._streams_usage else [])
 
     def _account(self, record: RequestLog, replies: list[Reply]) -> Json:
         """Log the token counts, and return them as `usage`. A prompt counts once for all `n`."""

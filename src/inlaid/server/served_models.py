@@ -7,6 +7,7 @@ import time
 from inlaid.config import EngineConfig
 from inlaid.core import client
 from inlaid.errors import CheckpointError
+from inlaid.models import defaults
 from inlaid.scheduling.memory import format_size, share_budget
 from inlaid.server.errors import ApiError
 from inlaid.server.settings import Settings
@@ -42,7 +43,8 @@ class ServedModels:
             return [a for a in self.abilities(self._bases[name]) if a in ("chat", "generate")]
         if service := self.loaded.get(name):
             return service.config.abilities + ["read"] * service.tokenizer.has_doctags
-        return [ability for ability, default in self._defaults.items() if default == name]
+        known = [*self._defaults.items(), ("embed", defaults.TEXT_MODEL)]
+        return [ability for ability, default in known if default == name]
 
     async def get(self, name: str, ability: str) -> Service:
         """Return a model, and load it first if need be.

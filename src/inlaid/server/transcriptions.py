@@ -1,22 +1,28 @@
 """`POST /v1/audio/transcriptions` and `/translations`: the form and the responses."""
 
+from contextlib import aclosing
+from dataclasses import asdict
 from typing import Any, Literal
 
 from fastapi import UploadFile
 from pydantic import BaseModel, ConfigDict, Field
 from starlette.responses import PlainTextResponse, Response
+from starlette.types import Receive, Scope, Send
 
 from inlaid import models
 from inlaid.core import client
+from inlaid.errors import InlaidError
 from inlaid.media import Audio
 from inlaid.media.errors import shorten
 from inlaid.media.source import Content
 from inlaid.models.family import TranscriptionParams
 from inlaid.results import Segment, Transcript, compression_ratio
-from inlaid.server.errors import json_response
+from inlaid.server.errors import ApiError, json_response
+from inlaid.server.events import EventStream
 from inlaid.server.warnings import warnings_field, warnings_header
+from inlaid.subtitles import Limits
 from inlaid.tasks.service import Service
-from inlaid.tasks.transcribe import transcribe
+from inlaid.tasks.transcribe import Transcription, can_time_words, transcribe
 
 
 class TranscriptionForm(BaseModel):
@@ -29,32 +35,91 @@ class TranscriptionForm(BaseModel):
     track: int | None = Field(None, ge=1, description="Which sound track, from 1.")
     response_format: Literal["json", "text", "srt", "vtt", "verbose_json"] = "json"
     temperature: float = Field(0, ge=0, le=1)
-    granularities: list[Literal["segment"]] = Field([], alias="timestamp_granularities[]")
-    stream: Literal["false", "False"] = "false"
+    granularities: list[Literal["segment", "word"]] = Field([], alias="timestamp_granularities[]")
+    stream: bool = False
+    cues: Literal["readable", "segments"] = Field("readable", description="Of srt and vtt.")
+    line_width: int = Limits.line_width
+    max_lines: int = Limits.max_lines
+    max_seconds: float = Limits.max_seconds
 
 
 async def answer_transcription(
     form: TranscriptionForm, service: Service, translate: bool
 ) -> Response:
-    params = TranscriptionParams(form.language or None, translate, form.prompt, form.temperature)
-    # The decoder reads the upload where the form's parser put it, which is on disk if it is large.
-    upload = Content(shorten(form.file.filename or "file"), form.file.file)
-    transcript = await client.in_thread(
-        transcribe, service, Audio(upload, track=form.track), params
+    limits = asdict(Limits(form.line_width, form.max_lines, form.max_seconds))
+    has_words, kind = "word" in form.granularities, form.response_format
+    if has_words and kind != "verbose_json":
+        message = "timestamp_granularities of word need a response_format of verbose_json"
+        raise ApiError(400, message, param="timestamp_granularities[]")
+    if form.stream and kind not in ("json", "text"):
+        raise ApiError(400, "a stream needs a response_format of json or text", param="stream")
+    limits = limits if kind in ("srt", "vtt") and form.cues == "readable" else {}
+    words = has_words or (bool(limits) and can_time_words(service))
+    params = TranscriptionParams(
+        form.language or None, translate, form.prompt, form.temperature, words
     )
+    # The decoder reads the upload where the form's parser put it, which is on disk if it is large.
+    upload = Audio(Content(shorten(form.file.filename or "file"), form.file.file), track=form.track)
+    if form.stream:
+        return _Streamed(Transcription(service, upload, params))
+
+    def answer() -> Response:
+        transcript = transcribe(service, upload, params)
+        headers = warnings_header(transcript.warnings)
+        match kind:
+            case "text":
+                return PlainTextResponse(transcript.text + "\n", headers=headers)
+            case "srt":
+                return PlainTextResponse(transcript.to_srt(**limits), headers=headers)
+            case "vtt":
+                return Response(transcript.to_vtt(**limits), headers=headers, media_type="text/vtt")
+            case "verbose_json":
+                verbose = _verbose(transcript, translate) | (_words(transcript) if words else {})
+                return json_response(_plain(transcript) | verbose)
+        return json_response(_plain(transcript))
+
+    return await client.in_thread(answer)
+
+
+class _Streamed(Response):
+    """Nothing goes out before the first words, so an error until then still gets its status."""
+
+    def __init__(self, transcription: Transcription) -> None:
+        super().__init__()
+        self._transcription = transcription
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        events, first = EventStream(send), True
+        try:
+            async with aclosing(client.each_in_thread(self._transcription.heard())) as heard:
+                async for _, text in heard:
+                    delta, first = text.lstrip() if first else text, False
+                    await events.write([{"type": "transcript.text.delta", "delta": delta}])
+        except InlaidError as error:
+            await events.fail(error, scope["record"])
+        else:
+            done = {"type": "transcript.text.done"} | _plain(self._transcription.transcript)
+            await events.end([done])
+
+
+def _plain(transcript: Transcript) -> dict[str, Any]:
     usage = {"type": "duration", "seconds": transcript.duration}
-    extras = {"usage": usage, **warnings_field(transcript.warnings)}
-    headers = warnings_header(transcript.warnings)
-    match form.response_format:
-        case "text":
-            return PlainTextResponse(transcript.text + "\n", headers=headers)
-        case "srt":
-            return PlainTextResponse(transcript.to_srt(), headers=headers)
-        case "vtt":
-            return Response(transcript.to_vtt(), headers=headers, media_type="text/vtt")
-        case "verbose_json":
-            return json_response(_verbose(transcript, translate) | extras)
-    return json_response({"text": transcript.text} | extras)
+    return {"text": transcript.text, "usage": usage, **warnings_field(transcript.warnings)}
+
+
+def _words(transcript: Transcript) -> dict[str, Any]:
+    words = (word for segment in transcript.segments for word in segment.words)
+    return {
+        "words": [
+            {
+                "word": word.text,
+                "start": word.start,
+                "end": word.end,
+                "probability": word.probability,
+            }
+            for word in words
+        ]
+    }
 
 
 def _verbose(transcript: Transcript, translate: bool) -> dict[str, Any]:
@@ -62,7 +127,6 @@ def _verbose(transcript: Transcript, translate: bool) -> dict[str, Any]:
         "task": "translate" if translate else "transcribe",
         "language": "english" if translate else _name_of(transcript.language),
         "duration": transcript.duration,
-        "text": transcript.text,
         "segments": [_segment(*numbered) for numbered in enumerate(transcript.segments)],
     }
 

@@ -42,7 +42,7 @@ class Embedder:
         recipe.check_task(task)
         if role not in (None, *get_args(Role)):
             raise InputError(f"role must be 'query' or 'document', not {role!r:.40}")
-        width = service.config.spec.width
+        width = recipe.width or service.config.spec.width
         is_whole = isinstance(dimensions, Integral) and not isinstance(dimensions, bool)
         if dimensions is not None and not (is_whole and 1 <= dimensions <= width):
             raise InputError(
@@ -73,6 +73,16 @@ class Embedder:
                 report("Embedding", index + 1, len(listed))
         return Vectors(values, tokens)
 
+    def rows(self, inputs: Iterable[EmbedInput]) -> NDArray[np.float32]:
+        """As `all`, but inputs are drawn only as there is room for them."""
+        rows = []
+        with closing(self.each(inputs, lambda given: given)) as outcomes:
+            for outcome in outcomes:
+                if isinstance(outcome, InlaidError):
+                    raise outcome
+                rows.append(outcome.values)
+        return np.array(rows, np.float32).reshape(-1, self.dimensions)
+
     def one(self, given: EmbedInput) -> tuple[NDArray[np.float32], Prompt]:
         task = self._prepare(given)
         return client.result(self._service.core, task).values, task.sequence.prompt
@@ -98,7 +108,8 @@ class Embedder:
         media = [part for part in parts if not isinstance(part, str)]
         if not parts:
             raise InputError("the list is empty; put a string or media in it")
-        prompts.check_characters(sum(len(part) for part in parts if isinstance(part, str)))
+        if not recipe.cuts_text:
+            prompts.check_characters(sum(len(part) for part in parts if isinstance(part, str)))
         prompts.check_media(media)
         prompt = recipe.prompt(prompts, parts, self._task, self._role)
         pooled = sequence.Sequence(prompt, recipe.pooling)

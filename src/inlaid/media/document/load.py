@@ -1,5 +1,6 @@
 """An open document, whose pages are rendered as they are asked for."""
 
+import re
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
 from typing import IO, Any, NamedTuple, cast
@@ -127,6 +128,17 @@ def open_document(item: Document) -> Iterator[OpenDocument]:
                 document.release()
         else:
             raise unreadable(content, "a PDF or a picture")
+
+
+def text_layers(item: Document) -> list[str]:
+    """The text that each page of the whole file holds. That of a scan is empty."""
+    with opened(item.source, item.modality) as content:
+        if is_image(content):
+            return [""] * (len(tiff.pages(_tiff_directories(content))) or 1)
+        bounds = isolation.Bounds(limits.PAGE_SECONDS, limits.PAGE_BYTES)
+        texts = isolation.run(pdf.text_layers, content, bounds=bounds)
+        # pdfium marks the hyphen of a word that a line's end divides.
+        return [re.sub("[\x02\ufffe]\\s*|\r", "", text) for text in texts]
 
 
 def _tiff_directories(content: Content) -> list[tiff.Directory]:

@@ -1,7 +1,7 @@
 """Renders a PDF with pdfium. This runs only in a child process, since pdfium is not thread-safe,
 and may crash or hang on a bad file."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from typing import Any
 
@@ -34,14 +34,36 @@ def render(content: Content, ranges: Ranges) -> Iterator[Any]:
         _warn_of_losses(pdf, content)
         numbers = chosen(content.name, ranges, len(pdf))
     yield numbers
+    for page in _pages(content, numbers):
+        with as_input_errors(content.name):
+            (picture, dpi), text = _picture_of(page), _text_of(page)
+        yield picture
+        yield text, dpi
+
+
+def text_layers(content: Content) -> Iterator[str]:
+    """Yields the text of each page, without rendering it."""
+    with closing(_open(content)) as pdf:
+        limits.check_pages(content.name, count := len(pdf))
+        _warn_of_losses(pdf, content)
+    for page in _pages(content, range(1, count + 1)):
+        with as_input_errors(content.name):
+            text = _text_of(page)
+        yield text
+
+
+def _pages(content: Content, numbers: Sequence[int]) -> Iterator[Any]:
     for start in range(0, len(numbers), PAGES_AN_OPENING):
         with closing(_open(content)) as pdf:
             for number in numbers[start : start + PAGES_AN_OPENING]:
-                with as_input_errors(content.name), closing(pdf[number - 1]) as page:
-                    picture, dpi = _picture_of(page)
-                    text = page.get_textpage().get_text_bounded()[:MAX_TEXT_CHARACTERS]
-                yield picture
-                yield text, dpi
+                with as_input_errors(content.name):
+                    page = pdf[number - 1]
+                with closing(page):
+                    yield page
+
+
+def _text_of(page: Any) -> str:
+    return page.get_textpage().get_text_bounded()[:MAX_TEXT_CHARACTERS]
 
 
 def _open(content: Content) -> Any:

@@ -52,6 +52,11 @@ class Clip(ABC):
             raise ValueError(f"frame indices must ascend within 0..{len(self.times) - 1}")
         return self._passes.enter_context(closing(self._opaque_frames(wanted)))
 
+    def thumbnails(self, frames: range, size: tuple[int, int]) -> Generator[NDArray[np.uint8]]:
+        """Small RGB copies, quickly, for telling frames apart. They need not be upright."""
+        for frame in self.frames(frames):
+            yield np.asarray(frame.image.resize(size, PIL.Image.Resampling.BOX))
+
     def close(self) -> None:
         """Free the decoders of unfinished calls to `frames`."""
         self._passes.close()

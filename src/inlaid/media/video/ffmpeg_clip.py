@@ -14,8 +14,11 @@ from itertools import chain, islice, repeat
 from typing import IO, cast
 
 import av
+import numpy as np
 from av.codec.context import ThreadType
 from av.container import InputContainer
+from av.video.reformatter import Interpolation, VideoReformatter
+from numpy.typing import NDArray
 
 from inlaid.errors import InputError
 from inlaid.media import budget, limits, peak_memory
@@ -72,6 +75,14 @@ class FFmpegClip(Clip):
             peak_memory.of_video(width, height, layout.padded_bits_per_pixel if layout else 0),
             is_video=True,
         )
+
+    def thumbnails(self, frames: range, size: tuple[int, int]) -> Generator[NDArray[np.uint8]]:
+        reader, scaler = Reader(self._content), VideoReformatter()
+        selected = self._select(deque(frames), reader, _Failures())
+        with closing(selected), reader.decoding():
+            for _, decoded in selected:
+                small = scaler.reformat(decoded, *size, "rgb24", interpolation=Interpolation.AREA)
+                yield small.to_ndarray().astype(np.uint8)
 
     def _frames(self, indices: list[int]) -> Generator[Frame]:
         reader, failures, has_warned = Reader(self._content), _Failures(), False

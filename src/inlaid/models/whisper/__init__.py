@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from inlaid.models.family import Family
 from inlaid.models.model import Model
-from inlaid.models.whisper.decoder import SpeechDecoder, decoder_config
+from inlaid.models.whisper.decoder import SpeechDecoder, alignment_heads, decoder_config
 from inlaid.models.whisper.tower import Tower
 from inlaid.models.whisper.transcriber import WhisperTranscriber
 from inlaid.models.whisper.trunk import TrunkConfig, renamed_blocks
@@ -24,8 +24,11 @@ class Whisper(Family):
         self.sound = TrunkConfig.read(checkpoint.config)
         self.text = decoder_config(checkpoint.config)
         self.processor.placeholders = {"audio": Placeholder("<|audio|>", 0)}
+        self._heads = alignment_heads(checkpoint.read_json("generation_config.json"), self.text)
         self.transcriber = WhisperTranscriber(checkpoint, self.text)
 
     def build(self, weights: Weights) -> Model:
         tower = Tower(weights.part("encoder").at("model.encoder"), self.sound, self.text)
-        return Model(SpeechDecoder(weights.part("decoder"), self.text), {"audio": tower})
+        return Model(
+            SpeechDecoder(weights.part("decoder"), self.text, self._heads), {"audio": tower}
+        )

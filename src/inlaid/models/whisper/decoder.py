@@ -1,6 +1,6 @@
 """Whisper's decoder: LayerNorms, learned positions, and cross-attention to the sound."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from inlaid.layers.activations import activation_named
@@ -10,6 +10,8 @@ from inlaid.layers.feedforward import Feedforward
 from inlaid.layers.state import StateTotals
 from inlaid.ops import PAGE_TOKENS, AttentionMetadata, Buffer, Cache, Norm, pages_for
 from inlaid.weights import Weights
+
+MOST_GUESSED_HEADS = 48
 
 
 def decoder_config(config: Mapping[str, Any]) -> DecoderConfig:
@@ -27,6 +29,18 @@ def decoder_config(config: Mapping[str, Any]) -> DecoderConfig:
         tied_head=True,
         cross_tokens=rows,
     )
+
+
+def alignment_heads(settings: Mapping[str, Any], config: DecoderConfig) -> list[tuple[int, int]]:
+    """The layer and number of each head that follows the sound. Unless the checkpoint names heads
+    that it has, they are those of the upper half of the layers, or an even sample of them."""
+    layers, heads = len(config.attention), config.attention[0].heads
+    every = [(layer, head) for layer in range(layers) for head in range(heads)]
+    stated = settings.get("alignment_heads") or ()
+    if stated and all(tuple(pair) in every for pair in stated):
+        return sorted(map(tuple, stated))
+    upper = every[layers // 2 * heads :]
+    return upper[:: -(-len(upper) // MOST_GUESSED_HEADS)]
 
 
 def text_start(config: DecoderConfig) -> int:
@@ -57,6 +71,10 @@ class CrossBlock(Layer):
         self.ops.write_cache(None, k, v, cache, metadata)
 
     def __call__(self, x: Buffer, batch: Batch, cache: Cache) -> Buffer:
+        return self.with_queries(x, batch, cache)[0]
+
+    def with_queries(self, x: Buffer, batch: Batch, cache: Cache) -> tuple[Buffer, Buffer]:
+        """The layer's output, and the queries of its cross-attention."""
         ops, scale = self.ops, self.scale
         q, k, v = ops.linear(x, self.qkv, norm=self.norm).chunk(3, dim=1)
         ops.write_cache(None, k, v, cache, batch.metadata)
@@ -64,12 +82,17 @@ class CrossBlock(Layer):
         q = ops.linear(x, self.cross_q, norm=self.cross_norm)
         heard = ops.attend(q, cache, batch.cross_metadata, scale=scale, causal=False)
         x = self.project(heard, self.cross_out, x)
-        return self.mlp(x, self.mlp_norm, residual=x)
+        return self.mlp(x, self.mlp_norm, residual=x), q
 
 
 class SpeechDecoder(Decoder):
-    def __init__(self, weights: Weights, config: DecoderConfig) -> None:
+    layers: Sequence[CrossBlock]
+
+    def __init__(
+        self, weights: Weights, config: DecoderConfig, heads: Sequence[tuple[int, int]] = ()
+    ) -> None:
         super().__init__(weights, config, "model.decoder", CrossBlock, head="proj_out")
+        self._alignment_heads = heads
         self.positions = weights.tensor(
             "model.decoder.embed_positions.weight",
             config.context - text_start(config),
@@ -81,3 +104,15 @@ class SpeechDecoder(Decoder):
 
     def placed(self, rows: Buffer, positions: Buffer) -> Buffer:
         return self.ops.add(rows, self.ops.gather(self.positions, positions[:, 0]))
+
+    def alignment(self, batch: Batch) -> Buffer:
+        ops, x, keys, scores = self.ops, batch.rows, self.config.cross_tokens, []
+        with ops.running_ahead():
+            for index, layer in enumerate(self.layers[: self._alignment_heads[-1][0] + 1]):
+                x, q = layer.with_queries(x, batch, cache := batch.caches[index])
+                scores += [
+                    ops.scores(q, cache, batch.cross_metadata, head, keys, layer.scale)
+                    for number, head in self._alignment_heads
+                    if number == index
+                ]
+        return ops.concatenate(scores, 1)

@@ -1,7 +1,8 @@
 """Language identification: chooses the language in which each stretch of sound is decoded."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from copy import copy
 
 LanguageProbs = Mapping[str, float]  # By language code, likeliest first. They sum to 1.
 
@@ -23,13 +24,22 @@ class LanguageTracker:
         self._pinned = pinned
         self._settled: str | None = None
         self._votes: dict[str, float] = {}  # Summed probabilities, until one is confident.
-        self._seconds: Counter[str] = Counter()
+        self.spoken: Counter[str] = Counter()  # For how long, in hundredths of a second.
         self._searches: float = SEARCHES
+        self._allowance: Callable[[], float] | None = None
 
-    @property
-    def main(self) -> str | None:
-        """The language that was spoken for longest."""
-        return self._pinned or max(self._seconds, key=self._seconds.__getitem__, default=None)
+    def forked(self, allowance: Callable[[], float]) -> "LanguageTracker":
+        """A tracker for later sound, which begins with this one's language. Only if it has to
+        search does it wait for the `allowance` that all sound before it has left."""
+        fork = copy(self)
+        fork.spoken, fork._searches, fork._allowance = Counter(), 0, allowance
+        return fork
+
+    def searches_left(self) -> float:
+        if self._allowance:
+            self._searches = min(SEARCHES, self._searches + self._allowance())
+            self._allowance = None
+        return self._searches
 
     def choose(self, probs: LanguageProbs, seconds: float) -> str:
         """The language for a stretch that holds `seconds` of speech."""
@@ -57,7 +67,7 @@ class LanguageTracker:
         self, language: str, probs: LanguageProbs, seconds: float, is_confident: bool
     ) -> None:
         """Counts a transcribed phrase. Only a confident phrase can settle the language."""
-        self._seconds[language] += 1 + round(100 * seconds * is_confident)
+        self.spoken[language] += 1 + round(100 * seconds * is_confident)
         self._searches = min(SEARCHES, self._searches + 1 / PHRASES_PER_SEARCH)
         if not (is_confident and probs):
             return
@@ -70,7 +80,7 @@ class LanguageTracker:
 
     def may_search(self) -> bool:
         """Whether another search for a second language is allowed. If so, it is counted."""
-        if self._pinned or self._searches < 1:
+        if self._pinned or self.searches_left() < 1:
             return False
         self._searches -= 1
         return True

@@ -4,9 +4,11 @@ Whisper often stops at a pause, at music or at a change of language, and passes 
 So a window accounts only for the sound that its phrases cover, and the rest is decoded again.
 """
 
+from dataclasses import replace
 from itertools import pairwise, takewhile
 
 from inlaid import cancellation
+from inlaid.models.family import Heard
 from inlaid.models.whisper.language_id import (
     LanguageTracker,
     is_mixed,
@@ -17,7 +19,8 @@ from inlaid.models.whisper.segments import Phrase
 from inlaid.models.whisper.trunk import SAMPLE_RATE
 from inlaid.models.whisper.vad import Samples, VoiceActivity
 from inlaid.models.whisper.window import NO_SPEECH, UNSURE, Hypothesis, WindowDecoder
-from inlaid.results import Segment
+from inlaid.models.whisper.words import TimedWord
+from inlaid.results import Segment, Word
 
 # In samples. Long silences are skipped, since a first phrase must begin within a second.
 LONG_SILENCE, MARGIN, LEAST_ADVANCE = 2 * SAMPLE_RATE, SAMPLE_RATE // 5, SAMPLE_RATE
@@ -39,8 +42,7 @@ class LongFormTranscript:
     in the window."""
 
     def __init__(self, decoder: WindowDecoder, languages: LanguageTracker) -> None:
-        self.segments: list[Segment] = []
-        self.texts: list[str] = []  # The segments' texts, with the spaces that join them.
+        self.heard: list[Heard] = []
         self.unclear: list[tuple[int, int]] = []  # What may be speech, but was left out.
         self._decoder, self._languages = decoder, languages
         self._passed_over = 0  # Before here, the model has once chosen to write nothing.
@@ -69,7 +71,7 @@ class LongFormTranscript:
         if _is_no_speech(hypothesis, seconds, is_second_look):
             used = length - round(OVERLAP * length) * has_more
             if hypothesis.decoded.no_speech <= NO_SPEECH and seconds >= LEAST_NOISE_SECONDS:
-                self._note_unclear(position, position + used)
+                self.unclear.append((position, position + used))
             return used
 
         phrases, used = _whole_phrases(hypothesis, sound, has_more)
@@ -110,6 +112,7 @@ class LongFormTranscript:
         """Adds the phrases as segments, and between them any speech that the model skipped."""
         decoded, covered, rewritten = hypothesis.decoded, None, 0
         language = decoded.language or "en"
+        timed = self._decoder.time_words(hypothesis, sound) if self._decoder.times_words else []
         for index, phrase in enumerate(phrases):
             if index < rewritten:
                 continue
@@ -125,9 +128,9 @@ class LongFormTranscript:
                 continue
             seconds = sound.speech_seconds(start, end)
             if foreign := self._foreign_run(phrases[index:], hypothesis, sound, used):
-                count, stop = len(self.segments), min(foreign[-1].end or used, used)
+                count, stop = len(self.heard), min(foreign[-1].end or used, used)
                 self._transcribe_stretch(window[start:stop], position + start)
-                if len(self.segments) > count:
+                if len(self.heard) > count:
                     covered, rewritten = stop, index + len(foreign)
                     continue
             if begins - start > 3 * MARGIN:  # The model counts a silence in with what follows it.
@@ -135,19 +138,33 @@ class LongFormTranscript:
             self._languages.record(
                 language, decoded.language_probs, seconds, hypothesis.is_confident
             )
-            self.texts.append(phrase.text)
-            self.segments.append(
-                Segment(
-                    start=(position + start) / SAMPLE_RATE,
-                    end=(position + end) / SAMPLE_RATE,
-                    text=phrase.text.strip(),
-                    token_ids=phrase.token_ids,
-                    logprob=decoded.logprob,
-                    no_speech=float(decoded.no_speech),
-                    temperature=decoded.temperature,
-                    language=language,
-                )
+            segment = Segment(
+                start=(position + start) / SAMPLE_RATE,
+                end=(position + end) / SAMPLE_RATE,
+                text=phrase.text.strip(),
+                token_ids=phrase.token_ids,
+                logprob=decoded.logprob,
+                no_speech=float(decoded.no_speech),
+                temperature=decoded.temperature,
+                language=language,
             )
+            if timed:
+                segment = self._with_words(segment, timed[index], position)
+            self.heard.append(Heard(segment, phrase.text))
+
+    def _with_words(self, segment: Segment, timed: list[TimedWord], position: int) -> Segment:
+        """The segment spans its words, which are timed more closely than it was."""
+        earliest = self.heard[-1].segment.end if self.heard else 0
+        words = [
+            Word(
+                start=max(earliest, (position + word.start) / SAMPLE_RATE),
+                end=max(earliest, (position + word.end) / SAMPLE_RATE),
+                text=word.text.strip(),
+                probability=word.probability,
+            )
+            for word in timed
+        ]
+        return replace(segment, start=words[0].start, end=words[-1].end, words=words)
 
     def _transcribe_stretch(self, stretch: Samples, position: int) -> None:
         done = 0
@@ -176,11 +193,6 @@ class LongFormTranscript:
                 if self._languages.change_from(language, probs, seconds):
                     return run
         return []
-
-    def _note_unclear(self, start: int, end: int) -> None:
-        if self.unclear and start - self.unclear[-1][1] < LONG_SILENCE:
-            start, _ = self.unclear.pop()
-        self.unclear.append((start, end))
 
 
 def _is_sparse(hypothesis: Hypothesis, seconds: float) -> bool:
@@ -240,7 +252,7 @@ def _whole_phrases(
 
 def _pause_in_thin_phrase(phrases: list[Phrase], used: int, sound: VoiceActivity) -> int | None:
     """A long pause in a phrase with too few words for its sound, which has left one side out."""
-    for start, stated_end, token_ids, _, _ in phrases:
+    for start, stated_end, token_ids, *_ in phrases:
         end = min(stated_end or used, used)
         is_thin = len(token_ids) < THIN_TOKENS_PER_SECOND * sound.speech_seconds(start, end)
         if is_thin and (pause := sound.long_pause(start, end)):

@@ -22,6 +22,7 @@ class Phrase(NamedTuple):
     token_ids: list[int]
     text: str
     logprob: float  # The mean over the tokens of its text.
+    logprobs: Sequence[float] = ()  # Of each token, unless the text was changed.
 
 
 def phrases_of(decoded: DecodingPass, first_time: int, tokenizer: Tokenizer) -> Iterator[Phrase]:
@@ -31,8 +32,9 @@ def phrases_of(decoded: DecodingPass, first_time: int, tokenizer: Tokenizer) -> 
         said = list(tokens[opening + 1 : closing])
         end = None if closing is None else (tokens[closing] - first_time) * ROW_SAMPLES
         start = (tokens[opening] - first_time) * ROW_SAMPLES
-        logprob = sum(decoded.logprobs[opening + 1 :][: len(said)]) / max(1, len(said))
-        yield Phrase(start, end, said, tokenizer.decode(said), logprob)
+        logprobs = decoded.logprobs[opening + 1 :][: len(said)]
+        mean = sum(logprobs) / max(1, len(said))
+        yield Phrase(start, end, said, tokenizer.decode(said), mean, logprobs)
 
 
 def loops(phrases: Sequence[Phrase], length: int) -> bool:
@@ -40,7 +42,7 @@ def loops(phrases: Sequence[Phrase], length: int) -> bool:
     return max(runs, default=0) >= LOOP_SEGMENTS or any(
         compression_ratio(text) > LOOP_RATIO
         and len(token_ids) * SAMPLE_RATE > LOOP_TOKENS_PER_SECOND * ((end or length) - start)
-        for start, end, token_ids, text, _ in phrases
+        for start, end, token_ids, text, *_ in phrases
     )
 
 

@@ -16,7 +16,7 @@ BANDS, BAND_BINS, FIRST_BIN = 8, 10, 2  # A bin is 50 Hz, so they span 100 to 4,
 # In rows, of 20 ms.
 SYLLABLE_ROWS = 9  # A sound counts if it lasts for most of these, which a click does not.
 SECOND = SAMPLE_RATE // ROW_SAMPLES
-PAUSE_ROWS, LONG_PAUSE_ROWS = 10, 75
+PAUSE_ROWS, CUT_ROWS, LONG_PAUSE_ROWS = 10, 15, 75
 FAINT_SPEECH_ROWS = 30  # More than a breath.
 # Powers, where white noise of variance 1 has 1 in each bin.
 RISE = 4  # Over the band's own background.
@@ -93,6 +93,27 @@ class VoiceActivity:
             if last - first >= LONG_PAUSE_ROWS and min(sides) >= 0.5:
                 return middle
         return None
+
+    def best_pause(self, start: int) -> int | None:
+        """The late end of the longest pause from `start` on, where later ones count for more."""
+        pauses = [
+            (min(last - first, SECOND) * last, last - min(last - first, 2 * PAUSE_ROWS) // 2)
+            for first, last in _runs(~self.syllables)
+            if last - first >= CUT_ROWS and last * ROW_SAMPLES > start
+        ]
+        return max(pauses)[1] * ROW_SAMPLES if pauses else None
+
+    def without_pauses(self, start: int, end: int, least: int) -> tuple[int, int]:
+        """The part of a range with the most syllables, between pauses of `least` samples."""
+        row = start // ROW_SAMPLES
+        spoken = self.syllables[row : end // ROW_SAMPLES]
+        pauses = [run for run in _runs(~spoken) if (run[1] - run[0]) * ROW_SAMPLES >= least]
+        edges = [0, *(edge for pause in pauses for edge in pause), len(spoken)]
+        parts = zip(edges[::2], edges[1::2], strict=True)
+        first, last = max(
+            parts, key=lambda part: (spoken[part[0] : part[1]].sum(), part[1] - part[0])
+        )
+        return (row + first) * ROW_SAMPLES, (row + last) * ROW_SAMPLES
 
     def quietest(self, start: int, end: int) -> int:
         """The middle of the deepest pause in that range."""

@@ -1,18 +1,18 @@
 """Decodes one window with temperature fallback, and judges how far the result can be trusted."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from inlaid.errors import InputError
 from inlaid.layers.decoder import DecoderConfig
-from inlaid.models.family import TranscriptionParams
-from inlaid.models.whisper import segments
+from inlaid.models.family import Runner, TranscriptionParams
+from inlaid.models.whisper import segments, words
 from inlaid.models.whisper.decoder import text_start
 from inlaid.models.whisper.decoding import DecodingPass, SpecialTokens
 from inlaid.models.whisper.language_id import LanguageProbs, sounds_like_noise, sounds_like_speech
 from inlaid.models.whisper.segments import Phrase
-from inlaid.models.whisper.vad import Samples
+from inlaid.models.whisper.vad import Samples, VoiceActivity
 from inlaid.prompt import Prompt, Span, Tokenizer, digest_of
 
 RETRY_TEMPERATURES = (0.2, 0.4, 0.6, 0.8, 1.0)
@@ -61,10 +61,11 @@ class WindowDecoder:
         special: SpecialTokens,
         params: TranscriptionParams,
         tokenizer: Tokenizer,
-        run: Callable[[DecodingPass], None],
+        run: Runner,
     ) -> None:
         self._special, self._tokenizer, self._run = special, tokenizer, run
-        self._slots = text_start(config)
+        self._slots, self._rows = text_start(config), config.cross_tokens
+        self.times_words = params.words
         self._task = "translate" if params.translate else "transcribe"
         self._temperature = params.temperature
         room = config.context - text_start(config)
@@ -108,6 +109,21 @@ class WindowDecoder:
             return first
         phrases = segments.without_repeats(first.phrases, self._tokenizer)
         return Hypothesis(first.decoded, phrases, is_stuck=True)
+
+    def time_words(
+        self, hypothesis: Hypothesis, sound: VoiceActivity
+    ) -> list[list[words.TimedWord]]:
+        """The words of each phrase. The window's keys are still cached."""
+        special, language = self._special, hypothesis.decoded.language
+        task = [special.languages[language], special.tasks[self._task]] if language else []
+        opening = [special.start, *task, special.first_time - 1]  # The last asks for no timestamps.
+        said = [token for phrase in hypothesis.phrases for token in phrase.token_ids]
+        token_ids = [*[0] * self._slots, *opening, *said[: self._room - 2], special.end]
+        prompt = replace(self._prompt(sound.samples), token_ids=token_ids, pool_from=self._slots)
+        scores = self._run.align(prompt).reshape(len(token_ids) - self._slots, -1, self._rows)
+        starts = words.token_starts(scores, len(sound.samples), len(opening))
+        starts += starts[-1:] * (len(said) + 1 - len(starts))
+        return words.words_of(hypothesis.phrases, starts, sound, self._tokenizer)
 
     def _prompt(self, samples: Samples) -> Prompt:
         span = Span("audio", digest_of(samples), self._slots, samples)

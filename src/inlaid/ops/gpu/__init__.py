@@ -103,6 +103,18 @@ class GpuOps(TorchOps):
         own = cast(DeviceMetadata, metadata)
         return attention.attend(q, cache, own, scale, causal, window or 0, bias, gain)
 
+    def scores(
+        self,
+        q: Tensor,
+        cache: Cache,
+        metadata: AttentionMetadata,
+        head: int,
+        keys: int,
+        scale: float,
+    ) -> Tensor:
+        (slots := super().new_metadata()).assign(*cast(DeviceMetadata, metadata).assigned)
+        return super().scores(q, cache, slots, head, keys, scale)
+
     def on_host(self, call: Callable[[], None]) -> None:
         self._waits = True
         call()

@@ -127,6 +127,10 @@ def _attend(
                 scores += tl.load(
                     bias + numbers[:, None] * EXTENT + back, seen & (back < EXTENT), 0
                 )
+        elif EXTENT:
+            column = positions[:, None] - tokens[None, :] + EXTENT // 2
+            is_near = seen & (column >= 0) & (column < EXTENT)
+            scores += tl.load(bias + heads[:, None] * EXTENT + column, is_near, 0)
         if gain is not None:
             scores *= gains
 

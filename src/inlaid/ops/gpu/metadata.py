@@ -30,6 +30,7 @@ class DeviceMetadata:
     def assign(
         self, counts: Sequence[int], lengths: Sequence[int], pages: Sequence[Sequence[int]], /
     ) -> None:
+        self.assigned = counts, lengths, pages
         self.sequences, self.most_rows = len(counts), max(counts)
         firsts = accumulate(counts[:-1], initial=0)
         places = accumulate(map(len, pages[:-1]), initial=FIELDS.value * len(counts))

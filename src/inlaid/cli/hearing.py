@@ -1,0 +1,19 @@
+"""For `ask` and `chat`: puts what is said in files into the prompt of a model that cannot hear."""
+
+from contextlib import closing
+from typing import TYPE_CHECKING
+
+from inlaid.cli.terminal import note, progress_bar
+from inlaid.models import defaults
+
+if TYPE_CHECKING:
+    from inlaid.prompt import Part
+    from inlaid.tasks.service import Service
+
+
+def with_transcripts(parts: list["Part"], chat: "Service", is_on: bool) -> list["Part"]:
+    """The model that transcribes is freed again before the answer begins."""
+    from inlaid.tasks.hearing import Ears
+
+    with closing(Ears(defaults.TRANSCRIBE_MODEL, chat.config, note, is_on)) as ears, progress_bar():
+        return ears.hear(parts)
