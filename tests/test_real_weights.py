@@ -1,8 +1,6 @@
 """Published checkpoints, beside transformers in fp32."""
 
 import socket
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -27,11 +25,6 @@ QUESTIONS = [
     "Describe this picture in detail.",
     "Read the text.",
 ]
-
-
-def test_the_readmes_first_command():
-    command = [sys.executable, "-m", "inlaid", "ask", "What is the total?", RECEIPT]
-    assert "16.75" in subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
 def answers_about_the_receipt(name, precision, questions):

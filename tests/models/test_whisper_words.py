@@ -158,6 +158,12 @@ def test_a_model_without_ears_is_given_a_transcript(inlaid, whisper, llama, monk
     assert "cannot hear" in inlaid("chat", "a.wav", "--max-tokens=1", stdin=b"What?\n")[2]
     assert inlaid("ask", "What?", "--each=a.wav", "--max-tokens=1")[1].count("takes no audio") == 0
 
+    with monkeypatch.context() as patch:
+        patch.setattr("inlaid.tasks.hearing.Ears._words", lambda *_: "x" * 2560)
+        tokens, err = asked("a.mp4")
+    assert tokens
+    assert "only the first 10% of its speech fits" in err
+
     monkeypatch.setattr(defaults, "TRANSCRIBE_MODEL", "missing")
     tokens, err = asked("a.mp4")
     assert tokens

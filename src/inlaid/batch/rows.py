@@ -55,7 +55,7 @@ class RowClient:
         except InlaidError as error:
             raise LoadError(str(error)) from error
         tell, transcribes = logging.getLogger("inlaid").warning, not media.get("no_transcribe")
-        self._ears = Ears(defaults.TRANSCRIBE_MODEL, config, tell, transcribes)
+        self._ears = Ears(defaults.TRANSCRIBE_MODEL, self._service, tell, transcribes)
 
     def answer(self, lines: Iterable[Line]) -> Outcomes:
         at_once = FILES_WITH_FIELDS if self._question.fields else FILES_AT_ONCE

@@ -15,5 +15,5 @@ def with_transcripts(parts: list["Part"], chat: "Service", is_on: bool) -> list[
     """The model that transcribes is freed again before the answer begins."""
     from inlaid.tasks.hearing import Ears
 
-    with closing(Ears(defaults.TRANSCRIBE_MODEL, chat.config, note, is_on)) as ears, progress_bar():
+    with closing(Ears(defaults.TRANSCRIBE_MODEL, chat, note, is_on)) as ears, progress_bar():
         return ears.hear(parts)

@@ -21,11 +21,11 @@ from inlaid.tasks.transcribe import transcribe
 
 class Ears:
     def __init__(
-        self, model: str, chat: EngineConfig, tell: Callable[[str], None], is_on: bool = True
+        self, model: str, chat: Service, tell: Callable[[str], None], is_on: bool = True
     ) -> None:
         """`tell` is given a line before each file is transcribed."""
         self._model, self._chat, self._tell = model, chat, tell
-        self._senses = chat.family.processor.placeholders
+        self._senses = chat.config.family.processor.placeholders
         self._is_on = is_on and "audio" not in self._senses
         self._service: Service | None = None
         self._loading = threading.Lock()
@@ -51,11 +51,19 @@ class Ears:
         except InlaidError as error:  # Its pictures can still be asked about.
             notices.warn(f"{name}: its sound is left out ({error})")
             return [part]
-        said = [f"Transcript of the video:\n{words}\n\n"] * bool(words)
-        if said and "video" not in self._senses:
+        if not words:
+            return [part]
+        if "video" not in self._senses:
             notices.warn(f"{name}: only its speech is used, since this model takes no video")
-            return [*said]
-        return [part, *said]
+            return [f"Transcript of the video:\n{words}\n\n"]
+        tokenizer, room = self._chat.tokenizer, self._chat.prompts.context // 4
+        if len(tokens := tokenizer.encode(words)) > room:  # The frames need the rest.
+            share, words = room / len(tokens), tokenizer.decode(tokens[:room])
+            notices.warn(
+                f"{name}: only the first {share:.0%} of its speech fits beside its frames; "
+                "use transcribe, or search --places"
+            )
+        return [part, f"Transcript of the video:\n{words}\n\n"]
 
     def _words(self, item: Audio | Video) -> str:
         self._tell(
@@ -64,7 +72,8 @@ class Ears:
         )
         with self._loading:
             if not self._service:
-                device, threads = str(getattr(self._chat.ops, "device", "cpu")), self._chat.threads
+                chat = self._chat.config
+                device, threads = str(getattr(chat.ops, "device", "cpu")), chat.threads
                 config = EngineConfig(self._model, device=device, threads=threads)
                 self._service = Service(config)
         transcript = transcribe(self._service, item, TranscriptionParams())

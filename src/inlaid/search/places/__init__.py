@@ -1,7 +1,7 @@
 """Ranks the moments, pages and passages in a folder's files.
 
-`extraction` finds a file's places, `store` keeps them, `fusion` makes one score of several models'
-and of exact words, and `finder` runs a search.
+`extraction` finds a file's places, and `indexing` puts them in the `store`. `finder` ranks them, by
+the one score that `fusion` makes of several models' cosines and of exact words.
 """
 
 from inlaid.search.places.finder import Finder, Match

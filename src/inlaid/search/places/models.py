@@ -92,6 +92,9 @@ class Models:
     def track(self) -> int | None:
         return self.media.get("track")
 
+    def space_of(self, how: str) -> Space:
+        return self.sight if how == "seen" else self.text
+
     def source_of(self, how: str) -> object:
         """What the words of places depend on. It is known without loading a model."""
         return {"said": (self.speech_model, self.track), "written": self.read_model}.get(how)
