@@ -40,6 +40,7 @@ def test_pages_come_in_order_and_a_blank_one_is_not_shown_to_the_model(reader, d
     ]
     assert reading.pages[2].doctags == text("Third")
     assert (asked.total(), reading.warnings) == (2, [])
+    assert not reader._core.scheduler.pool._page_of
 
 
 def test_a_loop_is_read_again_with_a_margin(reader, dictate):

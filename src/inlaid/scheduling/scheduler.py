@@ -112,7 +112,7 @@ class Scheduler:
         """Note that a chunk has been computed. It holds no token that may yet be rejected."""
         sequence = chunk.sequence
         sequence.computed = chunk.end
-        if self._can_resume(sequence):
+        if sequence.publishes and self._can_resume(sequence):
             for index in range(chunk.start // PAGE_TOKENS, chunk.end // PAGE_TOKENS):
                 self.pool.publish(sequence.pages[index], sequence.page_key(index))
         self.windows.advance(sequence, chunk.start)

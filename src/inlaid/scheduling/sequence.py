@@ -30,6 +30,7 @@ class Sequence:
         self.pages: list[int] = []
         self.window_pages: dict[int, int] = {}  # By their index among its pages.
         self.cached_tokens = 0
+        self.publishes = True  # Whether its pages are worth keeping in the prefix cache.
         self.preempted = False
         self._keys: list[bytes] = []
         positions = prompt.positions

@@ -196,6 +196,7 @@ class _Watched(Awaited):
 
     def __init__(self, job: Job, has_run_away: Callable[[str, bool], bool]) -> None:
         super().__init__(job)
+        self.sequence.publishes = False  # Or pages that are read once would fill the whole cache.
         self._has_run_away = has_run_away
         self.tokens: list[tuple[str, float]] = []
         self.fault = ""
