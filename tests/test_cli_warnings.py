@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from inlaid import Transcript, notices
+from inlaid import Transcript
 from inlaid.cli.flags import MediaFlags
 from inlaid.tasks.chat import prepare_chat
 from tests.batch.files import COMMAND, question, rows, write
@@ -47,13 +47,11 @@ def test_batch_counts_them_also_when_resumed(inlaid, lossy):
 
 
 def test_transcribe_names_the_file_and_passes_the_track(inlaid, whisper, monkeypatch):
-    def hear(_, audio, *__):
-        yield from ()
-        for line in (f"heard track {audio.track}", f"{audio.source}: ends early"):
-            notices.warn(line)
-        return Transcript(text="", language=None, segments=[], duration=1)
+    def hear(_, audio, __):
+        lines = [f"heard track {audio.track}", f"{audio.source}: ends early"]
+        return Transcript(text="", language=None, segments=[], duration=1, warnings=lines)
 
-    monkeypatch.setattr("inlaid.models.whisper.transcriber.WhisperTranscriber.stream", hear)
+    monkeypatch.setattr("inlaid.tasks.transcribe.transcribe", hear)
     _, out, err = inlaid("transcribe", "a.mkv", "--track=2", "--json", model=whisper.folder)
     assert json.loads(out)["warnings"] == ["heard track 2", "a.mkv: ends early"]
     assert err == "inlaid: warning: a.mkv: heard track 2\ninlaid: warning: a.mkv: ends early\n"

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import sys
 from functools import cache
 from itertools import pairwise
 from pathlib import Path
@@ -138,6 +139,15 @@ def test_the_commands_subtitles_and_words(inlaid, whisper, engine):
     first = timed.segments[0].words[0]
     assert json.loads(run("--words", "--json"))["segments"][0]["words"][0]["end"] == first.end
     assert run("--words").startswith(f"{first.start:.2f}\t{first.end:.2f}\t")
+
+
+def test_a_terminal_gets_each_segment_on_a_line(inlaid, whisper, engine, monkeypatch):
+    Path("a.wav").write_bytes(make_wav(babble(7), RATE))
+    printed = []
+    monkeypatch.setattr("inlaid.cli.transcribe.print_text", printed.append)
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    inlaid("transcribe", "a.wav", model=whisper.folder)
+    assert printed[1:] == [f"{s.text}\n" for s in engine.transcribe("a.wav").segments]
 
 
 def test_a_model_without_ears_is_given_a_transcript(inlaid, whisper, llama, monkeypatch):

@@ -61,7 +61,7 @@ def transcribe(
 
     from inlaid.media import Audio
     from inlaid.models.family import TranscriptionParams
-    from inlaid.tasks.transcribe import Transcription, can_time_words
+    from inlaid.tasks import transcribe as transcription
 
     has_cues = form in (Format.srt, Format.vtt)
     limits = asdict(cut) if has_cues and not segments else {}
@@ -74,15 +74,18 @@ def transcribe(
 
     def work(index: int) -> Transcript:
         progress.callback.set(partial(advance, index))
-        timed = bool(limits) and can_time_words(service) if has_cues else words
+        timed = bool(limits) and transcription.can_time_words(service) if has_cues else words
         try:
             options = TranscriptionParams(language, translate, prompt, words=timed)
-            job = Transcription(service, Audio(files[index], track=track), options)
+            audio = Audio(files[index], track=track)
+            if not is_live:
+                return transcription.transcribe(service, audio, options)
+            job = transcription.Transcription(service, audio, options)
             for segment, _ in job.heard():
                 heard[index].put(segment.text)
+            return job.transcript
         finally:
             heard[index].put(None)
-        return job.transcript
 
     def advance(index: int, task: str, done: int, total: int) -> None:
         shares[index], tasks[index] = SHARES * done // total, task
@@ -100,8 +103,7 @@ def transcribe(
             with progress_bar():
                 report = progress.callback.get()
                 show_progress()
-                while (line := heard[index].get()) is not None and not is_live:
-                    pass
+                line = heard[index].get()
             if line is not None:
                 print_text(line + "\n")
 
