@@ -2,10 +2,10 @@
 
 import asyncio
 import json
-import sys
 from functools import cache
 from itertools import pairwise
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -145,7 +145,8 @@ def test_a_terminal_gets_each_segment_on_a_line(inlaid, whisper, engine, monkeyp
     Path("a.wav").write_bytes(make_wav(babble(7), RATE))
     printed = []
     monkeypatch.setattr("inlaid.cli.transcribe.print_text", printed.append)
-    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    terminal = SimpleNamespace(stdout=SimpleNamespace(isatty=lambda: True))
+    monkeypatch.setattr("inlaid.cli.transcribe.sys", terminal)
     inlaid("transcribe", "a.wav", model=whisper.folder)
     assert printed[1:] == [f"{s.text}\n" for s in engine.transcribe("a.wav").segments]
 
