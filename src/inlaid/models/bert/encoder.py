@@ -14,6 +14,7 @@ from inlaid.ops import Buffer, Cache
 from inlaid.weights import Weights
 
 FARTHEST = 128  # MPNet's last bucket begins by this distance.
+MAX_SMALL_WIDTH = 512
 
 
 class PostNormBlock(Layer):
@@ -29,9 +30,10 @@ class PostNormBlock(Layer):
         self.v = projections(own.column_parallel().unquantized(), "v", width, key_bias=True)
         self.out = own.row_parallel().linear({"o_proj": width}, width, bias=True)
         self.attention_norm = own.layer_norm("LayerNorm", width, config.eps)
-        # With these and the values in int8, a text of a few words can miss a cosine of 0.999.
-        late = weights.unquantized() if 3 * index >= 2 * len(config.attention) else weights
-        up = late.column_parallel().linear({"intermediate.dense": hidden}, width, bias=True)
+        # With these and the values in int8, some texts miss a cosine of 0.999.
+        is_fragile = width > MAX_SMALL_WIDTH or 3 * index >= 2 * len(config.attention)
+        widening = (weights.unquantized() if is_fragile else weights).column_parallel()
+        up = widening.linear({"intermediate.dense": hidden}, width, bias=True)
         down = weights.row_parallel().linear({"output.dense": width}, hidden, bias=True)
         self.mlp = Feedforward(weights, up, down, config.activation)
         self.mlp_norm = weights.layer_norm("output.LayerNorm", width, config.eps)
