@@ -50,7 +50,10 @@ SURVEY = """SELECT
     (SELECT group_concat(name, ' ') FROM pragma_table_info('vectors'))
 """
 BUSY_SECONDS = 60  # How long another process may keep the index locked.
-KEYS_AT_ONCE = 500
+KEYS_AT_ONCE = 200
+MAPPED_BYTES = (
+    1 << 31
+)  # A vector fills a page, and to read each by a system call takes twice as long.
 
 
 class Database:
@@ -110,6 +113,15 @@ class Database:
             some = keys[first : first + step]
             yield self.rows(f"{statement} ({','.join('?' * len(some))})", *values, *some)
 
+    def scan(self, statement: str, *values: object) -> Iterator[list[Any]]:
+        """The rows of a statement that ends in `WHERE ...`, and whose first column is `rowid`, a
+        few at a time and in the order of the file. No lock is held between them."""
+        after = 0
+        query = f"{statement} AND rowid > ? ORDER BY rowid LIMIT {KEYS_AT_ONCE}"
+        while rows := self.rows(query, *values, after):
+            after = rows[-1][0]
+            yield rows
+
     @contextmanager
     def transaction(self) -> Iterator[None]:
         self.rows("BEGIN IMMEDIATE")
@@ -129,6 +141,7 @@ class Database:
                         self.rows(statement)
                 self.rows(f"PRAGMA user_version = {VERSION}")
         self.rows("PRAGMA synchronous = NORMAL")  # Survives a kill without waiting on the disk.
+        self.rows(f"PRAGMA mmap_size = {MAPPED_BYTES}")
 
     def _version(self) -> int:
         version, entries, columns = self.row(SURVEY)

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
+from operator import attrgetter
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,12 +24,14 @@ def files_under(folder: str, skip: Skip) -> Iterator[str]:
     while pending:
         try:
             with os.scandir(pending.pop()) as listed:
-                entries = sorted((entry.name, entry) for entry in listed if entry.name[0] != ".")
+                entries = sorted(listed, key=attrgetter("name"))
         except OSError as error:
             skip(unreadable(error))
             continue
         folders = []
-        for _, entry in entries:
+        for entry in entries:
+            if entry.name[0] == ".":
+                continue
             if entry.is_dir(follow_symlinks=False):
                 folders.append(entry.path)
             elif entry.is_file(follow_symlinks=False) or os.path.isfile(entry):  # noqa: PTH113

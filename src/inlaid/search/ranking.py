@@ -4,6 +4,7 @@ import hashlib
 import os
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import compress, count
 from pathlib import Path
 from typing import NamedTuple
 
@@ -52,8 +53,9 @@ def rank(
 ) -> Ranking:
     known = identify(paths, store, open_media, skip)
     files, values, embedded = cosines(query[None], known, open_media, embedder, store, skip)
-    scores, order = values[:, 0].tolist(), (-values[:, 0]).argsort(kind="stable").tolist()
-    return Ranking([(scores[index], files[index].path) for index in order], embedded)
+    order = (-values[:, 0]).argsort(kind="stable")
+    names = np.array([file.path for file in files], object)[order]
+    return Ranking(list(zip(values[order, 0].tolist(), names.tolist(), strict=True)), embedded)
 
 
 def identify(
@@ -87,15 +89,12 @@ def cosines(
     rows: dict[bytes, int] = {}  # By content, its row among `found`.
     found, damaged = [np.empty((0, len(queries)), np.float32)], []
     size = 4 * queries.shape[1]
-    for some in store.get_many(list(firsts)[::-1]):
-        joined = b"".join(data if len(data) == size else bytes(size) for _, data in some)
+    for some in store.get_many(firsts):
+        joined = b"".join([data if len(data) == size else bytes(size) for _, _, data in some])
         vectors = np.frombuffer(joined, "<f4").reshape(len(some), size // 4)
         intact = are_unit(vectors)
-        for (content, _), is_intact in zip(some, intact.tolist(), strict=True):
-            if is_intact:
-                rows[content] = len(rows)
-            else:
-                damaged.append(firsts[content].path)
+        rows.update(zip([row[1] for row in compress(some, intact)], count(len(rows))))
+        damaged += [firsts[some[index][1]].path for index in np.flatnonzero(~intact)]
         found.append(products(vectors, queries)[intact])
     if damaged:
         others = f" and {len(damaged) - 1:,} more" if damaged[1:] else ""
@@ -103,7 +102,8 @@ def cosines(
             f"{store.location}: holds a damaged vector for {min(damaged)}{others}; embedding again"
         )
 
-    known, missing = len(rows), [file for file in files if file.content not in rows]
+    known = len(rows)
+    missing = [file for file in files if file.content not in rows] if known < len(firsts) else []
     new = [file for file in missing if file is firsts[file.content]]
     sources = [(file.path, partial(open_media, file.path)) for file in new]
     for index, vector in vectors_of(sources, embedder, skip):
@@ -115,7 +115,7 @@ def cosines(
         if file.content not in rows and file is not (first := firsts[file.content]):
             skip(InputError(f"{file.path}: is the same as {first.path}"))
 
-    scored = [file for file in files if file.content in rows]
+    scored = [file for file in files if file.content in rows] if missing else list(files)
     values = np.concatenate(found)[[rows[file.content] for file in scored]]
     return Cosines(scored, values, len(rows) - known)
 

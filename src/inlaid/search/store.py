@@ -1,9 +1,10 @@
 """Files' hashes, and their vectors by model and content. Each is committed as it comes."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from copy import copy
 from functools import cache
+from itertools import repeat
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 
 from inlaid.search.database import Database
 
+LOOKUP_COST = 4  # To look one vector up takes as long as to read this many in the file's order.
 _IS_HASH = "typeof(content) = 'blob' AND length(content) = 32"
 _VECTOR = "CASE WHEN typeof(vector) = 'blob' AND length(vector) % 4 = 0 THEN vector ELSE x'' END"
 
@@ -41,21 +43,27 @@ class VectorStore(Database):
         keys = keys_of(paths)
         query = f"SELECT path, stamp, content FROM files WHERE path BETWEEN ? AND ? AND {_IS_HASH}"
         rows = self.rows(query, min(keys), max(keys)) if keys else []
-        known = {key: (stamp, content) for key, stamp, content in rows}
-        return [known.get(key, (None, b"")) for key in keys]
+        known = {row[0]: row[1:] for row in rows}
+        return list(map(known.get, keys, repeat((None, b""))))
 
     def note_content(self, path: str, stamp: str, content: bytes) -> None:
         self.rows("INSERT OR REPLACE INTO files VALUES (?, ?, ?)", *keys_of([path]), stamp, content)
 
     def get(self, content: bytes) -> NDArray[np.float32] | None:
         """The vector for a content hash: None if there is none, and empty if it is damaged."""
-        (rows,) = self.get_many([content])
-        return np.frombuffer(rows[0][1], "<f4") if rows else None
+        query = f"SELECT {_VECTOR} FROM vectors WHERE model = ? AND content = ?"
+        row = self.row(query, self._model, content)
+        return np.frombuffer(row[0], "<f4") if row else None
 
-    def get_many(self, contents: Sequence[bytes]) -> Iterator[list[tuple[bytes, bytes]]]:
-        """Those of the hashes that have a vector, each with its bytes, a few at a time."""
-        query = f"SELECT content, {_VECTOR} FROM vectors WHERE model = ? AND content IN"
-        return self.among(query, contents, self._model)
+    def get_many(self, contents: Collection[bytes]) -> Iterator[list[tuple[int, bytes, bytes]]]:
+        """Those of the hashes that have a vector: its row id, the hash and its bytes, a few at a
+        time. `contents` must be quick to look in."""
+        query = f"SELECT rowid, content, {_VECTOR} FROM vectors WHERE"
+        (stored,) = self.row("SELECT total(last) FROM (SELECT max(rowid) AS last FROM vectors)")
+        if len(contents) * LOOKUP_COST < stored:
+            return self.among(f"{query} model = ? AND content IN", list(contents), self._model)
+        every = self.scan(f"{query} +model = ?", self._model)  # The plus rules out the index.
+        return ([row for row in rows if row[1] in contents] for rows in every)
 
     def having(self, contents: Sequence[bytes]) -> set[bytes]:
         query = "SELECT content FROM vectors WHERE model = ? AND content IN"
@@ -70,8 +78,9 @@ def keys_of(paths: Sequence[str]) -> list[bytes]:
     """The bytes of each absolute path. pathlib is slow, so it sees each folder once."""
 
     @cache
-    def key_of(folder: str) -> bytes:
-        return os.fsencode(Path(folder, "x").absolute())[:-1]
+    def absolute(folder: str, slash: str) -> str:
+        return str(Path(folder + slash, "x").absolute())[:-1]
 
     parts = (path.rpartition(os.sep) for path in paths)
-    return [key_of(folder + slash) + os.fsencode(name) for folder, slash, name in parts]
+    joined = "\0".join([absolute(folder, slash) + name for folder, slash, name in parts])
+    return os.fsencode(joined).split(b"\0") if paths else []
