@@ -62,7 +62,7 @@ class ModelRunner:
         step = self._inlay(step, chunks)
         if pooling:
             step = replace(step, work="alignment" if pooling == "alignment" else "states")
-        if pooling in (None, "last"):
+        if not chunks[0].sequence.pools_all:
             ends = accumulate(end - start for _, start, end in chunks)
             lasts = [end - 1 for end, chunk in zip(ends, chunks, strict=True) if chunk.is_last]
             outputs = self._result(replace(step, outputs=self._integers(lasts)))

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from inlaid.errors import InputError
 from inlaid.media import Audio, Clip, Image, Media, Video, load_image, open_video, stream_audio
 from inlaid.media.errors import warn
-from inlaid.media.image.opener import is_image
-from inlaid.media.source import Content, Reader
+from inlaid.media.source import Content
+from inlaid.media.survey import has_sound
 from inlaid.models.jina.config import is_nano
 from inlaid.models.jina.sound import MAX_SAMPLES, Sound
 from inlaid.models.qwen3_vl.processor import END, START, CanvasProcessor
@@ -98,7 +98,7 @@ class JinaProcessor(CanvasProcessor):
 
     def sound_track(self, video: Content) -> Audio | None:
         """A video's sound, if any. As in the reference, it is cut to the limit, not refused."""
-        if self.picture_size() or not _has_sound(video):
+        if self.picture_size() or not has_sound(Audio(video)):
             return None
         limit = self._longest_sound()
         samples = _beginning(Audio(video), limit + 1)
@@ -156,13 +156,3 @@ def _beginning(item: Audio, count: int) -> NDArray[np.float32]:
             if (count := count - len(piece)) <= 0:
                 break
     return np.concatenate(pieces)
-
-
-def _has_sound(content: Content) -> bool:
-    from inlaid.media.audio.tracks import sound_track
-    from inlaid.media.container import open_container
-
-    if is_image(content):
-        return False
-    with open_container(Reader(content), "video") as container:
-        return sound_track(container) is not None
