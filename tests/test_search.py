@@ -234,3 +234,17 @@ def test_bad_input_is_one_line_and_changes_nothing(run, arguments, cause):
     assert (status, out, len(err.splitlines())) == (2, "", 1)
     assert cause in err
     assert {path: path.read_bytes() for path in Path().glob("*.*")} == before
+
+
+@pytest.mark.parametrize("wanted", [3, 450])
+def test_few_vectors_are_looked_up_and_many_are_scanned_alike(tmp_path, wanted):
+    with closing(VectorStore(tmp_path / "index", "ours")) as store:
+        contents = [number.to_bytes(32) for number in range(500)]
+        for number, content in enumerate(contents):
+            store.put(content, np.float32([number]))
+            store.of("theirs").put(content, np.float32([-1]))
+        asked = {*contents[-wanted:], b"unknown"}
+        found = [row[1:] for rows in store.get_many(asked) for row in rows]
+    assert sorted(found) == [
+        (c, np.float32(int.from_bytes(c)).tobytes()) for c in contents[-wanted:]
+    ]
