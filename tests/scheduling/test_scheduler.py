@@ -175,3 +175,16 @@ def test_short_prompts_pass_one_that_waits_for_pages_but_not_for_ever():
         if number < 20:
             assert short.computed > large.computed == 0
     assert large not in simulation.goals
+
+
+def test_a_sequence_that_gathers_waits_for_its_own_owners_prompts_alone():
+    simulation, owner = Simulation(step_tokens=16), object()
+    own, other = simulation.add(sequence_of(3), 40, owner), simulation.add(sequence_of(4), 40)
+    own.gathers = other.gathers = True
+    simulation.step()
+    late = simulation.add(sequence_of(61, picture=1), 5, owner)
+    while late.remaining > 1:  # A last token costs no more than a decode.
+        ran = [chunk.sequence for chunk in simulation.step().chunks]
+        assert other in ran
+        assert own not in ran
+    assert {chunk.sequence for chunk in simulation.step().chunks} == {own, other, late}

@@ -93,6 +93,8 @@ class Scheduler:
                 blocked[sequence] = missing[0]
             else:
                 ready.append(sequence)
+        prompting = {s.owner for s in self.running if s.remaining > 1}
+        ready = [s for s in ready if not (s.gathers and s.remaining == 1 and s.owner in prompting)]
         chunks = self._divide_step(ready) if self.causal else self._fill_step(ready)
         for sequence, _, end in chunks:
             self.windows.cover(sequence, end)

@@ -31,6 +31,7 @@ class Sequence:
         self.window_pages: dict[int, int] = {}  # By their index among its pages.
         self.cached_tokens = 0
         self.publishes = True  # Whether its pages are worth keeping in the prefix cache.
+        self.gathers = False  # Whether it waits for its owner's prompts, to decode beside them.
         self.preempted = False
         self._keys: list[bytes] = []
         positions = prompt.positions

@@ -107,6 +107,7 @@ class _Scheduled:
 
     def __init__(self, task: DecodingTask) -> None:
         self.sequence = Sequence(task.prompt)
+        self.sequence.gathers = True  # Nobody sees its tokens before the last.
         self.report: progress.Callback = progress.ignore  # Progress is counted in the recording.
         self.finished = False
         self._task = task

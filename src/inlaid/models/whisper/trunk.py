@@ -34,7 +34,9 @@ def renamed_blocks(layers: str) -> dict[str, str]:
 def log_mel_spectrogram(samples: NDArray[np.float32], bins: int) -> NDArray[np.float32]:
     """`[len(samples) // HOP, bins]`, floored 80 dB under the loudest. Needs over half an FFT."""
     frames = sliding_window_view(np.pad(samples, FFT_SIZE // 2, "reflect"), FFT_SIZE)[::HOP][:-1]
-    spectrum = np.fft.rfft(frames * np.hanning(FFT_SIZE + 1)[:-1].astype(np.float32))
+    # Without a `norm`, numpy converts to float64 and back, and takes four times as long.
+    taper = (np.hanning(FFT_SIZE + 1)[:-1] * FFT_SIZE).astype(np.float32)
+    spectrum = np.fft.rfft(frames * taper, norm="forward")
     power = np.ascontiguousarray((spectrum.real**2 + spectrum.imag**2).T)
     # Not a matrix product: BLAS's threads would spin on the cores that the kernels need next.
     mel = np.stack([np.einsum("f,ft->t", taps, power[band]) for band, taps in _filters(bins)], 1)
