@@ -43,7 +43,7 @@ def test_flags_reach_the_files_that_they_apply_to(inlaid, engine, tmp_path):
         (["Q", "sound.wav", "--no-transcribe"], "takes no audio"),
         (["Q", "-m", "other"], "architecture 'mamba'"),
         (["x" * 2000], "too long"),
-        (["Q", "--top-p", "2"], "top_p"),
+        (["Q", "--top-p", "2"], "--top-p"),
         (["Q", "--logit-bias", "7"], "--logit-bias"),
         (["Q", "--frobnicate"], "--frobnicate"),
     ],

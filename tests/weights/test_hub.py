@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+from contextvars import copy_context
 from functools import partial
 from types import SimpleNamespace
 
@@ -13,6 +14,7 @@ import huggingface_hub as hub
 import pytest
 from huggingface_hub.utils import _http
 
+from inlaid import progress
 from inlaid.errors import CheckpointError
 from inlaid.weights import Checkpoint, hub_cache
 from inlaid.weights.lora import Lora
@@ -41,11 +43,14 @@ def remote(tmp_path, monkeypatch):
         if commit not in remote.commits:
             return httpx2.Response(404, headers={"X-Error-Code": remote.error_code})
         body = content(commit)
-        etag = hashlib.sha1(body).hexdigest()
+        etags = {file: hashlib.sha1(body + file.encode()).hexdigest() for file in FILES}
         if kind == "tree":
-            listing = [{"type": "file", "path": f, "size": len(body), "oid": etag} for f in FILES]
+            listing = [
+                {"type": "file", "path": f, "size": len(body), "oid": etags[f]} for f in FILES
+            ]
             return httpx2.Response(200, json=listing)
         if kind == "resolve":
+            etag = etags[path.split("/", 3)[3]]
             return httpx2.Response(
                 200, content=body, headers={"X-Repo-Commit": commit, "ETag": etag}
             )
@@ -158,3 +163,19 @@ def test_with_no_config_cached_and_no_network_the_cause_is_named(remote, cached)
     remote.commits = []
     with pytest.raises(CheckpointError, match="check the name and network"):
         Checkpoint(NAME)
+
+
+def test_all_that_may_be_read_is_fetched_ahead_with_progress(remote, monkeypatch):
+    unread = "onnx/model.onnx", "pytorch_model.bin", "README.md", "other.safetensors"
+    read = "config.json", "model.safetensors", "tokenizer.json", "2_Dense/model.safetensors"
+    monkeypatch.setitem(globals(), "FILES", read + unread)
+    reports, size = [], len(content(OLD))
+
+    def pull():
+        progress.callback.set(lambda *report: reports.append(report))
+        return Checkpoint(NAME).fetch_all()
+
+    assert copy_context().run(pull) == len(read) * size
+    assert ("Downloading tokenizer.json", size, size) in reports
+    folder = hub_cache.cached_snapshot(NAME)
+    assert {name for name in FILES if (folder / name).exists()} == set(read)

@@ -11,6 +11,7 @@ from inlaid.cli.batch import batch
 from inlaid.cli.chat import chat
 from inlaid.cli.embed import embed
 from inlaid.cli.info import info
+from inlaid.cli.models import models, pull
 from inlaid.cli.npu_embed import npu_embed
 from inlaid.cli.read import read
 from inlaid.cli.search import search
@@ -20,6 +21,7 @@ from inlaid.cli.streams import StdoutError, guarded_streams
 from inlaid.cli.terminal import note, note_warning
 from inlaid.cli.transcribe import transcribe
 from inlaid.cli.verify import verify
+from inlaid.cli.wording import with_flags
 from inlaid.errors import InlaidError
 
 app = typer.Typer(
@@ -29,7 +31,10 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-COMMANDS = ask, chat, read, serve, embed, search, transcribe, speak, batch, npu_embed, verify, info
+COMMANDS = (
+    *(ask, chat, read, serve, embed, search, transcribe, speak, batch, npu_embed),
+    *(models, pull, verify, info),
+)
 for command in COMMANDS:
     app.command()(command)
 
@@ -49,6 +54,11 @@ def _options(
     pass
 
 
+def _flags_of(name: str) -> set[str]:
+    command = typer.main.get_group(app).commands.get(name)
+    return {flag for parameter in command.params for flag in parameter.opts} if command else set()
+
+
 def run(arguments: list[str]) -> int:
     """Run a command, report its failure in one line, and return the exit status."""
     warnings.showwarning = lambda message, *_, **__: note_warning(str(message))
@@ -56,7 +66,7 @@ def run(arguments: list[str]) -> int:
         try:
             return app(arguments or ["--help"], prog_name="inlaid", standalone_mode=False) or 0
         except InlaidError as error:
-            note(f"inlaid: {error}")
+            note(f"inlaid: {with_flags(str(error), _flags_of(arguments[0]))}")
         except typer.TyperException as error:
             note(f"inlaid: {error.format_message().rstrip('.')}; see --help")
         except StdoutError as error:

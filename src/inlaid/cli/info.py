@@ -44,7 +44,7 @@ def info(
         facts |= {
             "model": model,
             "abilities": config.abilities,
-            "input": ["text", *config.family.processor.placeholders],
+            "input": config.inputs,
             "precision": config.precisions,
             "memory_plan": asdict(plan) | {"total": plan.total, "fits": plan.fits},
         }

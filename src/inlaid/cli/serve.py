@@ -7,6 +7,7 @@ from typer import Argument, Option
 
 from inlaid.cli import flags
 from inlaid.cli.terminal import progress_bar
+from inlaid.errors import InputError
 from inlaid.models import defaults
 from inlaid.server.settings import Settings
 
@@ -23,6 +24,7 @@ DEFAULTS = {
     "read": defaults.READ_MODEL,
     "rerank": defaults.RERANK_MODEL,
 }
+DEFAULT_MODELS = (*dict.fromkeys(DEFAULTS.values()), defaults.TEXT_MODEL)
 
 
 @flags.with_flag_groups
@@ -30,6 +32,9 @@ def serve(
     models: Annotated[Names, Argument(help="Folders or Hub ids. With none, the defaults.")] = None,
     *,
     model: Annotated[Names, Option("--model", "-m", help="The same, as a flag.")] = None,
+    alias: Annotated[
+        Names, Option(metavar="NAME=MODEL", help="Serve a model by this name too.")
+    ] = None,
     host: Annotated[str, Option(help="The address to listen on.")] = Settings.host,
     port: Annotated[int, Option(min=0, max=65535, help="0 picks a free one.")] = Settings.port,
     api_key: Annotated[str | None, Option(envvar="INLAID_API_KEY", help="Demand this key.")] = None,
@@ -48,18 +53,23 @@ def serve(
     ] = None,
     engine_flags: flags.EngineFlags,
 ) -> None:
-    """Serve OpenAI's API, and a page to try the models. The --allow flags can be repeated."""
+    """Serve OpenAI's API, and a page to try the models. --alias and --allow can be repeated."""
     from inlaid.scheduling.memory import parse_size
     from inlaid.server.process import run
 
     named = [*(models or ()), *(model or ())]
+    aliases, options = _read_aliases(alias or []), engine_flags.options()
+    if named or not set(aliases.values()) <= set(DEFAULT_MODELS):
+        adapters = options["lora"] if isinstance(options["lora"], dict) else {}
+        named += [name for name in aliases.values() if name not in (*named, *adapters)]
     body_bytes = parse_size(max_body, "--max-body")
     upload_bytes = parse_size(max_upload or max(Settings.max_upload, body_bytes), "--max-upload")
     settings = Settings(
-        models=named or [*dict.fromkeys(DEFAULTS.values()), defaults.TEXT_MODEL],
+        models=named or DEFAULT_MODELS,
         lazy=not named,
         defaults={} if named else DEFAULTS,
-        engine_options=engine_flags.options(),
+        engine_options=options,
+        aliases=aliases,
         host=host,
         port=port,
         api_key=api_key,
@@ -72,6 +82,14 @@ def serve(
         max_upload=upload_bytes,
     )
     run(settings, _create_with_progress)
+
+
+def _read_aliases(given: list[str]) -> dict[str, str]:
+    pairs = (entry.partition("=") for entry in given)
+    aliases = {name: model for name, _, model in pairs if name and model}
+    if len(aliases) < len(given):
+        raise InputError("each --alias takes a name of its own and a model, as in gpt-4o=MODEL")
+    return aliases
 
 
 def _create_with_progress(settings: Settings) -> "FastAPI":

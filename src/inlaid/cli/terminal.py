@@ -63,7 +63,7 @@ def print_json(value: object) -> None:
 
 @contextmanager
 def progress_bar() -> Iterator[None]:
-    """Show the block's progress on a terminal, from its first report on, after any download."""
+    """Show the block's progress on a terminal, from its first report on."""
     if not (sys.stderr.isatty() or os.environ.keys() & {"FORCE_COLOR", "TTY_COMPATIBLE"}):
         yield  # Without the time that importing rich takes.
         return

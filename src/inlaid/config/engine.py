@@ -111,6 +111,10 @@ class EngineConfig:
         pooled = {"embed": self.family.embedding, "rerank": self.family.reranking}
         return [*with_tokens, *(ability for ability, recipe in pooled.items() if recipe)]
 
+    @property
+    def inputs(self) -> list[str]:
+        return ["text", *self.family.processor.placeholders]
+
     def require(self, ability: str) -> None:
         if ability not in self.abilities:
             raise InputError(

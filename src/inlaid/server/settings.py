@@ -27,12 +27,18 @@ class Settings:
     download_seconds: float = 30.0
     drain_seconds: float = 60.0
     max_upload: int = 8 << 30  # Twelve hours of CD sound.
+    aliases: Mapping[str, str] = field(default_factory=dict)  # Other names for models or adapters.
 
     def __post_init__(self) -> None:
         if self.engine_options.get("lora") and len(set(self.models)) != 1:
             raise InputError("an adapter belongs to one model; name that model, and no other")
         if set(self.adapters) & set(self.models):
             raise InputError("an adapter has the model's name; give it another")
+        for alias, name in self.aliases.items():
+            if alias in (*self.models, *self.adapters):
+                raise InputError(f"the alias {alias!r} is a served model's name; give it another")
+            if name not in (*self.models, *self.adapters):
+                raise InputError(f"the alias {alias!r} names {name!r}, which is not served")
 
     @property
     def adapters(self) -> list[str]:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,11 @@ SHARD_INDEX = "model.safetensors.index.json"
 MODEL_SUFFIXES = (".axmodel", ".bin", ".jinja", ".json", ".model", ".onnx", ".safetensors")
 # transformers' keys for the tokens that stand for media, in the config of any model.
 PLACEHOLDER_IDS = {"image_token_id", "image_token_index", "video_token_id", "audio_token_id"}
+# Files that no family reads: other frameworks' weights, code, and what the model's card shows.
+_UNREAD = re.compile(
+    r"(^|/)(onnx|openvino|original|coreml|runs)/|(^|/)(pytorch_model|consolidated)[^/]*$"
+    r"|\.(onnx|onnx_data|h5|msgpack|ot|gguf|tflite|py|md|pdf|png|jpe?g|gif|svg|mp4)$"
+)
 
 
 class Checkpoint:
@@ -115,6 +121,14 @@ class Checkpoint:
             f"model {self.name!r} has no {SINGLE_FILE} or {SHARD_INDEX}; "
             "pickled and GGUF weights are not read, so use a safetensors checkpoint"
         )
+
+    def fetch_all(self) -> int:
+        """Fetches every file that the model may read, and returns their bytes."""
+        listed = self._hub.files if self._hub else []
+        own = [name.removeprefix(self._root) for name in listed if name.startswith(self._root)]
+        beside = [name for name in own if "/" in name or not name.endswith(".safetensors")]
+        paths = [self.require(name) for name in beside if not _UNREAD.search(name)]
+        return sum(path.stat().st_size for path in paths + self.weight_files())
 
     def invalid(self, name: str, cause: str) -> CheckpointError:
         return CheckpointError(f"model {self.name!r}: in {name}, {cause}")

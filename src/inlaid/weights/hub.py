@@ -4,14 +4,16 @@ Files are fetched as they are needed, so a model that will be refused costs only
 is cached takes no network, and stays at its commit until `hf download` updates it.
 """
 
+import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub as hub  # Its functions are imported on first use, which is slow.
 
-from inlaid import notices
+from inlaid import notices, progress
 from inlaid.errors import CheckpointError, one_line
 from inlaid.weights.hub_cache import cached_listing, cached_snapshot
 
@@ -38,6 +40,11 @@ class HubRepository:
     def folder(self) -> Path:
         return self._snapshot
 
+    @property
+    def files(self) -> list[str]:
+        """Those in the repository. Offline, they may be unknown."""
+        return sorted(self._listing or ())
+
     def has(self, file: str) -> bool:
         return file in (self._listing or ()) or (self._snapshot / file).is_file()
 
@@ -47,7 +54,8 @@ class HubRepository:
         if file not in (self._listing or ()):
             return None
         with self._explaining(file):
-            return Path(hub.hf_hub_download(self._name, file, revision=self.commit))
+            bar = _bar_for(f"Downloading {Path(file).name}")
+            return Path(hub.hf_hub_download(self._name, file, revision=self.commit, tqdm_class=bar))
 
     def _open(self, is_cached: bool) -> None:
         """Takes the commit that `refs/main` names. `is_cached` says whether the config is here.
@@ -121,3 +129,47 @@ class HubRepository:
         except Exception as error:  # The client passes on those of whichever HTTP library it uses.
             cause = f"{file} could not be downloaded ({one_line(error)})"
         raise CheckpointError(f"cannot get model {self._name!r}: {cause}")
+
+
+def cached_models() -> dict[str, int]:
+    """The bytes that each model takes in the cache."""
+    from huggingface_hub import errors
+
+    try:
+        repositories = hub.scan_cache_dir().repos
+    except errors.CacheNotFound:
+        return {}
+    return {r.repo_id: r.size_on_disk for r in repositories if r.repo_type == "model"}
+
+
+@contextmanager
+def offline() -> Iterator[None]:
+    """Keeps the whole process off the Hub during the block."""
+    from huggingface_hub import constants
+
+    before, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True
+    try:
+        yield
+    finally:
+        constants.HF_HUB_OFFLINE = before
+
+
+def _bar_for(task: str) -> Any:
+    """A bar for the client that reports to the front end. Without one, the client draws its own."""
+    from tqdm import tqdm  # type: ignore[import-untyped]
+
+    if (report := progress.callback.get()) is progress.ignore:
+        return None
+    numbers = itertools.count()
+
+    class Bar(tqdm):  # type: ignore[misc]
+        def __init__(self, **options: Any) -> None:
+            super().__init__(**options | {"disable": True})
+            self.is_first = next(numbers) == 0  # A second bar counts the compressed bytes.
+
+        def update(self, count: int = 1) -> None:
+            self.n += count
+            if self.is_first:
+                report(task, int(self.n), int(self.total or 0))
+
+    return Bar
