@@ -12,6 +12,7 @@ from schemathesis.checks import not_a_server_error
 EXAMPLES = {
     "/v1/chat/completions": 40,
     "/v1/completions": 40,
+    "/v1/responses": 40,
     "/v1/embeddings": 40,
     "/v1/audio/speech": 10,
 }
@@ -29,6 +30,8 @@ def parts_of(body, path):
     needed = {k: v for k, v in body.items() if k in ("messages", "prompt", "input")}
     if path == "/v1/completions" and "prompt_embeds" not in body:
         needed.setdefault("prompt", "hi")  # The document cannot say that one of the two is needed.
+    if path == "/v1/responses":
+        needed |= {"input": body.get("input") or "hi", "max_output_tokens": 4}
     if "completions" in path:
         needed["n"] = 1
     # A random model's name would stop every request at the door.

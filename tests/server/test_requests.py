@@ -42,7 +42,7 @@ def schema(definition):
         (asking("hi", continue_final_message=True), "last message from the assistant"),
         (asking("x" * 5000), "too long"),
         (asking({"type": "file", "file": {}}), "messages.0.content.0"),
-        (asking(part("image", "data:,x", zoom=2)), "messages.0.content.0.image_url.zoom is not"),
+        ({"messages": [{"role": "assistant", "function_call": {"name": "a"}}]}, "in tool_calls"),
         (asking(part("image", data_url(encoded(tiny.picture(99, 99))[:200]))), "truncated"),
         (
             asking({"type": "input_audio", "input_audio": {"data": SOUND, "format": "wav"}}),
@@ -116,7 +116,7 @@ def test_what_completions_cannot_honour_is_named(server, field):
 
 
 def test_unknown_routes_get_the_error_object(server):
-    assert server.call("/v1/nothing").json["error"]["message"] == "Not Found"
+    assert server.call("/v1/nothing").json["error"]["message"].startswith("there is no GET")
     assert server.call(CHAT).status == 405
 
 

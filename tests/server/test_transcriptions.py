@@ -104,7 +104,7 @@ def test_sound_is_not_held_to_the_limit_on_json(client, upload):
         ({"extra_body": {"track": 2}}, "no sound track 2"),
         ({"extra_body": {"track": 0}}, "track: Input should be greater"),
         ({"stream": True, "response_format": "srt"}, "stream"),
-        ({"include": ["logprobs"]}, "not supported"),
+        ({"include": ["logprobs"]}, "should be 'srt' or 'vtt'"),
         ({"response_format": "doc"}, "response_format"),
     ],
 )

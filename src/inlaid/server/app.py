@@ -1,8 +1,10 @@
 """The FastAPI application and its routes."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Annotated, Any
+from functools import partial
+from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, FastAPI, Form, Request
 from fastapi.exceptions import RequestValidationError
@@ -12,9 +14,10 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import HTMLResponse, PlainTextResponse, Response
 
 from inlaid import __version__
+from inlaid.core.client import in_thread
 from inlaid.media.speech import FORMATS
 from inlaid.server.embeddings import EmbeddingRequest, answer_embeddings
-from inlaid.server.errors import ApiError, as_api_error, json_response
+from inlaid.server.errors import ApiError, as_api_error, json_response, no_such_route
 from inlaid.server.formatters import ChatFormatter, CompletionFormatter
 from inlaid.server.generation import GenerationResponse
 from inlaid.server.jobs import Preparer
@@ -22,11 +25,23 @@ from inlaid.server.metrics import Metrics
 from inlaid.server.middleware import RequestMiddleware
 from inlaid.server.ocr import OcrRequest, answer_ocr
 from inlaid.server.page import page_response
+from inlaid.server.page.markdown import MarkdownRequest, tree_of
+from inlaid.server.progress import ProgressMiddleware, Reports
 from inlaid.server.rerank import RerankRequest, answer_rerank
+from inlaid.server.responses.formatter import ResponseFormatter
+from inlaid.server.responses.schemas import ResponseRequest
+from inlaid.server.responses.store import ResponseStore
+from inlaid.server.responses.translation import chat_request
 from inlaid.server.schemas import ChatRequest, CompletionRequest
 from inlaid.server.served_models import ServedModels
 from inlaid.server.settings import Settings
 from inlaid.server.speech import SpeechRequest, answer_speech
+from inlaid.server.tokens import (
+    DetokenizeRequest,
+    TokenizeRequest,
+    answer_detokenize,
+    answer_tokenize,
+)
 from inlaid.server.transcriptions import TranscriptionForm, answer_transcription
 from inlaid.server.uploads import TRANSCRIPTIONS, TRANSLATIONS, UploadRoute
 from inlaid.server.warnings import WARNINGS_HEADER
@@ -48,11 +63,14 @@ SOUNDS: Responses = ERRORS | {200: {"content": {f.media_type: {} for f in FORMAT
 def create_app(settings: Settings) -> FastAPI:
     """Build the application. It loads the models here, unless `settings.lazy` is set."""
     served, preparer = ServedModels(settings), Preparer(settings)
-    metrics = Metrics(served.loaded)
+    metrics, store = Metrics(served.loaded), ResponseStore(settings.max_body)
+    reports: Reports = {}
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        forgetting = asyncio.create_task(store.forget_in_time())
         yield
+        forgetting.cancel()
         preparer.close()
         served.close()
 
@@ -64,6 +82,7 @@ def create_app(settings: Settings) -> FastAPI:
         redoc_url=None,
         responses=ERRORS,
     )
+    app.add_middleware(ProgressMiddleware, reports=reports)
     app.add_middleware(RequestMiddleware, settings=settings, metrics=metrics)
     if origins := settings.allowed_origins:
         app.add_middleware(
@@ -76,33 +95,61 @@ def create_app(settings: Settings) -> FastAPI:
 
     @app.exception_handler(HTTPException)
     @app.exception_handler(RequestValidationError)
-    async def refuse(_: Request, error: Exception) -> Response:
+    async def refuse(request: Request, error: Exception) -> Response:
+        if isinstance(error, HTTPException) and error.status_code in (404, 405):
+            error = no_such_route(
+                request.method, request.scope["path"], app.openapi()["paths"], error
+            )
         return as_api_error(error).response()
 
-    async def choose(request: Request, model: str | None, ability: str) -> tuple[str, Service]:
-        name = request.scope["record"].model = served.resolve(model, ability)
+    async def choose(
+        request: Request, model: str | None, ability: str | None
+    ) -> tuple[str, Service]:
+        name = request.scope["record"].model = served.resolve(model, ability or "chat")
+        request.scope["held"].enter_context(served.using(name))
         return name, await served.get(name, ability)
 
     def describe(name: str) -> dict[str, Any]:
+        model = served.resolve(name)
         return {
             "id": name,
             "object": "model",
             "created": served.created,
             "owned_by": "inlaid",
-            "abilities": served.abilities(name),
+            "abilities": served.abilities(model),
+            "input": served.inputs(model),
+            **({"alias_of": model} if model != name else {}),
         }
 
     @app.post("/v1/chat/completions", responses=STREAMS)
     async def chat_completions(body: ChatRequest, request: Request) -> Response:
         name, service = await choose(request, body.model, "chat")
-        jobs = await preparer.chat(service, body)
+        jobs = await preparer.chat(service, body.model_copy(update={"model": name}))
         formatter = ChatFormatter(name, service.vocabulary, jobs[0].sampling.top_logprobs)
         return GenerationResponse(service.core, jobs, body, formatter)
+
+    @app.post("/v1/responses", responses=STREAMS)
+    async def responses(body: ResponseRequest, request: Request) -> Response:
+        conversation = store.conversation(body)
+        chat = chat_request(body, conversation)
+        name, service = await choose(request, body.model, "chat")
+        jobs = await preparer.chat(service, chat.model_copy(update={"model": name}))
+        formatter = ResponseFormatter(name, body, partial(store.keep, conversation))
+        return GenerationResponse(service.core, jobs, chat, formatter)
+
+    @app.get("/v1/responses/{response_id}")
+    async def stored_response(response_id: str, stream: Literal["false"] = "false") -> Response:
+        return json_response(store.response(response_id))
+
+    @app.delete("/v1/responses/{response_id}")
+    async def delete_response(response_id: str) -> Response:
+        store.delete(response_id)
+        return json_response({"id": response_id, "object": "response", "deleted": True})
 
     @app.post("/v1/completions", responses=STREAMS)
     async def completions(body: CompletionRequest, request: Request) -> Response:
         name, service = await choose(request, body.model, "generate")
-        jobs = await preparer.completion(service, body)
+        jobs = await preparer.completion(service, body.model_copy(update={"model": name}))
         texts = [
             given if isinstance(given, str) else service.tokenizer.decode(given, keep_controls=True)
             for given in body.prompts
@@ -124,12 +171,12 @@ def create_app(settings: Settings) -> FastAPI:
         _, service = await choose(request, body.model, "rerank")
         return await answer_rerank(body, service, request.scope["record"])
 
-    @app.post("/v1/ocr")
+    @app.post("/v1/ocr", responses=STREAMS)
     async def ocr(body: OcrRequest, request: Request) -> Response:
         has_reader = any("read" in served.abilities(name) for name in served.names)
         model = served.resolve(body.model, "read" if has_reader else "chat")
         if model in settings.adapters:
-            raise ApiError(400, f"the adapter {model!r} cannot read", param="model")
+            raise ApiError(400, f"the adapter {model!r} cannot read; choose a model", param="model")
         return await answer_ocr(body, *await choose(request, model, "chat"), preparer)
 
     uploads = APIRouter(route_class=UploadRoute)
@@ -154,13 +201,24 @@ def create_app(settings: Settings) -> FastAPI:
         _, service = await choose(request, name, "speak")
         return await answer_speech(body, service)
 
+    @app.post("/tokenize")
+    async def tokenize(body: TokenizeRequest, request: Request) -> Response:
+        _, service = await choose(request, body.model, None)
+        return await answer_tokenize(body, service, preparer)
+
+    @app.post("/detokenize")
+    async def detokenize(body: DetokenizeRequest, request: Request) -> Response:
+        _, service = await choose(request, body.model, None)
+        return await answer_detokenize(body, service)
+
     @app.get("/v1/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": [describe(n) for n in served.names]})
+        names = [*served.names, *served.aliases]
+        return json_response({"object": "list", "data": list(map(describe, names))})
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
-        return json_response(describe(served.resolve(name)))
+        return json_response(describe(name or served.resolve(None)))
 
     @app.get("/health")
     @app.head("/health", include_in_schema=False)
@@ -176,5 +234,13 @@ def create_app(settings: Settings) -> FastAPI:
     @app.get("/", response_class=HTMLResponse)
     async def page() -> Response:
         return page_response()
+
+    @app.get("/page/progress/{request_id}", include_in_schema=False)
+    async def page_progress(request_id: str) -> Response:
+        return json_response({**reports.get(request_id, {})})
+
+    @app.post("/page/markdown", include_in_schema=False)
+    async def page_markdown(body: MarkdownRequest) -> Response:
+        return json_response(await in_thread(tree_of, body.text))
 
     return app

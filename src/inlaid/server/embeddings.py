@@ -53,7 +53,10 @@ class EmbeddingRequest(Strict):
     def _refuse_token_ids(cls, data: Any) -> Any:
         given = data.get("input") if isinstance(data, dict) else None
         if given and isinstance(given, list) and isinstance(given[0], int | list):
-            message = "input takes text, not token ids, which clients make with another tokenizer"
+            message = (
+                "input takes text, not token ids, which clients make with another tokenizer; in "
+                "LangChain, give OpenAIEmbeddings check_embedding_ctx_length=False"
+            )
             raise ApiError(400, message, param="input")
         return data
 

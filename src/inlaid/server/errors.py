@@ -1,7 +1,7 @@
 """OpenAI's error object, for every way that a request can fail."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from fastapi.exceptions import RequestValidationError
@@ -53,6 +53,22 @@ def as_api_error(error: Exception) -> ApiError:
         case InlaidError():
             return ApiError(500, str(error))
     return ApiError(500, "the server failed on this request; see its log")
+
+
+def no_such_route(
+    method: str, path: str, routes: Collection[str], error: HTTPException
+) -> ApiError:
+    """Says what the client may have meant."""
+    if error.status_code == 405:
+        remedy = f"use {(error.headers or {}).get('Allow', 'another method')}"
+    elif f"/v1{path}" in routes:
+        remedy = f"it is at /v1{path}, so end the client's base URL with /v1"
+    elif (shorter := path.removeprefix("/v1")) in routes:
+        remedy = f"it is at {shorter}, so leave /v1 out of the client's base URL"
+    else:
+        remedy = f"use one of {', '.join(routes)}"
+    message = f"there is no {method[:10]} {path[:200]}; {remedy}"
+    return ApiError(error.status_code, message, headers=error.headers)
 
 
 def _from_validation(fault: Mapping[str, Any]) -> ApiError:

@@ -5,10 +5,11 @@ import time
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 from inlaid.results import Delta, Reply
 from inlaid.sampling.grammar import Vocabulary
+from inlaid.server.errors import ApiError
 from inlaid.server.warnings import warnings_field
 
 Json = dict[str, Any]
@@ -17,9 +18,26 @@ Scored = tuple[bytes, float]
 MIN_LOGPROB = -9999.0  # JSON has no minus infinity.
 
 
-class Formatter(ABC):
-    """Formats the response to one request, and remembers what each choice has been sent."""
+class Format(Protocol):
+    """How the answers to one request are written, whole or as chunks. `usage` is in chat's form."""
 
+    names_events: bool  # If not, a stream ends with [DONE].
+
+    def response(self, replies: Sequence[Reply], usage: Json) -> Json: ...
+
+    def first_chunks(self, choices: int) -> list[Json]: ...
+
+    def chunks(self, index: int, delta: Delta) -> list[Json]: ...
+
+    def usage_chunk(self, usage: Json) -> Json: ...
+
+    def failure_chunks(self, failure: ApiError) -> list[Json]: ...
+
+
+class Formatter(ABC):
+    """The format of the routes that list choices. It remembers what each has been sent."""
+
+    names_events = False
     id_prefix: ClassVar[str]
     response_object: ClassVar[str]
     chunk_object: ClassVar[str]
@@ -48,8 +66,14 @@ class Formatter(ABC):
         chunk = self._head | {"object": self.chunk_object, "choices": [choice]}
         return chunk | warnings_field(delta.reply.warnings) if delta.reply else chunk
 
+    def chunks(self, index: int, delta: Delta) -> list[Json]:
+        return [self.chunk(index, delta)]
+
     def usage_chunk(self, usage: Json) -> Json:
         return self._head | {"object": self.chunk_object, "choices": [], "usage": usage}
+
+    def failure_chunks(self, failure: ApiError) -> list[Json]:
+        return [failure.body]
 
     @abstractmethod
     def _choice(self, index: int, output: Reply | Delta) -> Json: ...

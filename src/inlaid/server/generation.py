@@ -1,4 +1,4 @@
-"""Runs a chat or completion request, and sends its response whole or as server-sent events."""
+"""Runs a request for answers, and sends its response whole or as server-sent events."""
 
 import asyncio
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from inlaid.errors import InlaidError
 from inlaid.results import Reply
 from inlaid.server.errors import json_response
 from inlaid.server.events import EventStream
-from inlaid.server.formatters import Formatter, Json
+from inlaid.server.formatters import Format, Json
 from inlaid.server.middleware import RequestLog
 from inlaid.server.schemas import GenerationRequest
 from inlaid.tasks import generation
@@ -30,7 +30,7 @@ class GenerationResponse(Response):
     """
 
     def __init__(
-        self, core: EngineCore, jobs: Sequence[Job], body: GenerationRequest, formatter: Formatter
+        self, core: EngineCore, jobs: Sequence[Job], body: GenerationRequest, formatter: Format
     ) -> None:
         super().__init__()
         self._core = core
@@ -53,19 +53,21 @@ class GenerationResponse(Response):
         await response(scope, receive, send)
 
     async def _stream(self, record: RequestLog, send: Send) -> None:
-        events = EventStream(send, self._formatter.first_chunks(len(self._requests)))
+        formatter = self._formatter
+        opening = formatter.first_chunks(len(self._requests))
+        events = EventStream(send, opening, formatter.names_events)
         replies: dict[int, Reply] = {}
         batches = client.stream_async(self._core, self._requests, rest_seconds=WRITE_SECONDS)
         try:
             async with aclosing(batches):
                 async for batch in batches:
                     replies |= {index: delta.reply for index, delta in batch if delta.reply}
-                    await events.write([self._formatter.chunk(*entry) for entry in batch])
+                    await events.write([c for entry in batch for c in formatter.chunks(*entry)])
         except InlaidError as error:
-            await events.fail(error, record)
+            await events.fail(error, record, formatter.failure_chunks)
         else:
             usage = self._account(record, [replies[index] for index in sorted(replies)])
-            await events.end([self._formatter.usage_chunk(usage)] if self._streams_usage else [])
+            await events.end([formatter.usage_chunk(usage)] if self._streams_usage else [])
 
     def _account(self, record: RequestLog, replies: list[Reply]) -> Json:
         """Log the token counts, and return them as `usage`. A prompt counts once for all `n`."""
@@ -81,6 +83,7 @@ class GenerationResponse(Response):
             "total_tokens": record.prompt_tokens + generated,
             "prompt_tokens_details": {"cached_tokens": record.cached_tokens},
             "completion_tokens_details": {
+                "reasoning_tokens": sum(request.reasoning_tokens for request in self._requests),
                 "accepted_prediction_tokens": sum(accepted),
                 "rejected_prediction_tokens": sum(rejected),
             },

@@ -43,12 +43,7 @@ class Preparer:
             keywords["top_logprobs"] = body.top_logprobs or 0
         elif body.top_logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true", param="top_logprobs")
-        options = dict(body.chat_template_kwargs)
-        if body.reasoning_effort is not None:
-            if "reasoning_effort" not in service.template.source:
-                message = "this model has no reasoning_effort; leave it out"
-                raise ApiError(400, message, param="reasoning_effort")
-            options["reasoning_effort"] = body.reasoning_effort
+        options = body.chat_template_kwargs | _effort_options(service, body.reasoning_effort)
         if body.add_generation_prompt is not None:
             options["add_generation_prompt"] = body.add_generation_prompt
         choice = body.tool_choice
@@ -129,6 +124,18 @@ def _named(source: object, name: str) -> Content:
     content = source if isinstance(source, Content) else fetch(source, shorten(name))
     content.name = shorten(name)
     return content
+
+
+def _effort_options(service: Service, effort: str | float | None) -> dict[str, Any]:
+    """A template may have degrees of thinking, or only a switch for it."""
+    if effort is not None and "reasoning_effort" in service.template.source:
+        return {"reasoning_effort": effort}
+    if effort is not None and "enable_thinking" in service.template.source:
+        return {"enable_thinking": effort not in ("none", 0)}
+    if effort not in (None, "none"):
+        message = "this model has no reasoning_effort; leave it out"
+        raise ApiError(400, message, param="reasoning_effort")
+    return {}
 
 
 def _adapter(service: Service, body: GenerationRequest) -> str | None:

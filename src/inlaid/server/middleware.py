@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 import traceback
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 from starlette.datastructures import Headers
@@ -23,7 +24,9 @@ CLIENT_LEFT = 499
 MAX_JSON_VALUES = 500_000
 # An upload gets a second longer to arrive for each time that it has sent this many bytes.
 SLOWEST_UPLOAD = 50_000
-METHODS = ("GET", "HEAD", "POST")
+METHODS = ("DELETE", "GET", "HEAD", "POST")
+# The page calls these several times a second, so only their failures are logged.
+PAGE_ROUTES = "/page/"
 
 
 @dataclass
@@ -65,6 +68,7 @@ class RequestMiddleware:
         started, record = time.perf_counter(), RequestLog()
         answering = answered = False
         scope["record"] = record
+        scope["held"] = held = ExitStack()  # What the request keeps until it has been answered.
 
         async def send_in_time(message: Message) -> None:
             nonlocal answering, answered
@@ -87,6 +91,7 @@ class RequestMiddleware:
             if not answering:
                 await failure.response()(scope, receive, send_in_time)
         finally:
+            held.close()
             self._report(scope, record, time.perf_counter() - started)
 
     async def _serve_post(self, scope: Scope, receive: Receive, send: Send) -> bool:
@@ -118,7 +123,9 @@ class RequestMiddleware:
         settings, uploading = self._settings, is_upload(scope)
         limit = settings.max_upload if uploading else settings.max_body
         flag = "--max-upload" if uploading else "--max-body"
-        too_large = ApiError(413, f"the body is over the limit of {limit:,} bytes ({flag})")
+        too_large = ApiError(
+            413, f"the body is over the limit of {limit:,} bytes; send less, or raise {flag}"
+        )
         if int(Headers(scope=scope).get("content-length", 0)) > limit:
             raise too_large
         size, values, now = 0, 0, asyncio.get_running_loop().time
@@ -128,7 +135,7 @@ class RequestMiddleware:
                 async with asyncio.timeout_at(min(deadline, now() + settings.client_seconds)):
                     message = await receive()
             except TimeoutError:
-                raise ApiError(408, "the body did not arrive in time") from None
+                raise ApiError(408, "the body did not arrive in time; send it again") from None
             if message["type"] != "http.request":
                 return
             chunk = message.get("body", b"")
@@ -137,7 +144,9 @@ class RequestMiddleware:
             if uploading:
                 deadline += len(chunk) / SLOWEST_UPLOAD
             elif (values := values + sum(map(chunk.count, b",[{"))) > MAX_JSON_VALUES:
-                raise ApiError(413, f"the body holds over {MAX_JSON_VALUES:,} commas and brackets")
+                raise ApiError(
+                    413, f"the body holds over {MAX_JSON_VALUES:,} commas and brackets; split it up"
+                )
             await body.put(message)
             if not message.get("more_body"):
                 break
@@ -146,6 +155,8 @@ class RequestMiddleware:
 
     def _report(self, scope: Scope, record: RequestLog, seconds: float) -> None:
         route = getattr(scope.get("route"), "path", "-")
+        if route.startswith(PAGE_ROUTES) and record.status == 200:
+            return
         method = scope["method"] if scope["method"] in METHODS else "-"
         self._metrics.requests.labels(route, record.status).inc()
         line = f"{method} {route} {record.status} {seconds:.3f}s"

@@ -2,6 +2,7 @@
 
 import base64
 import io
+from collections.abc import Generator
 from contextlib import closing
 from typing import Annotated, Any, Literal
 
@@ -9,6 +10,7 @@ import PIL.Image
 from pydantic import Field, Tag
 from starlette.responses import Response
 
+from inlaid import progress
 from inlaid.core import client
 from inlaid.documents import geometry, markdown
 from inlaid.errors import InlaidError
@@ -16,6 +18,7 @@ from inlaid.media import Document, limits
 from inlaid.media.document.selection import read_range
 from inlaid.results import Block
 from inlaid.server.errors import ApiError, json_response
+from inlaid.server.events import EventResponse
 from inlaid.server.jobs import Preparer
 from inlaid.server.schemas import ByJsonType, ImageUrl, Strict, Text
 from inlaid.server.warnings import warnings_field
@@ -61,6 +64,8 @@ class OcrRequest(Strict):
     extract_header: bool = False
     extract_footer: bool = False
     id: str | None = None
+    stream: bool = Field(False, description="Sends each page as an event, when it has been read.")
+    include_page_image: bool = False
 
 
 async def answer_ocr(body: OcrRequest, name: str, service: Service, preparer: Preparer) -> Response:
@@ -72,14 +77,22 @@ async def answer_ocr(body: OcrRequest, name: str, service: Service, preparer: Pr
     await preparer.resolve_media([{"content": [{"type": "file", "file": file}]}])
     document = Document(file["url"], _numbered_from_1(body.pages))
 
-    def answer() -> Response:
-        pages, warnings, writer = [], [], _PageWriter(body)
+    def written() -> Generator[Json]:
+        writer, report = _PageWriter(body), progress.callback.get()
+        report("Reading pages", 0, 0)
         with closing(read.scans(service, [document])) as scans:
             for scan in scans:
                 if isinstance(scan, InlaidError):
                     raise scan
-                pages.append(writer.page(scan))
-                warnings += scan.page.warnings
+                report("Reading pages", scan.index + 1, scan.count)
+                yield writer.page(scan) | warnings_field(scan.page.warnings)
+
+    if body.stream:
+        return EventResponse(written())
+
+    def answer() -> Response:
+        pages = list(written())
+        warnings = [line for page in pages for line in page.pop("warnings", ())]
         whole = {"model": name, "pages": pages, "usage_info": {"pages_processed": len(pages)}}
         return json_response(whole | warnings_field(warnings))
 
@@ -94,6 +107,11 @@ def _numbered_from_1(pages: str | list[int] | None) -> str | list[int] | None:
     except ValueError:
         raise ApiError(400, "pages count from 0, as in '0,2-4'", param="pages") from None
     return ",".join(f"{first + 1}-{'' if last is None else last + 1}" for first, last in ranges)
+
+
+def _data_url(picture: PIL.Image.Image) -> str:
+    picture.save(file := io.BytesIO(), "JPEG", quality=90)
+    return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
 class _PageWriter:
@@ -137,7 +155,12 @@ class _PageWriter:
             "dimensions": {"dpi": dpi, "width": width, "height": height} if rendered else None,
             "blocks": list(map(described, corners)) if self._body.include_blocks else None,
             "complete": scan.page.complete,
-        }
+        } | self._page_image(scan)
+
+    def _page_image(self, scan: read.Scan) -> Json:
+        if not (self._body.include_page_image and scan.rendered):
+            return {}
+        return {"page_image": _data_url(geometry.turned(scan.rendered.picture, scan.turns))}
 
     def _image(self, crop: PIL.Image.Image) -> Json | None:
         body = self._body
@@ -146,9 +169,7 @@ class _PageWriter:
         image: Json = {"id": f"img-{self._images}.jpeg"}
         self._images += 1
         if body.include_image_base64:
-            crop.save(file := io.BytesIO(), "JPEG", quality=90)
-            encoded = base64.b64encode(file.getvalue()).decode()
-            image["image_base64"] = f"data:image/jpeg;base64,{encoded}"
+            image["image_base64"] = _data_url(crop)
         return image
 
     def _table(self, block: Block) -> Json:

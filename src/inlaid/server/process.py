@@ -44,7 +44,8 @@ def run(settings: Settings, create: Callable[[Settings], FastAPI]) -> None:
         listener.listen(config.backlog)
         host, port = listener.getsockname()[:2]
         address = f"[{host}]" if ":" in host else host
-        log.info("Serving %s at http://%s:%d", ", ".join(settings.models), address, port)
+        names = ", ".join(dict.fromkeys([*settings.models, *settings.adapters, *settings.aliases]))
+        log.info("Serving %s at http://%s:%d", names, address, port)
         server.run([listener])
 
 

@@ -1,14 +1,24 @@
-"""The bodies of chat and completion requests. Any other field is refused, unless it is null."""
+"""The bodies of chat and completion requests."""
 
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag, model_validator
 
+from inlaid.server.errors import ApiError
+
 MAX_CHOICES = 64
+MAX_ENTRIES = 4096
 MAX_TOP_LOGPROBS = 20
 
+# Other servers' switches that are on by default, so that false does ask for something.
+ON_ELSEWHERE = {
+    *("do_sample", "add_special_tokens", "spaces_between_special_tokens", "normalize"),
+    *("enable_thinking", "include_reasoning", "think", "thinking"),
+}
+
 T = TypeVar("T")
-Many = Annotated[list[T], Field(fail_fast=True, max_length=4096)]
+Many = Annotated[list[T], Field(fail_fast=True, max_length=MAX_ENTRIES)]
+Detail = Literal["auto", "low", "high"]
 
 
 def _json_type(value: object) -> str:
@@ -24,26 +34,66 @@ ByJsonType = Discriminator(
 )
 
 
+def by_type(message: str) -> Discriminator:
+    """Tells objects apart by their `type`. `message` is the error for any other."""
+    return Discriminator(
+        lambda given: f"<{given.get('type')}>" if isinstance(given, dict) else None,
+        custom_error_type="wrong_part",
+        custom_error_message=message,
+    )
+
+
 class Strict(BaseModel):
-    """A JSON object that allows no unknown field and no coercion. A null counts as absent."""
+    """A JSON object that allows no coercion, and no unknown field that asks for something. A null
+    counts as absent."""
 
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
     @model_validator(mode="before")
     @classmethod
     def _drop_nulls(cls, data: Any) -> Any:
-        return {k: v for k, v in data.items() if v is not None} if isinstance(data, dict) else data
+        if not isinstance(data, dict):
+            return data
+        known = {field.alias or name for name, field in cls.model_fields.items()}
+        return {
+            name: value
+            for name, value in data.items()
+            if value is not None and (name in known or not _asks_nothing(name, value))
+        }
 
     def plain(self) -> dict[str, Any]:
         return self.model_dump(exclude_none=True, by_alias=True, serialize_as_any=True)
 
 
-class Url(Strict):
+def _asks_nothing(name: str, value: object) -> bool:
+    return name not in ON_ELSEWHERE if value is False else value in ("", [], {})
+
+
+class Lenient(Strict):
+    """An object within a message, where frameworks keep fields of their own."""
+
+    model_config = ConfigDict(extra="ignore")
+
+
+class Uploaded(Lenient):
+    """An object that OpenAI would let name a stored file."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_file_id(cls, data: Any) -> Any:
+        if isinstance(data, dict) and data.get("file_id"):
+            message = "file_id is not supported, since no files are stored; send a data URL"
+            raise ApiError(400, message, param="file_id", code="unsupported_parameter")
+        return data
+
+
+class Url(Lenient):
     url: str
+    filename: str | None = Field(None, description="For messages. The content decides.")
 
 
 class ImageUrl(Url):
-    detail: Literal["auto", "low", "high"] | None = None
+    detail: Detail | None = None
     max_pixels: int | None = Field(None, gt=0)
 
 
@@ -57,7 +107,7 @@ class VideoUrl(Url):
     max_pixels: int | None = Field(None, gt=0)
 
 
-class Encoded(Strict):
+class Encoded(Lenient):
     data: str
     format: str | None = Field(None, description="Accepted, but the content decides.")
 
@@ -66,45 +116,45 @@ class EncodedAudio(Encoded):
     track: int | None = Field(None, gt=0)
 
 
-class TextPart(Strict):
+class TextPart(Lenient):
     type: Literal["text"]
     text: str
 
 
-class ImagePart(Strict):
+class ImagePart(Lenient):
     type: Literal["image_url"]
     image_url: Annotated[Text | Annotated[ImageUrl, Tag("<dict>")], ByJsonType]
 
 
-class AudioUrlPart(Strict):
+class AudioUrlPart(Lenient):
     type: Literal["audio_url"]
     audio_url: Annotated[Text | Annotated[AudioUrl, Tag("<dict>")], ByJsonType]
 
 
-class VideoPart(Strict):
+class VideoPart(Lenient):
     type: Literal["video_url"]
     video_url: Annotated[Text | Annotated[VideoUrl, Tag("<dict>")], ByJsonType]
 
 
-class InputAudioPart(Strict):
+class InputAudioPart(Lenient):
     type: Literal["input_audio"]
     input_audio: EncodedAudio
 
 
-class InputVideoPart(Strict):
+class InputVideoPart(Lenient):
     type: Literal["input_video"]
     input_video: Encoded
 
 
-class File(Strict):
+class File(Uploaded):
     file_data: str = Field(description="A PDF, a TIFF or a picture: a data URL, base64 or a URL.")
     filename: str | None = Field(None, description="For messages. The content decides.")
     pages: str | None = Field(None, description="From 1, as in 1-3,7.")
-    detail: Literal["auto", "low", "high"] | None = None
+    detail: Detail | None = None
     max_pixels: int | None = Field(None, gt=0)
 
 
-class FilePart(Strict):
+class FilePart(Lenient):
     type: Literal["file"]
     file: File
 
@@ -117,29 +167,27 @@ Part = Annotated[
     | Annotated[InputAudioPart, Tag("<input_audio>")]
     | Annotated[InputVideoPart, Tag("<input_video>")]
     | Annotated[FilePart, Tag("<file>")],
-    Discriminator(
-        lambda part: f"<{part.get('type')}>" if isinstance(part, dict) else None,
-        custom_error_type="wrong_part",
-        custom_error_message="A part's type must be text, image_url, input_audio, audio_url, "
-        "input_video, video_url or file",
+    by_type(
+        "A part's type must be text, image_url, input_audio, audio_url, input_video, video_url "
+        "or file"
     ),
 ]
 
 
-class FunctionCall(Strict):
+class FunctionCall(Lenient):
     name: str
     arguments: Annotated[Text | Annotated[dict[str, Any], Tag("<dict>")], ByJsonType] = ""
     parsed_arguments: Any = Field(None, exclude=True)  # The official client's own copy.
 
 
-class ToolCall(Strict):
+class ToolCall(Lenient):
     id: str | None = None
     index: int | None = Field(None, exclude=True)
     type: Literal["function"] = "function"
     function: FunctionCall
 
 
-class Message(Strict):
+class Message(Lenient):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[Text | Annotated[Many[Part], Tag("<list>")], ByJsonType] | None = None
     name: str | None = None
@@ -149,7 +197,16 @@ class Message(Strict):
     # What clients send back with an earlier answer. It repeats the above, or is empty.
     reasoning: str | None = None
     parsed: Any = Field(None, exclude=True)
-    annotations: list[Any] | None = Field(None, max_length=0)
+    annotations: Any = Field(None, exclude=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_function_call(cls, data: Any) -> Any:
+        """Unlike an unknown field, it would be a part of the conversation that is lost."""
+        if isinstance(data, dict) and data.get("function_call"):
+            message = "a message's function_call is not supported; give it in tool_calls"
+            raise ApiError(400, message, param="messages", code="unsupported_parameter")
+        return data
 
 
 class FunctionName(Strict):
@@ -245,7 +302,9 @@ class ChatRequest(GenerationRequest):
     store: Literal[False] = False
     service_tier: Literal["auto", "default"] = "auto"
     metadata: dict[str, Any] | None = None
+    verbosity: Literal["medium"] = "medium"
     prompt_cache_key: str | None = None
+    prompt_cache_retention: str | None = None
     safety_identifier: str | None = None
 
 

@@ -1,24 +1,23 @@
 """`POST /v1/audio/transcriptions` and `/translations`: the form and the responses."""
 
-from contextlib import aclosing
+from collections.abc import Generator
+from contextlib import closing
 from dataclasses import asdict
 from typing import Any, Literal
 
 from fastapi import UploadFile
 from pydantic import BaseModel, ConfigDict, Field
 from starlette.responses import PlainTextResponse, Response
-from starlette.types import Receive, Scope, Send
 
 from inlaid import models
 from inlaid.core import client
-from inlaid.errors import InlaidError
 from inlaid.media import Audio
 from inlaid.media.errors import shorten
 from inlaid.media.source import Content
 from inlaid.models.family import TranscriptionParams
 from inlaid.results import Segment, Transcript, compression_ratio
 from inlaid.server.errors import ApiError, json_response
-from inlaid.server.events import EventStream
+from inlaid.server.events import EventResponse
 from inlaid.server.warnings import warnings_field, warnings_header
 from inlaid.subtitles import Limits
 from inlaid.tasks.service import Service
@@ -37,6 +36,7 @@ class TranscriptionForm(BaseModel):
     temperature: float = Field(0, ge=0, le=1)
     granularities: list[Literal["segment", "word"]] = Field([], alias="timestamp_granularities[]")
     stream: bool = False
+    include: list[Literal["srt", "vtt"]] = Field([], alias="include[]", description="In the JSON.")
     cues: Literal["readable", "segments"] = Field("readable", description="Of srt and vtt.")
     line_width: int = Limits.line_width
     max_lines: int = Limits.max_lines
@@ -53,15 +53,27 @@ async def answer_transcription(
         raise ApiError(400, message, param="timestamp_granularities[]")
     if form.stream and kind not in ("json", "text"):
         raise ApiError(400, "a stream needs a response_format of json or text", param="stream")
-    limits = limits if kind in ("srt", "vtt") and form.cues == "readable" else {}
+    has_cues = kind in ("srt", "vtt") or bool(form.include)
+    limits = limits if has_cues and form.cues == "readable" else {}
     words = has_words or (bool(limits) and can_time_words(service))
     params = TranscriptionParams(
         form.language or None, translate, form.prompt, form.temperature, words
     )
     # The decoder reads the upload where the form's parser put it, which is on disk if it is large.
     upload = Audio(Content(shorten(form.file.filename or "file"), form.file.file), track=form.track)
+
+    def summary(transcript: Transcript) -> dict[str, Any]:
+        writers = {"srt": transcript.to_srt, "vtt": transcript.to_vtt}
+        return _plain(transcript) | {name: writers[name](**limits) for name in form.include}
+
+    def events(transcription: Transcription) -> Generator[dict[str, Any]]:
+        with closing(transcription.heard()) as heard:
+            for number, (_, text) in enumerate(heard):
+                yield {"type": "transcript.text.delta", "delta": text if number else text.lstrip()}
+        yield {"type": "transcript.text.done"} | summary(transcription.transcript)
+
     if form.stream:
-        return _Streamed(Transcription(service, upload, params))
+        return EventResponse(events(Transcription(service, upload, params)))
 
     def answer() -> Response:
         transcript = transcribe(service, upload, params)
@@ -74,32 +86,13 @@ async def answer_transcription(
             case "vtt":
                 return Response(transcript.to_vtt(**limits), headers=headers, media_type="text/vtt")
             case "verbose_json":
-                verbose = _verbose(transcript, translate) | (_words(transcript) if words else {})
-                return json_response(_plain(transcript) | verbose)
-        return json_response(_plain(transcript))
+                verbose = _verbose(transcript, translate) | (
+                    _words(transcript) if has_words else {}
+                )
+                return json_response(summary(transcript) | verbose)
+        return json_response(summary(transcript))
 
     return await client.in_thread(answer)
-
-
-class _Streamed(Response):
-    """Nothing goes out before the first words, so an error until then still gets its status."""
-
-    def __init__(self, transcription: Transcription) -> None:
-        super().__init__()
-        self._transcription = transcription
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        events, first = EventStream(send), True
-        try:
-            async with aclosing(client.each_in_thread(self._transcription.heard())) as heard:
-                async for _, text in heard:
-                    delta, first = text.lstrip() if first else text, False
-                    await events.write([{"type": "transcript.text.delta", "delta": delta}])
-        except InlaidError as error:
-            await events.fail(error, scope["record"])
-        else:
-            done = {"type": "transcript.text.done"} | _plain(self._transcription.transcript)
-            await events.end([done])
 
 
 def _plain(transcript: Transcript) -> dict[str, Any]:

@@ -64,6 +64,7 @@ class Request:
         self.sequence = sequence.Sequence(prompt)
         self.report = progress.callback.get()
         self.finished = False
+        self.reasoning_tokens = 0  # With the markers around the thinking.
         self._job = job
         self._max_tokens = min(
             sampling.max_tokens or job.context, job.context - len(prompt.token_ids)
@@ -151,7 +152,9 @@ class Request:
                 text += self._stops.held
 
         was_calling = self._parser.open_call is not None
+        was_thinking = self._parser.is_thinking
         parsed = self._parser.add(text, last=reason is not None)
+        self.reasoning_tokens += was_thinking or self._parser.is_thinking
         begun = None if was_calling else self._parser.open_call
         if job.grammar and not self._binds_whole and begun is not None:
             self._grammar = job.grammar.after(begun)

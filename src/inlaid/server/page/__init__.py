@@ -9,7 +9,17 @@ from string import Template
 from starlette.responses import HTMLResponse, Response
 
 # Joined into one module, in this order.
-SCRIPTS = ("api.js", "views.js", "draft.js", "uses.js", "chat.js")
+SCRIPTS = (
+    "api.js",
+    "storage.js",
+    "views.js",
+    "markdown.js",
+    "turn.js",
+    "draft.js",
+    "messages.js",
+    "uses.js",
+    "chat.js",
+)
 
 
 def page_response() -> Response:

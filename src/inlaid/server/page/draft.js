@@ -1,6 +1,5 @@
-// The question that is being put together, and how it becomes a message.
+// The question that is being put together.
 
-const LOW_DETAIL = { image: { detail: "low" }, file: { detail: "low" }, video: { max_frames: 8 } };
 // For files to which the system gives no media type.
 const SUFFIXES = {
   video: /\.(mkv|mov|avi|flv|m2?ts|wmv)$/i,
@@ -9,41 +8,49 @@ const SUFFIXES = {
 };
 
 class Draft {
-  #attachments = [];
+  #previews = new Map(); // By attachment.
+  #onChange;
+
+  constructor(onChange) {
+    this.#onChange = onChange;
+  }
+
+  get attachments() {
+    return [...this.#previews.keys()];
+  }
 
   attach(files) {
-    const added = Array.from(files, (file) => {
-      const attachment = { file, kind: kindOf(file), url: URL.createObjectURL(file) };
-      attachment.preview = previewOf(attachment, () => this.#remove(attachment));
-      return attachment;
-    });
-    this.#hold([...this.#attachments, ...added]);
+    const added = Array.from(files, (file) => ({ file, name: file.name, kind: kindOf(file) }));
+    this.#hold([...this.attachments, ...added]);
     byId("question").focus();
   }
 
   /** Empties the draft, and gives what it held; null if that was nothing. */
   take() {
-    const taken = { text: byId("question").value.trim(), attachments: this.#attachments };
+    const taken = { text: byId("question").value.trim(), attachments: this.attachments };
     byId("question").value = "";
     this.#hold([]);
     return taken.text || taken.attachments.length ? taken : null;
   }
 
   /** Ahead of whatever has been typed or attached since. */
-  putBack({ text, attachments }) {
+  putBack(text, attachments) {
     byId("question").value = [text, byId("question").value].filter(Boolean).join("\n");
-    this.#hold([...attachments, ...this.#attachments]);
+    this.#hold([...attachments.map(({ file, name, kind }) => ({ file, name, kind })), ...this.attachments]);
   }
 
   #remove(attachment) {
-    URL.revokeObjectURL(attachment.url);
-    this.#hold(this.#attachments.filter((other) => other !== attachment));
+    this.#hold(this.attachments.filter((other) => other !== attachment));
     byId("question").focus();
   }
 
   #hold(attachments) {
-    this.#attachments = attachments;
-    byId("attachments").replaceChildren(...attachments.map(({ preview }) => preview));
+    const before = this.#previews;
+    const preview = (given) => before.get(given) ?? previewOf(given, () => this.#remove(given));
+    this.#previews = new Map(attachments.map((given) => [given, preview(given)]));
+    for (const [given, figure] of before) if (!this.#previews.has(given)) discard(figure);
+    byId("attachments").replaceChildren(...this.#previews.values());
+    this.#onChange();
   }
 }
 
@@ -52,23 +59,4 @@ function kindOf({ type, name }) {
   if (["application/pdf", "image/tiff"].includes(type)) return "file";
   const matches = (kind) => type.startsWith(kind) || SUFFIXES[kind].test(name);
   return Object.keys(SUFFIXES).find(matches) ?? "image";
-}
-
-async function messageOf({ text, attachments }, lowDetail) {
-  const parts = attachments.map(async ({ file, kind }) => {
-    const [url, options] = [await dataUrlOf(file), lowDetail && LOW_DETAIL[kind]];
-    if (kind === "file") return { type: kind, file: { filename: file.name, file_data: url, ...options } };
-    return { type: `${kind}_url`, [`${kind}_url`]: { url, ...options } };
-  });
-  if (text) parts.push({ type: "text", text });
-  return { role: "user", content: attachments.length ? await Promise.all(parts) : text };
-}
-
-function dataUrlOf(file) {
-  return new Promise((resolve, reject) => {
-    const reader = new FileReader();
-    const refuse = () => reject(new Error(`${file.name} is unreadable, or too large to send`));
-    reader.onloadend = () => (reader.result ? resolve(reader.result) : refuse());
-    reader.readAsDataURL(file);
-  });
 }

@@ -1,120 +1,73 @@
-// Draws attachments, turns and the key dialog. Whatever a user or a model wrote is set as text.
+// The page's small parts. Whatever a user or a model wrote is set as text.
 
 const byId = (id) => document.getElementById(id);
 const fromTemplate = (id) => document.importNode(byId(id).content.firstElementChild, true);
 
-function previewOf({ file, kind, url }, onRemove) {
+function make(tag, properties = {}, ...children) {
+  const element = Object.assign(document.createElement(tag), properties);
+  element.append(...children);
+  return element;
+}
+
+/** An attachment has a `name` and a `kind`, and its `file` unless that was too large to keep. */
+function previewOf({ name, kind, file }, onRemove) {
   const figure = fromTemplate("preview");
-  if (kind !== "file") {
-    const media = document.createElement(kind === "image" ? "img" : kind);
-    Object.assign(media, kind === "image" ? { alt: file.name } : { controls: true }, { src: url });
-    media.onerror = () => media.remove(); // The server reads more formats than a browser shows.
-    figure.prepend(media);
+  if (file && kind !== "file") {
+    const src = URL.createObjectURL(file);
+    const shown = kind === "image" ? pictureOf(src, name) : make(kind, { src, controls: true });
+    // The server reads more formats than a browser shows.
+    shown.addEventListener("error", () => shown.remove(), { capture: true });
+    figure.prepend(shown);
   }
-  figure.title = figure.querySelector("figcaption").textContent = file.name;
-  const button = figure.querySelector("button");
-  button.ariaLabel = `Remove ${file.name}`;
-  button.onclick = onRemove;
+  figure.title = figure.querySelector("figcaption").textContent = name;
+  const button = figure.querySelector(".remove");
+  if (onRemove) Object.assign(button, { ariaLabel: `Remove ${name}`, onclick: onRemove });
+  else button.remove();
   return figure;
 }
 
-/** A question and its answer. The times are the browser's, so they include the upload. */
-class Turn {
-  element = fromTemplate("turn");
-  message; // The question, if it is part of the conversation.
-  answer = "";
-  #thinking = "";
-  #tokens = 0;
-  #sentAt;
-  #firstAt;
-  #lastAt;
-  #usage;
-  #ending;
+/** Removes an element, and frees the files that it shows. */
+function discard(element) {
+  for (const media of element.querySelectorAll("[src]")) URL.revokeObjectURL(media.src);
+  element.remove();
+}
 
-  constructor(text, attachments) {
-    this.#find(".question").textContent = text;
-    this.#find(".previews").append(...attachments.map((attachment) => attachment.preview));
-  }
+function pictureOf(src, alt) {
+  const onclick = () => {
+    Object.assign(byId("viewer").querySelector("img"), { src, alt });
+    byId("viewer").showModal();
+  };
+  const properties = { type: "button", className: "enlarge", ariaLabel: `Enlarge ${alt}`, onclick };
+  return make("button", properties, make("img", { src, alt }));
+}
 
-  get hasBegun() {
-    return this.#lastAt !== undefined;
-  }
+function copyButton(text) {
+  const button = make("button", { type: "button" }, "Copy");
+  button.onclick = async () => {
+    await (navigator.clipboard?.writeText(text) ?? copyBySelecting(text));
+    button.textContent = "Copied";
+    setTimeout(() => (button.textContent = "Copy"), 1500);
+  };
+  return button;
+}
 
-  startClock() {
-    this.#sentAt = performance.now();
-  }
+/** A page has no `clipboard` if it came over plain HTTP from another machine, as on a phone. */
+function copyBySelecting(value) {
+  const [field, focused] = [make("textarea", { value, readOnly: true }), document.activeElement];
+  document.body.append(field);
+  field.select();
+  document.execCommand("copy");
+  field.remove();
+  focused.focus();
+}
 
-  add({ choices: [choice], usage, warnings }) {
-    this.#warn(warnings);
-    this.#usage = usage;
-    // The chunk that names the role holds no token.
-    if (choice && !choice.delta.role) {
-      this.#tokens += 1;
-      this.#lastAt = performance.now();
-      this.#firstAt ??= this.#lastAt;
-      if (choice.delta.reasoning) this.#think(choice.delta.reasoning);
-      if (choice.delta.content) this.#say(choice.delta.content);
-      if (choice.finish_reason === "length") this.#ending = "cut off at the token limit";
-    }
-    this.#showTimings();
-  }
-
-  addTranscript({ text, warnings }) {
-    this.#warn(warnings);
-    this.#lastAt = performance.now();
-    this.#say((this.answer && "\n\n") + (text || "(no speech)"));
-  }
-
-  addSound({ sound, warnings }) {
-    this.#warn(warnings);
-    this.#lastAt = performance.now();
-    const player = Object.assign(new Audio(URL.createObjectURL(sound)), { controls: true });
-    this.#find(".answer").append(player);
-    player.play().catch(() => {}); // A browser may leave that to the user.
-  }
-
-  finish(stopped) {
-    if (stopped) this.#ending = "stopped";
-    this.element.ariaBusy = "false";
-    this.#showTimings();
-  }
-
-  #warn(lines = []) {
-    const itemOf = (textContent) => Object.assign(document.createElement("li"), { textContent });
-    this.#find(".warnings").append(...lines.map(itemOf));
-  }
-
-  #think(text) {
-    if (!this.#thinking) Object.assign(this.#find("details"), { hidden: false, open: true });
-    this.#thinking += text;
-    this.#find(".thinking").append(text);
-  }
-
-  #say(text) {
-    const isFirst = !this.answer.trim();
-    if (isFirst) this.#find("details").open = false;
-    this.answer += text;
-    this.#find(".answer").append(isFirst ? text.trimStart() : text);
-  }
-
-  #showTimings() {
-    const decoding = (this.#lastAt - this.#firstAt) / 1000;
-    const usage = this.#usage;
-    const ofTokens = [
-      `first token ${((this.#firstAt - this.#sentAt) / 1000).toFixed(2)} s`,
-      // Tokens that arrive in one burst say nothing of their speed.
-      decoding > 0.02 && `${((this.#tokens - 1) / decoding).toFixed(0)} tokens/s`,
-      `${this.#tokens} generated`,
-      usage && `${usage.prompt_tokens} prompt, ${usage.prompt_tokens_details.cached_tokens} cached`,
-    ];
-    const whole = `took ${((this.#lastAt - this.#sentAt) / 1000).toFixed(2)} s`;
-    const facts = [...(this.#tokens ? ofTokens : [whole]), this.#ending];
-    this.#find(".timings").textContent = facts.filter(Boolean).join(" · ");
-  }
-
-  #find(selector) {
-    return this.element.querySelector(selector);
-  }
+function downloadButton(label, name, text) {
+  const onclick = () => {
+    const href = URL.createObjectURL(new Blob([text]));
+    make("a", { href, download: name }).click();
+    setTimeout(() => URL.revokeObjectURL(href), 60_000);
+  };
+  return make("button", { type: "button", ariaLabel: `Download ${name}`, onclick }, label);
 }
 
 /** Follows growing content, except while the reader has scrolled back. */
@@ -140,5 +93,6 @@ async function askForKey(wasWrong) {
   byId("key").value = dialog.returnValue = "";
   dialog.showModal();
   await new Promise((resolve) => dialog.addEventListener("close", resolve, { once: true }));
+  byId("unlock").hidden = Boolean(dialog.returnValue);
   return dialog.returnValue ? byId("key").value : "";
 }
