@@ -51,6 +51,7 @@ nanobind_add_module(_native STABLE_ABI NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS
   csrc/attention.cpp
   csrc/attention_metadata.cpp
   csrc/bindings.cpp
+  csrc/delta_rule.cpp
   csrc/dispatch.cpp
   csrc/experts.cpp
   csrc/ops.cpp

@@ -70,7 +70,8 @@ void AttentionPlan::assign(const Kernels& kernels, const Attention& op,
       block.index += done;
       block.tokens = std::min(size, sequence.tokens - done);
       const int first = op.window ? std::max(0, block.index + 1 - op.window) / kKeyChunk : 0;
-      const int end = ceil_div(op.causal ? block.index + block.tokens : block.length, kKeyChunk);
+      const bool ends_at_own = op.causal && !op.ahead.data;
+      const int end = ceil_div(ends_at_own ? block.index + block.tokens : block.length, kKeyChunk);
       queries.push_back({block, first, end, partials});
       partials += size_t(end - first) * block.tokens * op.group;
       chunks += end - first;

@@ -206,7 +206,8 @@ class Recording {
   }
 
   void attend(Array q, const Stored<Cache>& stored, AttentionMetadata& metadata, float scale,
-              bool causal, int window, OptionalArray bias, OptionalArray gain, Array out) {
+              bool causal, int window, OptionalArray bias, OptionalArray gain, Array out,
+              OptionalArray ahead) {
     const Cache& cache = hold(stored);
     const int rows = rows_of(q), width = int(q.shape(1)), group = group_of(q, cache);
     const int heads = group * cache.heads, extent = bias ? int(bias->shape(1)) / heads : 0;
@@ -218,7 +219,7 @@ class Recording {
     if (!causal) biases.stride = 0;
     add_attention(program_, kernels_, rows,
                   {cache, hold(q, rows, width), hold<float>(out, rows, width), group, scale, causal,
-                   window, biases, extent, hold(gain, rows, 1)},
+                   window, biases, extent, hold(gain, rows, 1), hold(ahead, rows, 1)},
                   hold(metadata));
   }
 
@@ -277,6 +278,58 @@ class Recording {
         {hold(x, rows, width), hold(residual, rows, width), hold<float>(out, rows, width),
          hold(weights, taps, width), hold<float>(state, state.shape(0), width), width, taps},
         hold(metadata));
+  }
+
+  void delta_rule(Array x, Array gates, int key_heads, int key_size, Array filters, Vector rates,
+                  NormArguments norm, Array state, Dense<int64_t, 2> slots, Array mixed,
+                  Array out) {
+    const int rows = rows_of(x), heads = int(rates.size()), width = int(out.shape(1));
+    const int taps = rows_of(filters), channels = 2 * key_heads * key_size + width;
+    require(key_heads > 0 && key_size > 0 && heads > 0 && width > 0 && heads % key_heads == 0 &&
+                width % heads == 0,
+            "the value heads do not divide among the key heads");
+    require(taps <= kMaxTaps && norm.has_value(), "there are too many taps, or no norm");
+    DeltaRule op{hold(x, rows, channels + width),
+                 hold(gates, rows, 2 * heads),
+                 hold<float>(mixed, rows, channels + 2 * heads),
+                 hold<float>(out, rows, width),
+                 hold(filters, taps, channels),
+                 hold(std::optional(rates), heads),
+                 hold(norm, width / heads),
+                 hold<const int64_t>(std::optional(slots), rows, 2),
+                 {},
+                 key_heads,
+                 heads,
+                 key_size,
+                 width / heads,
+                 taps};
+    op.state = hold<float>(state, state.shape(0), op.matrix_floats() + (taps - 1) * channels);
+    add_delta_rule(program_, kernels_, rows, rows_of(state), op);
+  }
+
+  void elementwise(Formula formula, Array x, OptionalArray y, float a, float b, NormArguments norm,
+                   OptionalArray residual, Array out) {
+    const int rows = rows_of(x), width = int(x.shape(1));
+    const bool is_column = y && y->shape(1) == 1;
+    require(y || formula >= Formula::clamp, "the formula takes two arrays");
+    add_elementwise(program_, kernels_, rows, width,
+                    {formula, hold(x, rows, width), hold(y, rows, is_column ? 1 : width),
+                     hold(residual, rows, width), is_column, a, b, hold<float>(out, rows, width)},
+                    hold(norm, width));
+  }
+
+  void position(Array q, Array cos, Array sin, NormArguments norm) {
+    const int rows = rows_of(q), dim = 2 * int(cos.shape(1));
+    CacheWrite op{};
+    op.cache.heads = 1;
+    op.cache.head_dim = dim;
+    require(dim > 0, "a head is empty");
+    op.group = group_of(q, op.cache);
+    op.q = hold<float>(q, rows, op.group * dim);
+    op.cos = hold(cos, rows, dim / 2);
+    op.sin = hold(sin, rows, dim / 2);
+    op.q_norm = hold(norm, dim);
+    add_positioning(program_, kernels_, rows, op);
   }
 
   void rescore(Array states, Weights<uint16_t> table, float scale, OptionalArray addend,
@@ -440,6 +493,12 @@ NB_MODULE(_native, module) {
       .value("gelu", Activation::gelu)
       .value("gelu_tanh", Activation::gelu_tanh)
       .value("quick_gelu", Activation::quick_gelu);
+  nb::enum_<Formula>(module, "Formula")
+      .value("scaled_sum", Formula::scaled_sum)
+      .value("product", Formula::product)
+      .value("sigmoid_gate", Formula::sigmoid_gate)
+      .value("clamp", Formula::clamp)
+      .value("soft_cap", Formula::soft_cap);
 
   nb::class_<InstructionSet>(module, "InstructionSet").def_ro("name", &InstructionSet::name);
   module.def("instruction_sets", &instruction_sets);
@@ -498,13 +557,21 @@ NB_MODULE(_native, module) {
            "metadata"_a, optional("cos"), optional("sin"), "q_norm"_a.none(), "k_norm"_a.none())
       .def("compact", &Recording::compact)
       .def("attend", &Recording::attend, array("q"), "cache"_a, "metadata"_a, "scale"_a, "causal"_a,
-           "window"_a, optional("bias"), optional("gain"), array("out"))
+           "window"_a, optional("bias"), optional("gain"), array("out"),
+           optional("ahead") = nb::none())
       .def("scores", &Recording::scores, array("q"), "cache"_a, "metadata"_a, "head"_a, "scale"_a,
            array("out"))
       .def("experts", &Recording::experts, array("x"), array("logits"), "bank"_a, "sigmoid"_a,
            "chosen"_a, "shared"_a, "scale"_a, optional("bias"), "norm"_a.none(), "activation"_a,
            optional("residual"), array("prepared"), array("hidden"), array("products"),
            array("out"))
+      .def("delta_rule", &Recording::delta_rule, array("x"), array("gates"), "key_heads"_a,
+           "key_size"_a, array("filters"), array("rates"), "norm"_a, array("state"), array("slots"),
+           array("mixed"), array("out"))
+      .def("elementwise", &Recording::elementwise, "formula"_a, array("x"), optional("y"), "a"_a,
+           "b"_a, "norm"_a.none(), optional("residual"), array("out"))
+      .def("position", &Recording::position, array("q"), array("cos"), array("sin"),
+           "norm"_a.none())
       .def("rescore", &Recording::rescore, array("states"), array("table"), "scale"_a,
            optional("addend"), array("logits"))
       .def("sample", &Recording::sample, array("logits"), "draws"_a, array("tokens"),

@@ -27,6 +27,7 @@ constexpr int kKeyChunk = 256;  // Keys under one softmax. Chunks start at multi
 constexpr int kMaxTileRows = 6, kMaxPanelWidth = 64;
 constexpr int kPairedPanelWidth = 16;  // Of the kernels that rewrite panels (kernels/row_pairs.h).
 constexpr int kMaxTaps = 16;
+constexpr int kMaxStripWidth = 64;  // Of a recurrent matrix (kernels/delta_rule.h).
 
 static constexpr int ceil_div(int n, int unit) { return (n + unit - 1) / unit; }
 static constexpr int round_up(int n, int unit) { return ceil_div(n, unit) * unit; }
@@ -154,6 +155,42 @@ struct Attention {
   Rows<const float> bias;  // [rows][heads * extent], by distance back to the key; may be null.
   int extent;              // Unless causal, a distance of 0 lies in the middle of it.
   Rows<const float> gain;  // [rows][1], a positive factor on scores and bias; may be null.
+  Rows<const float> ahead = {};  // [rows][1], how many later keys a causal query sees; may be null.
+};
+
+// In place of a slot to read: the row follows the one before it, or is its sequence's first token.
+constexpr int64_t kContinued = -1, kFresh = -2;
+
+struct DeltaRule {
+  Rows<const float> x;      // Queries, keys and values, which are the channels; then output gates.
+  Rows<const float> gates;  // [rows][2 * value_heads]: for the decays, then for the updates.
+  Rows<float> mixed;        // Scratch: the convolved channels, then decays and update strengths.
+  Rows<float> out;
+  Rows<const float> filters;  // [taps][channels], the oldest token's first.
+  const float* rates;         // [value_heads]
+  Norm norm;
+  // [rows][2]: the slot with the state before the row, and one for the state after it, or -1.
+  Rows<const int64_t> slots;
+  Rows<float> state;  // For each slot, its matrices and then its last taps - 1 inputs.
+  int key_heads, value_heads, key_size, value_size, taps;
+
+  [[gnu::always_inline]] int channels() const {
+    return 2 * key_heads * key_size + value_heads * value_size;
+  }
+  [[gnu::always_inline]] int matrix_floats() const {
+    return value_heads * key_size * round_up(value_size, kMaxStripWidth);
+  }
+};
+
+// (x + y) * a, x * y, x * sigmoid(y), x within a and b, and a * tanh(x / a).
+enum class Formula { scaled_sum, product, sigmoid_gate, clamp, soft_cap };
+
+struct Elementwise {
+  Formula formula;
+  Rows<const float> x, y, residual;
+  bool is_column;  // y has one value for each row.
+  float a, b;
+  Rows<float> out;
 };
 
 struct Convolution {
@@ -200,6 +237,16 @@ struct Kernels {
 
   void (*convolve)(const Convolution&, const Block&);
   void (*remember)(const Convolution&, const Block&);  // Once every block has been convolved.
+
+  void (*mix_inputs)(const DeltaRule&, int row);
+  // These two take a sequence's rows. `strip` is scratch for key_size * kMaxStripWidth floats.
+  void (*recur)(const DeltaRule&, int first, int end, int head, float* strip);
+  void (*save_inputs)(const DeltaRule&, int first, int end);
+
+  // Columns [first, end) of a row, whose x is given.
+  void (*combine)(const Elementwise&, int row, const float* x, int first, int end);
+  // Normalises and rotates one head of a row in place. Only the cache's head_dim is read.
+  void (*position_head)(const CacheWrite&, int row, const Norm&, float* x);
 
   const ScoreKernels* scores;
 };

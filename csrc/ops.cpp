@@ -23,6 +23,26 @@ void add_activation(Program& program, const Kernels& kernels, int rows, int widt
   });
 }
 
+void add_elementwise(Program& program, const Kernels& kernels, int rows, int width,
+                     const Elementwise& op, const Norm& norm) {
+  constexpr int kPiece = 16384;  // A row of logits is worth several tasks.
+  const int piece = norm.weight ? width : kPiece, pieces = ceil_div(width, piece);
+  add_rowwise(program, rows * pieces, 0, [=, &kernels](int task, float*) {
+    const int row = task / pieces, first = task % pieces * piece;
+    if (norm.weight) kernels.normalize(op.x[row], width, norm, op.out[row]);
+    const float* x = norm.weight ? op.out[row] : op.x[row];
+    kernels.combine(op, row, x, first, std::min(first + piece, width));
+  });
+}
+
+void add_positioning(Program& program, const Kernels& kernels, int rows, const CacheWrite& op) {
+  add_rowwise(program, rows, 0, [=, &kernels](int row, float*) {
+    for (int head = 0; head < op.group; ++head) {
+      kernels.position_head(op, row, op.q_norm, op.q[row] + head * op.cache.head_dim);
+    }
+  });
+}
+
 void add_convolution(Program& program, const Kernels& kernels, int rows, int pages,
                      const Convolution& op, const AttentionMetadata& metadata) {
   const auto count_tasks = [=, &metadata] {

@@ -76,5 +76,11 @@ void add_scores(Program&, const Kernels&, int rows, int keys, const Attention&, 
                 const AttentionMetadata&);
 void add_convolution(Program&, const Kernels&, int rows, int pages, const Convolution&,
                      const AttentionMetadata&);
+void add_delta_rule(Program&, const Kernels&, int rows, int slots, const DeltaRule&);
+// With a norm, the formula takes norm(x) for x.
+void add_elementwise(Program&, const Kernels&, int rows, int width, const Elementwise&,
+                     const Norm&);
+// Does to `op.group` heads of queries what a cache write does, and nothing else.
+void add_positioning(Program&, const Kernels&, int rows, const CacheWrite& op);
 
 }  // namespace inlaid

@@ -16,7 +16,8 @@ struct KeyRange {
 inline KeyRange visible_keys(const Attention& op, const Block& block, int token, int chunk) {
   const int end = op.causal ? block.index + token + 1 : block.length;
   const int begin = op.window ? end - op.window : 0;
-  return {max(begin, chunk * kKeyChunk), min(end, (chunk + 1) * kKeyChunk)};
+  const int ahead = op.ahead.data ? min(int(*op.ahead[block.row + token]), block.length - end) : 0;
+  return {max(begin, chunk * kKeyChunk), min(end + ahead, (chunk + 1) * kKeyChunk)};
 }
 
 // What the block's tokens from `first` to `last` see of a chunk, from the start of a page.

@@ -2,6 +2,8 @@
 #include "kernels/attention.h"
 #include "kernels/compaction.h"
 #include "kernels/convolution.h"
+#include "kernels/delta_rule.h"
+#include "kernels/elementwise.h"
 #include "kernels/linear.h"
 #include "kernels/scores.h"
 
@@ -25,6 +27,11 @@ extern const Kernels kernels = {
     .score = score,
     .convolve = convolve,
     .remember = remember,
+    .mix_inputs = mix_inputs,
+    .recur = recur,
+    .save_inputs = save_inputs,
+    .combine = combine,
+    .position_head = position_head,
     .scores = &kScoreKernels,
 };
 

@@ -6,12 +6,15 @@ from inlaid.ops.sampling import Draw, Sampled
 from inlaid.ops.selection import has_torch, instruction_sets, require_torch, select_backend
 from inlaid.ops.types import (
     BYTES,
+    CONTINUED,
+    FRESH,
     Activation,
     AttentionMetadata,
     Buffer,
     Cache,
     CachePrecision,
     Codes,
+    DeltaRule,
     ExactRows,
     Experts,
     Heads,
@@ -24,6 +27,8 @@ from inlaid.ops.types import (
 
 __all__ = [
     "BYTES",
+    "CONTINUED",
+    "FRESH",
     "PAGE_TOKENS",
     "Activation",
     "AttentionMetadata",
@@ -31,6 +36,7 @@ __all__ = [
     "Cache",
     "CachePrecision",
     "Codes",
+    "DeltaRule",
     "Draw",
     "ExactRows",
     "Experts",

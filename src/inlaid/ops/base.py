@@ -19,6 +19,7 @@ from inlaid.ops.types import (
     Cache,
     CachePrecision,
     Codes,
+    DeltaRule,
     ExactRows,
     Experts,
     Heads,
@@ -131,10 +132,28 @@ class Ops(ABC, Generic[B]):
     @abstractmethod
     def activate(self, x: B, activation: Activation) -> B: ...
 
+    def multiply(self, x: B, y: B) -> B:
+        raise NotImplementedError
+
+    def gate(self, x: B, y: B, residual: B | None = None) -> B:
+        """`residual + x * sigmoid(y)`. `y` has the shape of `x`, or is a single column."""
+        raise NotImplementedError
+
+    def clamp(self, x: B, low: float, high: float) -> B:
+        raise NotImplementedError
+
+    def soft_cap(self, x: B, cap: float) -> B:
+        """`cap * tanh(x / cap)`"""
+        raise NotImplementedError
+
     # Layers.
 
     @abstractmethod
     def norm(self, x: B, norm: Norm[B]) -> B: ...
+
+    def add_norm(self, x: B, norm: Norm[B], residual: B, scale: float = 1.0) -> B:
+        """`scale * (residual + norm(x))`"""
+        return self.scale(self.add(self.norm(x, norm), residual), scale)
 
     @abstractmethod
     def linear(
@@ -201,6 +220,23 @@ class Ops(ABC, Generic[B]):
         """`residual + x` plus, for each channel, `weights` (`[taps, width]`, oldest first) times
         the sequence's last inputs."""
 
+    def new_slots(self, slots: int, floats: int) -> B:
+        """The state of a `delta_rule`: a row for each slot."""
+        return self.new_state(slots, 2, floats)
+
+    def delta_rule(self, x: B, gates: B, rule: DeltaRule[B], state: B, slots: B) -> B:
+        """`x` has queries, keys, values and output gates; `gates` has a and b for each value head.
+
+        The first three are convolved and pass SiLU. Queries and keys get a length of 1, and queries
+        are divided by the root of their size. For each token, a head's matrix S decays by
+        `exp(-rate * softplus(a))`, and then gains `k (v - k S) * sigmoid(b)`. The output is
+        `norm(q S)` times the SiLU of its gate.
+
+        `slots` is `[rows, 2]`: the slot with the state before each row, `CONTINUED` or `FRESH`; and
+        a slot for the state after it, or -1. No slot is both read and written.
+        """
+        raise NotImplementedError
+
     @abstractmethod
     def new_cache(self, heads: Heads, pages: int) -> Cache: ...
 
@@ -225,6 +261,10 @@ class Ops(ABC, Generic[B]):
     ) -> None:
         """Normalise and rotate each head of `q` (in place) and of `k`, and store `k` and `v`."""
 
+    def position(self, q: B, rotation: Rotation[B], norm: Norm[B] | None = None) -> None:
+        """What `write_cache` does to `q`, for a layer that reads another's keys."""
+        raise NotImplementedError
+
     def compact(self, cache: Cache, metadata: AttentionMetadata) -> Cache:
         """May round a complete bf16 cache to int8, for attention that is not causal.
 
@@ -244,6 +284,7 @@ class Ops(ABC, Generic[B]):
         window: int | None = None,
         bias: B | None = None,
         gain: B | None = None,
+        ahead: B | None = None,
     ) -> B:
         """Attention of each row to its sequence's cached tokens.
 
@@ -252,6 +293,8 @@ class Ops(ABC, Generic[B]):
         `[rows, heads * extent]`: what a head adds to the scores of keys 0 to extent - 1 back.
         Without `causal` it has one row for all, and the row's own key is at `extent // 2`.
         `gain`, `[rows, 1]` and positive, multiplies causal scores and bias.
+        `ahead`, `[rows, 1]`, is how many later keys a causal row sees as well. No row may see
+        further than the next one does.
         """
 
     def scores(

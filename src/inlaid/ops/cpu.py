@@ -29,6 +29,7 @@ from inlaid.ops.types import (
     B,
     Cache,
     Codes,
+    DeltaRule,
     ExactRows,
     Experts,
     Heads,
@@ -45,7 +46,7 @@ assert _native.PAGE_TOKENS == PAGE_TOKENS
 INT16_MAX = 2**15 - 1
 # Arguments that the kernels take as they are. All others are buffers or norms.
 _PLAIN = (
-    *(NoneType, int, float, np.number, np.ndarray, _native.Activation),
+    *(NoneType, int, float, np.number, np.ndarray, _native.Activation, _native.Formula),
     *(_native.Matrix, _native.Cache, _native.Bank, _native.AttentionMetadata),
 )
 
@@ -184,6 +185,21 @@ class KernelOps(Ops[B]):
         self._call("activate", x, _native.Activation[activation], out)
         return out
 
+    def multiply(self, x: B, y: B) -> B:
+        return self._elementwise("product", x, y)
+
+    def gate(self, x: B, y: B, residual: B | None = None) -> B:
+        return self._elementwise("sigmoid_gate", x, y, residual=residual)
+
+    def clamp(self, x: B, low: float, high: float) -> B:
+        return self._elementwise("clamp", x, a=low, b=high)
+
+    def soft_cap(self, x: B, cap: float) -> B:
+        return self._elementwise("soft_cap", x, a=cap)
+
+    def add_norm(self, x: B, norm: Norm[B], residual: B, scale: float = 1.0) -> B:
+        return self._elementwise("scaled_sum", x, residual, a=scale, norm=norm)
+
     def new_state(self, pages: int, taps: int, width: int) -> B:
         words = untouched_words(pages * (taps - 1) * width)
         return self._wrap(words.view(np.float32).reshape(-1, width))
@@ -271,6 +287,13 @@ class KernelOps(Ops[B]):
         self._call("convolve", x, weights, state, metadata, residual, out)
         return out
 
+    def delta_rule(self, x: B, gates: B, rule: DeltaRule[B], state: B, slots: B) -> B:
+        mixed = self.empty(len(x), rule.channels + gates.shape[1])
+        out = self.empty(len(x), rule.value_heads * rule.value_size)
+        weights = rule.key_heads, rule.key_size, rule.filters, rule.rates, rule.norm
+        self._call("delta_rule", x, gates, *weights, state, slots, mixed, out)
+        return out
+
     def new_cache(self, heads: Heads, pages: int) -> Cache:
         return self._new_cache(heads, pages, heads.precision)
 
@@ -296,6 +319,9 @@ class KernelOps(Ops[B]):
         cos, sin = rotation or (None, None)
         self._call("write_cache", q, k, v, cache.packed, metadata, cos, sin, q_norm, k_norm)
 
+    def position(self, q: B, rotation: Rotation[B], norm: Norm[B] | None = None) -> None:
+        self._call("position", q, *rotation, norm)
+
     def compact(self, cache: Cache, metadata: AttentionMetadata) -> Cache:
         rounded = self._new_cache(
             cache.heads._replace(precision="int8"), cache.packed.pages, "compact"
@@ -314,9 +340,11 @@ class KernelOps(Ops[B]):
         window: int | None = None,
         bias: B | None = None,
         gain: B | None = None,
+        ahead: B | None = None,
     ) -> B:
         out = self.empty(*q.shape)
-        self._call("attend", q, cache.packed, metadata, scale, causal, window or 0, bias, gain, out)
+        options = scale, causal, window or 0, bias, gain
+        self._call("attend", q, cache.packed, metadata, *options, out, ahead)
         return out
 
     def scores(
@@ -365,6 +393,21 @@ class KernelOps(Ops[B]):
         else:
             self._recorded.append(call)
             self._open_program()
+
+    def _elementwise(
+        self,
+        formula: str,
+        x: B,
+        y: B | None = None,
+        *,
+        a: float = 0.0,
+        b: float = 0.0,
+        norm: Norm[B] | None = None,
+        residual: B | None = None,
+    ) -> B:
+        out = self.empty(*x.shape)
+        self._call("elementwise", _native.Formula[formula], x, y, a, b, norm, residual, out)
+        return out
 
     def _open_program(self) -> None:
         self._recording = _native.Program(self._isa, self._threads)

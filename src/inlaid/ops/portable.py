@@ -12,6 +12,7 @@ from numpy.typing import DTypeLike, NDArray
 from torch import Tensor
 
 from inlaid.ops.base import Ops
+from inlaid.ops.delta_rule import delta_rule
 from inlaid.ops.paging import PAGE_TOKENS
 from inlaid.ops.rounding import Nibbles, Ranges, quantize, quantize_int4
 from inlaid.ops.transfer import as_array, as_tensor, upload
@@ -21,6 +22,7 @@ from inlaid.ops.types import (
     Cache,
     CachePrecision,
     Codes,
+    DeltaRule,
     Experts,
     Heads,
     Matrix,
@@ -162,6 +164,18 @@ class TorchOps(Ops[Tensor]):
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
         return ACTIVATIONS[activation](x)
 
+    def multiply(self, x: Tensor, y: Tensor) -> Tensor:
+        return x * y
+
+    def gate(self, x: Tensor, y: Tensor, residual: Tensor | None = None) -> Tensor:
+        return x * y.sigmoid() if residual is None else x * y.sigmoid() + residual
+
+    def clamp(self, x: Tensor, low: float, high: float) -> Tensor:
+        return x.clamp(low, high)
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        return cap * torch.tanh(x / cap)
+
     def norm(self, x: Tensor, norm: Norm[Tensor]) -> Tensor:
         if norm.centered:
             x = x - x.mean(-1, keepdim=True)
@@ -258,6 +272,14 @@ class TorchOps(Ops[Tensor]):
         y = torch.cat(outputs)
         return y if residual is None else y + residual
 
+    def delta_rule(
+        self, x: Tensor, gates: Tensor, rule: DeltaRule[Tensor], state: Tensor, slots: Tensor
+    ) -> Tensor:
+        heads = self.norm(
+            delta_rule(x, gates, rule, state, self.download(slots).tolist()), rule.norm
+        )
+        return heads.flatten(1) * F.silu(x[:, rule.channels :])
+
     def new_cache(self, heads: Heads, pages: int) -> Cache:
         shape = (2, pages * PAGE_TOKENS, heads.number, heads.size)
         dtype = float_type(heads.precision)
@@ -278,22 +300,28 @@ class TorchOps(Ops[Tensor]):
         q_norm: Norm[Tensor] | None = None,
         k_norm: Norm[Tensor] | None = None,
     ) -> None:
-        def heads_of(
-            x: Tensor, norm: Norm[Tensor] | None, rotation: Rotation[Tensor] | None
-        ) -> Tensor:
-            x = x.unflatten(1, (-1, cache.heads.size))
-            if norm:
-                x = self.norm(x, norm)
-            if rotation:
-                cos, sin = rotation.cos[:, None], rotation.sin[:, None]
-                a, b = x.chunk(2, dim=-1)
-                x = torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
-            return x
-
+        size = cache.heads.size
         if q is not None:
-            q.copy_(heads_of(q, q_norm, rotation).flatten(1))
-        fresh = torch.stack([heads_of(k, k_norm, rotation), heads_of(v, None, None)])
+            q.copy_(self._heads(q, size, q_norm, rotation).flatten(1))
+        fresh = torch.stack([self._heads(k, size, k_norm, rotation), v.unflatten(1, (-1, size))])
         cache.packed[:, cast(SlotMetadata, metadata).new_slots] = fresh.to(cache.packed.dtype)
+
+    def position(
+        self, q: Tensor, rotation: Rotation[Tensor], norm: Norm[Tensor] | None = None
+    ) -> None:
+        q.copy_(self._heads(q, 2 * rotation.cos.shape[1], norm, rotation).flatten(1))
+
+    def _heads(
+        self, x: Tensor, size: int, norm: Norm[Tensor] | None, rotation: Rotation[Tensor] | None
+    ) -> Tensor:
+        x = x.unflatten(1, (-1, size))
+        if norm:
+            x = self.norm(x, norm)
+        if rotation:
+            cos, sin = rotation.cos[:, None], rotation.sin[:, None]
+            a, b = x.chunk(2, dim=-1)
+            x = torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
+        return x
 
     def attend(
         self,
@@ -306,6 +334,7 @@ class TorchOps(Ops[Tensor]):
         window: int | None = None,
         bias: Tensor | None = None,
         gain: Tensor | None = None,
+        ahead: Tensor | None = None,
     ) -> Tensor:
         dtype = cache.packed.dtype
         if gain is not None:
@@ -320,7 +349,8 @@ class TorchOps(Ops[Tensor]):
             if causal or bias is not None:
                 distance = index[rows.start - rows.stop :, None] - index  # [rows, tokens]
             if causal:
-                mask = (distance >= 0) & (distance < (window or len(slots)))
+                nearest = 0 if ahead is None else -ahead[rows]
+                mask = (distance >= nearest) & (distance < (window or len(slots)))
                 if bias is not None:
                     table = F.pad(bias[rows].unflatten(1, (len(queries), -1)), (0, 1))
                     column = distance.clamp(0, table.shape[2] - 1).expand(len(queries), -1, -1)

@@ -124,6 +124,39 @@ class Experts(Generic[B]):
             )
 
 
+# In place of a slot to read: the row follows the one before it, or is its sequence's first token.
+CONTINUED, FRESH = -1, -2
+
+
+@dataclass(frozen=True, eq=False)
+class DeltaRule(Generic[B]):
+    """Linear attention by the gated delta rule. Neighbouring value heads share a key head."""
+
+    key_heads: int
+    key_size: int
+    filters: B  # [taps, channels], oldest first, of a convolution over queries, keys and values.
+    rates: B  # [value heads]: how fast each forgets.
+    norm: Norm[B]  # Of each head's output.
+
+    @property
+    def value_heads(self) -> int:
+        return len(self.rates)
+
+    @property
+    def value_size(self) -> int:
+        return len(self.norm.weight)
+
+    @property
+    def channels(self) -> int:
+        return self.filters.shape[1]
+
+    @property
+    def state_floats(self) -> int:
+        """Each head's matrix, with rows padded to a multiple of 64, and the last inputs."""
+        matrices = self.value_heads * self.key_size * (self.value_size + -self.value_size % 64)
+        return matrices + (len(self.filters) - 1) * self.channels
+
+
 class Heads(NamedTuple):
     """The key and value heads of one attention layer."""
 

@@ -13,7 +13,7 @@ from inlaid.ops.gpu import attention, caching, convolution, mixture
 from inlaid.ops.gpu.graph import Graph
 from inlaid.ops.gpu.metadata import DeviceMetadata
 from inlaid.ops.portable import ACTIVATIONS, TorchOps
-from inlaid.ops.types import AttentionMetadata, Cache, Experts, Norm, Rotation
+from inlaid.ops.types import AttentionMetadata, Cache, DeltaRule, Experts, Norm, Rotation
 
 
 class GpuOps(TorchOps):
@@ -63,6 +63,12 @@ class GpuOps(TorchOps):
         y = convolution.convolve(x, weights, state, cast(DeviceMetadata, metadata))
         return y if residual is None else y + residual
 
+    def delta_rule(
+        self, x: Tensor, gates: Tensor, rule: DeltaRule[Tensor], state: Tensor, slots: Tensor
+    ) -> Tensor:
+        self._waits = True
+        return super().delta_rule(x, gates, rule, state, slots)
+
     def new_metadata(self) -> AttentionMetadata:
         return DeviceMetadata(self.device)
 
@@ -99,8 +105,12 @@ class GpuOps(TorchOps):
         window: int | None = None,
         bias: Tensor | None = None,
         gain: Tensor | None = None,
+        ahead: Tensor | None = None,
     ) -> Tensor:
         own = cast(DeviceMetadata, metadata)
+        if ahead is not None:  # Only in a prompt, so no graph is lost.
+            (slots := super().new_metadata()).assign(*own.assigned)
+            return super().attend(q, cache, slots, scale=scale, window=window, ahead=ahead)
         return attention.attend(q, cache, own, scale, causal, window or 0, bias, gain)
 
     def scores(
