@@ -47,7 +47,7 @@ def chat_request(engine, conversation, **sampling):
 def is_idle(engine):
     with paused(engine._core) as core:
         scheduler = core.scheduler
-        pools = scheduler.pool, scheduler.windows.pool
+        pools = scheduler.pool, scheduler.windows.pool, scheduler.snapshots.pool
         return not scheduler.running and all(pool.available == pool.size for pool in pools)
 
 

@@ -81,7 +81,8 @@ class EngineCore:
     ) -> None:
         state, causal = model.spec.state, model.spec.causal
         self.scheduler = Scheduler(
-            plan.pages, STEP_TOKENS, plan.sequences, state.window, causal, state.rewind_unit
+            *(plan.pages, STEP_TOKENS, plan.sequences, state.window, causal, state.rewind_unit),
+            *(bool(state.slot_bytes), model.spec.two_way_tokens),
         )
         self.workers = workers
         self._prefault_pages = PREFAULT_BYTES // max(1, state.page_bytes)
@@ -90,7 +91,7 @@ class EngineCore:
         self.encoded = self._encoders.cache
         self._runner: ModelRunner | PoolingRunner
         if isinstance(model, Model):
-            pages = plan.pages, self.scheduler.windows.pool.size
+            pages = plan.pages, self.scheduler.windows.pool.size, self.scheduler.snapshots.pool.size
             executor = ModelExecutor(model, *pages)
             self._runner = ModelRunner(model, executor, self._encoders, workers, give_way)
             if workers:

@@ -25,6 +25,10 @@ class Places(NamedTuple):
     lengths: Sequence[int]
     pages: Sequence[Sequence[int]]
 
+    def of_last_rows(self, sequences: Sequence[int]) -> "Places":
+        lengths, pages = [self.lengths[i] for i in sequences], [self.pages[i] for i in sequences]
+        return Places([1] * len(sequences), lengths, pages)
+
 
 @dataclass(frozen=True)
 class Step:
@@ -43,11 +47,15 @@ class Step:
     outputs: Buffer | None = None
     token_types: NDArray[np.int64] | None = None
     deepstack: Sequence[Buffer] = ()
+    ending: Sequence[int] = ()  # The sequences whose last rows are the `outputs`.
+    slots: Buffer | None = None
+    ahead: Buffer | None = None
 
     @property
     def inputs(self) -> list[Buffer]:
         """The buffers whose values change from one decode step to the next."""
-        return [self.rows, *self.positional, *self.adapters.values()]
+        slots = [] if self.slots is None else [self.slots]
+        return [self.rows, *self.positional, *self.adapters.values(), *slots]
 
     def moved(self, move: Callable[[Any], Any]) -> "Step":
         """The same step, with `move` applied to each of its buffers."""
@@ -58,15 +66,19 @@ class Step:
             adapters={name: move(factor) for name, factor in self.adapters.items()},
             outputs=None if self.outputs is None else move(self.outputs),
             deepstack=list(map(move, self.deepstack)),
+            slots=None if self.slots is None else move(self.slots),
+            ahead=None if self.ahead is None else move(self.ahead),
         )
 
 
 class ModelExecutor:
-    def __init__(self, model: Model, pages: int, window_pages: int) -> None:
+    def __init__(self, model: Model, pages: int, window_pages: int, slots: int = 0) -> None:
         self._model, decoder = model, model.decoder
         self.ops = decoder.ops
-        self._caches = {i: decoder.layers[i].new_cache(pages, window_pages) for i in decoder.held}
+        sizes = (pages, window_pages, slots) if slots else (pages, window_pages)
+        self._caches = {i: decoder.layers[i].new_cache(*sizes) for i in decoder.held}
         self._metadata = self.ops.new_metadata(), self.ops.new_metadata(), self.ops.new_metadata()
+        self._output_metadata = self.ops.new_metadata(), self.ops.new_metadata()
         self._recordings: OrderedDict[object, tuple[Step, Callable[[], Buffer]]] = OrderedDict()
 
     def run(self, step: Step, pause: Callable[[], None] | None = None) -> Buffer:
@@ -75,6 +87,10 @@ class ModelExecutor:
         for metadata, places in zip(self._metadata, all_places, strict=True):
             if places:
                 metadata.assign(*places)
+        if step.ending and self._model.decoder.layers_for_outputs:
+            for metadata, places in zip(self._output_metadata, all_places, strict=False):
+                if places:
+                    metadata.assign(*places.of_last_rows(step.ending))
         return self._replay(step) if step.work == "decode" else self._compute(step, pause)
 
     def prefault(self, page: int) -> None:
@@ -98,6 +114,9 @@ class ModelExecutor:
             token_types=step.token_types,
             deepstack=step.deepstack,
             pause=pause,
+            slots=step.slots,
+            ahead=step.ahead,
+            output_metadata=self._output_metadata,
             ops=self.ops,
         )
         with self.ops.adapting(step.adapters):

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from inlaid.execution.encoding import EncoderRunner
 from inlaid.execution.executor import ModelExecutor, Places, Step
 from inlaid.models import Model, Pooling
-from inlaid.ops import PAGE_TOKENS, Buffer, Ops
+from inlaid.ops import CONTINUED, FRESH, PAGE_TOKENS, Buffer, Ops
 from inlaid.prompt import ROWS
 from inlaid.scheduling.scheduler import STEP_TOKENS, Chunk
 from inlaid.scheduling.sequence import Sequence
@@ -63,9 +63,10 @@ class ModelRunner:
         if pooling:
             step = replace(step, work="alignment" if pooling == "alignment" else "states")
         if not chunks[0].sequence.pools_all:
-            ends = accumulate(end - start for _, start, end in chunks)
-            lasts = [end - 1 for end, chunk in zip(ends, chunks, strict=True) if chunk.is_last]
-            outputs = self._result(replace(step, outputs=self._integers(lasts)))
+            ends = list(accumulate(end - start for _, start, end in chunks))
+            ending = [number for number, chunk in enumerate(chunks) if chunk.is_last]
+            lasts = self._integers([ends[number] - 1 for number in ending])
+            outputs = self._result(replace(step, outputs=lasts, ending=ending))
         else:
             outputs = self._pool(chunks, self._result(step))
         return self._model.decoder.after_pooling(outputs) if pooling else outputs
@@ -111,6 +112,7 @@ class ModelRunner:
         if (axes := max(own.shape[1] for own in columns)) > 1:
             columns = [np.broadcast_to(own, (len(own), axes)) for own in columns]
         positions = np.concatenate(columns).astype(np.int64) - first
+        tables = decoder.config.positional(positions) + decoder.token_tables(token_ids)
         adapters = [sequence.prompt.adapter for sequence, _, _ in chunks]
 
         def factors(adapter: str) -> Buffer:
@@ -124,8 +126,9 @@ class ModelRunner:
             places=Places(counts, ends, [own[first // PAGE_TOKENS :] for own in pages]),
             window_places=Places(counts, ends, windows) if windows else None,
             cross_places=Places(counts, [crossed] * len(chunks), pages) if crossed else None,
-            positional=tuple(map(upload, decoder.config.positional(positions))),
+            positional=tuple(map(upload, tables)),
             adapters={adapter: factors(adapter) for adapter in sorted({*adapters} - {"", name})},
+            slots=upload(_slots(chunks)) if state.slot_bytes else None,
         )
 
     def _inlay(self, step: Step, chunks: list[Chunk]) -> Step:
@@ -133,6 +136,7 @@ class ModelRunner:
         ops, rows, width = self._ops, step.rows, self._spec.width
         deepstack: list[Buffer] = []
         token_types = np.zeros(len(rows), np.int64)
+        ahead = np.zeros((len(rows), 1), np.float32)
         row = 0
         for sequence, start, end in chunks:
             prompt, shift = sequence.prompt, row - start  # A token's row is its index + shift.
@@ -143,6 +147,8 @@ class ModelRunner:
                 deepstack += [ops.zeros(*rows.shape) for _ in parts[1 + len(deepstack) :]]
                 for target, part in zip([rows, *deepstack], parts, strict=False):
                     ops.copy(target[first + shift : last + shift], part)
+                if span.is_two_way:
+                    ahead[first + shift : last + shift, 0] = np.arange(last - first)[::-1]
             if prompt.modalities is not None:
                 given = prompt.modalities[start:end]
                 token_types[row : row + len(given)] = given
@@ -150,7 +156,8 @@ class ModelRunner:
                 ops.copy(generated, self._model.embed_generated(generated))
             row = end + shift
         marked = token_types if token_types.any() else None
-        return replace(step, deepstack=deepstack, token_types=marked)
+        seen = ops.upload(ahead) if ahead.any() else None
+        return replace(step, deepstack=deepstack, token_types=marked, ahead=seen)
 
     def _pool(self, chunks: list[Chunk], rows: NDArray[np.float32]) -> Outputs:
         pooled = []
@@ -170,6 +177,17 @@ class ModelRunner:
 
     def _integers(self, values: list[int]) -> Buffer:
         return self._ops.upload(np.asarray(values, np.int64))
+
+
+def _slots(chunks: list[Chunk]) -> NDArray[np.int64]:
+    """For each row, where its recurrent state comes from and where it is saved."""
+    slots, row = np.full((sum(end - start for _, start, end in chunks), 2), CONTINUED, np.int64), 0
+    for sequence, start, end in chunks:
+        slots[row, 0] = FRESH if sequence.slot is None else sequence.slot
+        for tokens, slot in sequence.next_slots.items():
+            slots[row + tokens - 1 - start, 1] = slot
+        row += end - start
+    return slots
 
 
 def _reduced(rows: NDArray[Any], pooling: Pooling | None) -> NDArray[Any]:

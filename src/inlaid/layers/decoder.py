@@ -1,8 +1,8 @@
 """The decoder that all families share. It holds no request's state, which arrives in a `Batch`."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from inlaid.layers.feedforward import Feedforward, Ranks
 from inlaid.layers.head import load_head
+from inlaid.layers.rotary import partial_rotation_order
 from inlaid.layers.state import CrossAttentionSpec, KeyValueSpec, StateSpec, StateTotals
 from inlaid.ops import (
     Activation,
@@ -41,6 +42,8 @@ class AttentionConfig:
     qk_norm: bool = False
     scale: float | None = None  # By default, 1 / sqrt(head_size).
     rotates_neighbours: bool = False  # Channel 2i turns with 2i + 1, not i with i + size / 2.
+    rotated: int | None = None  # If only so many of a head's first channels turn.
+    gated: bool = False  # Each head of `q_proj` is followed by a sigmoid gate for its output.
 
     def __post_init__(self) -> None:
         if self.heads % self.kv_heads:
@@ -67,6 +70,8 @@ class DecoderConfig:
     logit_scale: float = 1.0
     causal: bool = True  # If not, a token sees its whole prompt, which must then run in one step.
     cross_tokens: int = 0  # The encoder rows that each layer attends to, besides the text.
+    two_way_tokens: int = 0  # The length of the longest span that `is_two_way`.
+    logit_cap: float | None = None
 
 
 @dataclass(frozen=True)
@@ -85,9 +90,29 @@ class Batch:
     token_types: NDArray[np.int64] | None = None
     deepstack: Sequence[Buffer] = ()  # [tokens, width] to add after each of the first layers.
     pause: Callable[[], None] | None = None  # To call between the layers of a long step.
+    slots: Buffer | None = None  # For recurrent state, as `Ops.delta_rule` takes them.
+    ahead: Buffer | None = None  # For two-way spans, as `Ops.attend` takes it.
+    # `metadata` and `window_metadata` for the rows of `outputs` alone, if any layer needs them.
+    output_metadata: Sequence[AttentionMetadata] = ()
 
     def wanted(self, rows: Buffer) -> Buffer:
         return rows if self.outputs is None else self.ops.gather(rows, self.outputs)
+
+    @cached_property
+    def of_outputs(self) -> "Batch":
+        """The batch of only the rows whose results are wanted."""
+        if self.outputs is None:
+            return self
+        metadata, window_metadata = self.output_metadata
+        return replace(
+            self,
+            rows=self.wanted(self.rows),
+            metadata=metadata,
+            window_metadata=window_metadata,
+            positional=tuple(map(self.wanted, self.positional)),
+            outputs=None,
+            ahead=None,
+        )
 
 
 class Mlp(Protocol):
@@ -114,6 +139,9 @@ class GatedMlp:
 class Layer:
     """A decoder layer with attention. A subclass that keeps more adds to `state_specs`."""
 
+    # If true of a decoder's last layers, which then keep nothing, they run only on its outputs.
+    is_for_outputs = False
+
     def __init__(self, weights: Weights, config: DecoderConfig, index: int) -> None:
         self.ops, self.ranks = weights.ops, Ranks(weights)
         self.attention = attention = config.attention[index]
@@ -128,9 +156,14 @@ class Layer:
             self.state_specs.append(CrossAttentionSpec(config.cross_tokens))
         self.working_floats = 8 * config.width  # For each token.
 
-    def new_cache(self, pages: int, window_pages: int) -> Any:
+    def new_cache(self, pages: int, window_pages: int, slots: int = 0) -> Any:
         """The storage of the layer's state: one spec's, or a list of several."""
-        made = [s.allocate(self.ops, window_pages if s.window else pages) for s in self.state_specs]
+        made = [
+            spec.allocate(
+                self.ops, slots if spec.slot_bytes else window_pages if spec.window else pages
+            )
+            for spec in self.state_specs
+        ]
         stores = [store for store in made if store is not None]
         return stores[0] if len(stores) == 1 else stores
 
@@ -170,26 +203,35 @@ class Block(Layer):
         size, own = attention.head_size, weights.at("self_attn").sensitive()
         widths = [attention.heads * size, attention.kv_heads * size, attention.kv_heads * size]
 
+        order = partial_rotation_order(size, attention.rotated) if attention.rotated else None
+
         def projections(kind: str, *inputs: int) -> list[Source]:
-            names = (f"{name}_proj.{kind}" for name in "qkv")
-            q, k, v = (own.source(name, n, *inputs) for name, n in zip(names, widths, strict=True))
+            """Any gates, then queries, keys and values."""
+            q = own.source(f"q_proj.{kind}", widths[0] * (1 + attention.gated), *inputs)
+            k, v = (own.source(f"{name}_proj.{kind}", widths[1], *inputs) for name in "kv")
+            gates: list[Source] = []
+            if attention.gated:
+                by_head = np.arange(q.shape[0]).reshape(-1, 2, size)
+                q, *gates = q.reordered(by_head.swapaxes(0, 1).ravel()).halves()
             if attention.rotates_neighbours:  # Scores do not mind the order of channels.
                 q, k = q.evens_then_odds(size), k.evens_then_odds(size)
-            return [q, k, v]
+            if order is not None:
+                q, k = q.reordered(order), k.reordered(order)
+            return [*gates, q, k, v]
 
         self.causal = config.causal
         self.norm = weights.rms_norm("input_layernorm", width, eps)
         rows = projections("weight", width)
         biases = projections("bias") if attention.qkv_bias else []
         is_fragile = weights.precision == "int8" and width <= MAX_FRAGILE_WIDTH
-        heads, fused = own.column_parallel(), 2 if is_fragile else 3
+        heads, fused = own.column_parallel(), len(rows) - is_fragile
         self.qkv = heads.pack(*rows[:fused], bias=biases[:fused])  # Less the values that are `v`.
-        self.v = heads.unquantized().pack(rows[2], bias=biases[2:]) if is_fragile else None
+        self.v = heads.unquantized().pack(rows[-1], bias=biases[-1:]) if is_fragile else None
         self.out = own.row_parallel().linear(
             {"o_proj": width}, widths[0], bias=attention.out_bias, scale=config.residual_scale
         )
-        self.q_norm = own.rms_norm("q_norm", size, eps) if attention.qk_norm else None
-        self.k_norm = own.rms_norm("k_norm", size, eps) if attention.qk_norm else None
+        self.q_norm = own.rms_norm("q_norm", size, eps, order) if attention.qk_norm else None
+        self.k_norm = own.rms_norm("k_norm", size, eps, order) if attention.qk_norm else None
         is_last = index == len(config.attention) - 1
         self.mlp = mlp(weights.unquantized() if is_fragile and is_last else weights, config, index)
         self.working_floats += self.mlp.working_floats
@@ -207,6 +249,8 @@ class Block(Layer):
     def _attend(self, x: Buffer, batch: Batch, cache: Cache) -> Buffer:
         ops, metadata, rotation = self.ops, self.metadata_of(batch), Rotation(*batch.positional)
         fused = ops.linear(x, self.qkv, norm=self.norm)
+        if self.attention.gated:
+            gates, fused = fused[:, : self.widths[0]], fused[:, self.widths[0] :]
         if self.v:
             q, k = fused.split(self.widths[:2], dim=1)
             v = ops.linear(x, self.v, norm=self.norm)
@@ -215,9 +259,10 @@ class Block(Layer):
         ops.write_cache(
             q, k, v, cache, metadata, rotation=rotation, q_norm=self.q_norm, k_norm=self.k_norm
         )
-        return ops.attend(
+        mixed = ops.attend(
             q, cache, metadata, scale=self.scale, causal=self.causal, window=self.attention.window
         )
+        return ops.gate(mixed, gates) if self.attention.gated else mixed
 
 
 class BareDecoder:
@@ -247,6 +292,10 @@ class BareDecoder:
         return self.stages[self.share.stage]
 
     @property
+    def layers_for_outputs(self) -> Sequence[Layer]:
+        return [layer for layer in self.layers if layer.is_for_outputs]
+
+    @property
     def state_totals(self) -> StateTotals:
         stages = [self.layers[own.start : own.stop] for own in self.stages]
         return StateTotals.of([[s for layer in own for s in layer.state_specs] for own in stages])
@@ -257,6 +306,10 @@ class BareDecoder:
 
     def embed(self, token_ids: Buffer) -> Buffer:
         return self.ops.zeros(len(token_ids), self.config.width)
+
+    def token_tables(self, token_ids: Sequence[int]) -> tuple[NDArray[np.float32], ...]:
+        """Tables with a row for each token, which follow the others in `Batch.positional`."""
+        return ()
 
     def placed(self, rows: Buffer, positions: Buffer) -> Buffer:
         """Adds position embeddings to `rows`, in a decoder that has them."""
@@ -286,15 +339,19 @@ class BareDecoder:
         last = (share.stages - 1) * share.ranks  # The first process of the last stage.
         if communicator and share.stage:
             self.ops.on_host(partial(communicator.receive, x, share.process - share.ranks))
+        end = len(self.layers) - len(self.layers_for_outputs)
         with self.ops.running_ahead():
-            for index in self.held:
-                layer, is_last = self.layers[index], index == len(self.layers) - 1
+            for index in range(self.held.start, min(self.held.stop, end)):
+                layer, is_last = self.layers[index], index == end - 1
                 x = (layer.conclude if is_last else layer)(x, batch, batch.caches[index])
                 if index < len(batch.deepstack):
                     added = batch.deepstack[index]
                     x = self.ops.add(x, batch.wanted(added) if is_last else added)
                 if batch.pause:
                     batch.pause()
+            for layer in self.layers[end:] if len(x) else ():
+                with self.ops.adapting_rows(batch.wanted):
+                    x = layer(x, batch.of_outputs, None)
         if communicator and share.process < last:
             self.ops.on_host(partial(communicator.send, x, share.process + share.ranks))
         if share.process < last or not self.layers:
@@ -367,4 +424,5 @@ class Decoder(BareDecoder):
         if not len(x):
             return self.ops.empty(0, self.choices)
         with self.ops.adapting_rows(batch.wanted):
-            return self.ops.logits(x, self.head, self.norm, self.exact_head)
+            logits = self.ops.logits(x, self.head, self.norm, self.exact_head)
+        return self.ops.soft_cap(logits, cap) if (cap := self.config.logit_cap) else logits

@@ -4,7 +4,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from inlaid.ops import (
     Activation,
@@ -12,6 +12,7 @@ from inlaid.ops import (
     Buffer,
     Heads,
     Matrix,
+    Norm,
     Ops,
     Rotation,
     pages_for,
@@ -37,6 +38,7 @@ class EncoderConfig:
     activation: Activation
     fused_qkv: bool = False  # Stored as one `self_attn.qkv`, in thirds.
     key_bias: bool = True
+    scale: float | None = None  # Of the scores. By default, 1 / sqrt(head size).
 
     def __post_init__(self) -> None:
         if self.width % self.heads:
@@ -53,8 +55,26 @@ def projections(weights: Weights, names: str, width: int, key_bias: bool) -> Mat
     return weights.pack(*matrices, bias=biases)
 
 
+class AttentionBlock(Protocol):
+    """All of a block but the attention itself, which the stack does."""
+
+    @property
+    def q_norm(self) -> Norm | None: ...
+
+    @property
+    def k_norm(self) -> Norm | None: ...
+
+    def before_attention(self, x: Buffer) -> tuple[Buffer, ...]:
+        """Queries, keys and values."""
+
+    def after_attention(self, x: Buffer, mixed: Buffer) -> Buffer: ...
+
+
 class EncoderBlock:
+    q_norm = k_norm = None
+
     def __init__(self, weights: Weights, config: EncoderConfig) -> None:
+        self.ops, self.activation = weights.ops, config.activation
         width, hidden = config.width, config.mlp_width
         self.attention_norm = weights.layer_norm("layer_norm1", width, config.eps)
         if config.fused_qkv:
@@ -66,16 +86,30 @@ class EncoderBlock:
         self.up = weights.linear({"mlp.fc1": hidden}, width, bias=True)
         self.down = weights.linear({"mlp.fc2": width}, hidden, bias=True)
 
+    def before_attention(self, x: Buffer) -> tuple[Buffer, ...]:
+        return self.ops.linear(x, self.qkv, norm=self.attention_norm).chunk(3, dim=1)
+
+    def after_attention(self, x: Buffer, mixed: Buffer) -> Buffer:
+        x = self.ops.linear(mixed, self.out, residual=x)
+        return self.ops.mlp(
+            x, self.up, self.down, norm=self.mlp_norm, activation=self.activation, residual=x
+        )
+
 
 class EncoderStack:
-    def __init__(self, weights: Weights, config: EncoderConfig) -> None:
+    def __init__(
+        self,
+        weights: Weights,
+        config: EncoderConfig,
+        block: Callable[[Weights, EncoderConfig], AttentionBlock] = EncoderBlock,
+    ) -> None:
         self.ops = weights.ops
         self.config = config
         self.heads = Heads(
             config.heads, config.width // config.heads, unquantized(weights.precision)
         )
         self.compacts = weights.precision != self.heads.precision
-        self.blocks = [EncoderBlock(weights.at(str(i)), config) for i in range(config.layers)]
+        self.blocks = [block(weights.at(str(i)), config) for i in range(config.layers)]
 
     def working_bytes(self, rows: int) -> int:
         width, hidden = self.config.width, self.config.mlp_width
@@ -93,7 +127,7 @@ class EncoderStack:
 
         `after_block` is shown each block's number and output, as slices of rows.
         """
-        ops, activation = self.ops, self.config.activation
+        ops, scale = self.ops, self.config.scale or self.heads.size**-0.5
         pages = [list(range(a, b)) for a, b in pairwise([0, *accumulate(map(pages_for, lengths))])]
         cache, whole = ops.new_cache(self.heads, sum(map(len, pages))), ops.new_metadata()
         whole.assign([1] * len(lengths), lengths, pages)
@@ -102,20 +136,17 @@ class EncoderStack:
         for number, block in enumerate(self.blocks):
             queries = []
             for x, (rows, writing, _) in zip(parts, slices, strict=True):
-                q, k, v = ops.linear(x, block.qkv, norm=block.attention_norm).chunk(3, dim=1)
+                q, k, v = block.before_attention(x)
                 turn = rotation and Rotation(rotation.cos[rows], rotation.sin[rows])
-                ops.write_cache(q, k, v, cache, writing, rotation=turn)
+                ops.write_cache(
+                    q, k, v, cache, writing, rotation=turn, q_norm=block.q_norm, k_norm=block.k_norm
+                )
                 queries.append(q)
                 yield
             keys = ops.compact(cache, whole) if self.compacts else cache
             for index, (q, piece) in enumerate(zip(queries, slices, strict=True)):
-                mixed = ops.attend(
-                    q, keys, piece.reading, scale=self.heads.size**-0.5, causal=False
-                )
-                x = ops.linear(mixed, block.out, residual=parts[index])
-                parts[index] = ops.mlp(
-                    x, block.up, block.down, norm=block.mlp_norm, activation=activation, residual=x
-                )
+                mixed = ops.attend(q, keys, piece.reading, scale=scale, causal=False)
+                parts[index] = block.after_attention(parts[index], mixed)
                 yield
             del keys
             if after_block:

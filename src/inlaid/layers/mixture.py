@@ -8,7 +8,7 @@ import numpy as np
 
 from inlaid.layers.decoder import Batch
 from inlaid.layers.feedforward import Feedforward, Ranks
-from inlaid.ops import Buffer, Experts, Norm
+from inlaid.ops import Buffer, Experts, Matrix, Norm
 from inlaid.weights import Source, Weights
 
 
@@ -39,29 +39,39 @@ class Bank:
         pair_floats = experts.up[0].outputs + 2 * self.router.inputs
         self.working_floats = (experts.chosen + experts.shared) * pair_floats
 
-    def partial(self, x: Buffer, norm: Norm, residual: Buffer | None) -> Buffer:
-        logits = self.ops.linear(x, self.router, norm=norm)
+    def partial(
+        self, x: Buffer, norm: Norm, residual: Buffer | None, router_norm: Norm | None = None
+    ) -> Buffer:
+        logits = self.ops.linear(x, self.router, norm=router_norm or norm)
         return self.ops.experts(x, logits, self.experts, norm=norm, residual=residual)
 
-    def __call__(self, x: Buffer, norm: Norm) -> Buffer:
-        return self.ranks.all_reduce(self.partial(x, norm, None))
+    def __call__(self, x: Buffer, norm: Norm, router_norm: Norm | None = None) -> Buffer:
+        return self.ranks.all_reduce(self.partial(x, norm, None, router_norm))
 
 
 class Mixture:
-    """A token uses the bank of its modality, and the `shared` MLP unweighted."""
+    """A token uses the bank of its modality, and the `shared` MLP: unweighted, or times the
+    sigmoid of `shared_gate`."""
 
     def __init__(
-        self, norm: Norm, banks: Sequence[Bank], shared: Feedforward | None = None
+        self,
+        norm: Norm,
+        banks: Sequence[Bank],
+        shared: Feedforward | None = None,
+        shared_gate: Matrix | None = None,
     ) -> None:
         self.norm = norm
         self.banks = banks
-        self.shared = shared
+        self.shared, self.shared_gate = shared, shared_gate
         self.ranks = banks[0].ranks
         self.working_floats = max(bank.working_floats for bank in banks)
 
     def __call__(self, x: Buffer, batch: Batch) -> Buffer:
         y = self.ranks.once(x)
-        if self.shared:
+        if self.shared and self.shared_gate:
+            logit = batch.ops.linear(x, self.shared_gate, norm=self.norm)
+            y = batch.ops.gate(self.shared.partial(x, self.norm, None), logit, y)
+        elif self.shared:
             y = self.shared.partial(x, self.norm, y)
         if batch.token_types is None:
             return self.ranks.all_reduce(self.banks[0].partial(x, self.norm, y))
@@ -73,3 +83,25 @@ class Mixture:
                 residual = None if y is None else ops.gather(y, rows)
                 ops.scatter(out, rows, bank.partial(ops.gather(x, rows), self.norm, residual))
         return self.ranks.all_reduce(out)
+
+
+def stored_experts(
+    weights: Weights, count: int, width: int, hidden: int, packed: bool
+) -> tuple[list[list[Source]], list[Source]]:
+    """A `Bank`'s `ups` and `downs`, from experts that are stored one by one, or in two tensors with
+    their last axes in either order. `packed` says how they are published."""
+    if weights.has("0.gate_proj.weight") or not (packed or weights.has("gate_up_proj")):
+        ups = [
+            [weights.source(f"{e}.{name}_proj.weight", hidden, width) for name in ("gate", "up")]
+            for e in range(count)
+        ]
+        return ups, [weights.source(f"{e}.down_proj.weight", width, hidden) for e in range(count)]
+
+    shapes = {"gate_up_proj": (2 * hidden, width), "down_proj": (width, hidden)}
+    # One of the two may be square, and so show no order.
+    if any(weights.has(name) and weights.size(name, 1) != n for name, (n, _) in shapes.items()):
+        stacks = (weights.source(name, count, *shape[::-1]) for name, shape in shapes.items())
+        both, downs = ([expert.transposed() for expert in stack.unstacked()] for stack in stacks)
+    else:
+        both, downs = (weights.source(name, count, *s).unstacked() for name, s in shapes.items())
+    return [[rows] for rows in both], downs

@@ -23,7 +23,7 @@ Floats = NDArray[np.float32]
 @dataclass(frozen=True, eq=False)
 class RotaryEmbedding:
     frequencies: Floats  # [head size / 2]
-    amplitude: float = 1.0
+    amplitude: float | Floats = 1.0  # For all frequencies, or for each.
     axes: NDArray[np.int64] | None = None  # The axis of the position that each frequency follows.
 
     def __call__(self, positions: NDArray[np.int64]) -> tuple[Floats, Floats]:
@@ -33,9 +33,24 @@ class RotaryEmbedding:
             positions = positions.take(np.asarray(self.axes), axis=1)
         angles = positions.astype(np.float32) * np.asarray(self.frequencies)
         # numpy's fp32 functions round less exactly, and differently on each instruction set.
-        exact, amplitude = angles.astype(np.float64), np.float32(self.amplitude)
+        exact, amplitude = angles.astype(np.float64), np.asarray(self.amplitude, np.float32)
         cos, sin = np.cos(exact).astype(np.float32), np.sin(exact).astype(np.float32)
         return cos * amplitude, sin * amplitude
+
+    def padded(self, head_size: int) -> "RotaryEmbedding":
+        """For a larger head, whose further pairs of channels stay as they are."""
+        count = len(self.frequencies)
+        still = 0, head_size // 2 - count
+        amplitude = np.pad(np.full(count, self.amplitude, np.float32), still, constant_values=1)
+        axes = None if self.axes is None else np.pad(self.axes, still)
+        return RotaryEmbedding(np.pad(self.frequencies, still), amplitude, axes)
+
+
+def partial_rotation_order(head_size: int, rotated: int) -> NDArray[np.int64]:
+    """An order of a head's channels in which its first `rotated` are the pairs that a `padded`
+    embedding turns."""
+    turning, still = np.split(np.arange(head_size), [rotated])
+    return np.hstack([turning.reshape(2, -1), still.reshape(2, -1)]).ravel()
 
 
 def inverse_frequencies(head_size: int, base: float) -> Floats:

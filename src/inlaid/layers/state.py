@@ -20,6 +20,7 @@ class StateSpec:
     window = 0
     # A sequence can be cut back only to a multiple of this many tokens.
     rewind_unit = 1
+    slot_bytes = 0  # State with a size here lies in a third pool, of slots.
 
     @property
     def page_bytes(self) -> int:
@@ -67,6 +68,16 @@ class ConvolutionSpec(StateSpec):
         return ops.new_state(pages, self.window, self.width)
 
 
+class RecurrentSpec(StateSpec):
+    """A summary of the whole sequence, which each token changes. Only a few places can be kept."""
+
+    def __init__(self, floats: int) -> None:
+        self.slot_bytes = 4 * floats
+
+    def allocate(self, ops: Ops, pages: int) -> Buffer:
+        return ops.new_slots(pages, self.slot_bytes // 4)
+
+
 class StateTotals(NamedTuple):
     """The specs of all layers, summed. Sizes are those of the fullest pipeline stage."""
 
@@ -75,6 +86,7 @@ class StateTotals(NamedTuple):
     window: int = 0
     rewind_unit: int = 1
     cross_tokens: int = 0
+    slot_bytes: int = 0
 
     @classmethod
     def of(cls, stages: Sequence[Sequence[StateSpec]]) -> "StateTotals":
@@ -87,6 +99,7 @@ class StateTotals(NamedTuple):
             cross_tokens=max(
                 (spec.tokens for spec in specs if isinstance(spec, CrossAttentionSpec)), default=0
             ),
+            slot_bytes=max(sum(spec.slot_bytes for spec in own) for own in stages),
         )
 
     @property

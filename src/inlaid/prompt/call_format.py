@@ -1,9 +1,9 @@
 """How a model writes its tool calls, and marks the thinking that comes before them."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 from inlaid.errors import InputError
 
@@ -11,13 +11,42 @@ Markers = tuple[str, str]  # An opening and a closing marker. "" closes at the e
 Call = tuple[str, dict[str, Any]]  # A function's name and its arguments.
 
 
+class RuleWriter:
+    """Gathers the rules of a grammar, in llguidance's Lark syntax. Its methods give their names."""
+
+    def __init__(self, literal: Callable[[str], str], style: Mapping[str, Any]) -> None:
+        self.literal = literal  # Writes a text that may be a control token.
+        self.rules: list[str] = []
+        self._style, self._count = style, 0
+
+    def reserve(self) -> str:
+        self._count += 1
+        return f"part_{self._count}"
+
+    def define(self, name: str, body: str, lazy: bool = False) -> None:
+        """A `lazy` rule is one regular expression, which ends as soon as it has matched."""
+        self.rules.append(f"{name}{'[lazy]' * lazy}: {body}")
+
+    def rule(self, body: str, lazy: bool = False) -> str:
+        self.define(name := self.reserve(), body, lazy)
+        return name
+
+    def json_body(self, schema: Mapping[str, Any]) -> str:
+        return f"%json {json.dumps({**schema, 'x-guidance': self._style})}"
+
+    def json(self, schema: Mapping[str, Any]) -> str:
+        return self.rule(self.json_body(schema))
+
+
 @dataclass(frozen=True)
 class ToolCallFormat:
     """Calls written as JSON between markers. The defaults serve a template without tools.
 
-    A format that is not JSON overrides `spell`, `parse` and `body_rule`.
+    Another format overrides `spell`, `parse`, and `body_rule` or `around_arguments`. If its
+    arguments are not JSON either, it overrides `writes_json` and `arguments_rule` too.
     """
 
+    writes_json: ClassVar[bool] = True
     thinking: Markers | None = None
     after_thinking: str = ""  # What the model writes between its thinking and its answer.
     call: Markers = ("<tool_call>", "</tool_call>")
@@ -30,6 +59,8 @@ class ToolCallFormat:
     template_knows_tools: bool = False  # If not, the tools are described in the system message.
     end_after_call: str = ""  # A control token that ends the answer, beside the usual ones.
     template_holds: tuple[str, ...] = ()  # A chat template with all of these uses this format.
+    thinking_label: str = ""  # What follows the opening marker, and is no part of the thinking.
+    quote: str = ""  # A control token that stands around strings in a call.
 
     def call_openings(self, names: Sequence[str]) -> list[str]:
         """Every way in which the model may begin a call of one of these functions."""
@@ -73,6 +104,10 @@ class ToolCallFormat:
         """A call's body in llguidance's Lark syntax. If `opened`, the model began it unbidden."""
         before, after = self.around_arguments(name)
         return f"{json.dumps(before)} {arguments_rule} {json.dumps(after)}"
+
+    def arguments_rule(self, schema: Mapping[str, Any], writer: RuleWriter) -> str:
+        """The body of the rule for arguments that have this schema."""
+        return writer.json_body(schema)
 
     def around_arguments(self, name: str) -> tuple[str, str]:
         """The parts of a call's body before and after its arguments."""

@@ -24,6 +24,7 @@ def read_prefill(messages: Sequence[Message], call_format: ToolCallFormat) -> Pr
     text = "".join(part for part in last.parts if isinstance(part, str))
     if call_format.thinking and all(isinstance(part, str) for part in last.parts):
         opening, closing = call_format.thinking
+        opening += call_format.thinking_label
         if not text and isinstance(reasoning := last.fields.get("reasoning_content"), str):
             return Prefill(reasoning, is_thinking=True)
         if text.lstrip().startswith(opening):

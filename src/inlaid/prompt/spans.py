@@ -26,6 +26,7 @@ class Span:
     payload: Any
     start: int = 0
     adapter: str = ""  # The name of an adapter that changes the encoder, if any.
+    is_two_way: bool = False  # Its tokens also see its later ones, so no chunk ends inside it.
 
     @property
     def end(self) -> int:

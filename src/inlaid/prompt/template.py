@@ -132,11 +132,11 @@ class ChatTemplate:
     ) -> str:
         """Renders unfinished thinking. A template would close it, so it follows a new turn."""
         assert self.call_format.thinking
-        opening = self.call_format.thinking[0]
+        opening = self.call_format.thinking[0] + self.call_format.thinking_label
         if not messages:
             raise InputError("continue_final_message needs a message before open thinking")
         text = self.render(messages, {**options, "add_generation_prompt": True}, tools)
-        if not text.rstrip().endswith(opening):
+        if not text.rstrip().endswith(opening.rstrip()):
             text += opening
         return (text.rstrip() if thought[:1].isspace() else text) + self._tokenizer.escape(thought)
 

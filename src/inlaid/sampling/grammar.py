@@ -4,7 +4,7 @@ import json
 import re
 import threading
 import time
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from inlaid.drafts import Guess
 from inlaid.errors import CheckpointError, InputError, one_line
 from inlaid.prompt import Tokenizer, ToolCallFormat, Tools
+from inlaid.prompt.call_format import RuleWriter
 from inlaid.results import ToolCall
 
 if TYPE_CHECKING:
@@ -217,27 +218,40 @@ class Vocabulary:
             )
             parameters = function.get("parameters") or {"additionalProperties": False}
             opening = call_format.around_arguments(name)[0].lstrip("[{")
-            constraints.append(Constraint.of({"type": "object", **parameters}, name, opening))
-        return self._compile(" | ".join(choices), constraints)
+            whole = {"type": "object", **parameters}
+            constraints.append(Constraint.of(whole, name, opening, call_format.writes_json))
+        return self._compile(" | ".join(choices), constraints, call_format)
 
-    def _compile(self, start: str, constraints: "Sequence[Constraint]") -> Grammar:
+    def _compile(
+        self, start: str, constraints: "Sequence[Constraint]", call_format: ToolCallFormat
+    ) -> Grammar:
         from llguidance import LLMatcher
 
         from inlaid.sampling.schema import LONG_TEXT, check_size, rehearse
 
         relaxed = [entry.relaxed for entry in constraints]
-        rules = [
-            f"json_{i}: %json {json.dumps({**entry.schema.document(), 'x-guidance': STYLE})}"
-            for i, entry in enumerate(relaxed)
-        ]
-        text = "\n".join([f"start: {start}", *rules])
+
+        def rules(literal: Callable[[str], str]) -> list[str]:
+            writer = RuleWriter(literal, STYLE)
+            for number, entry in enumerate(constraints):
+                own = call_format if entry.function else ToolCallFormat()
+                try:
+                    body = own.arguments_rule(entry.relaxed.schema.document(), writer)
+                except RecursionError:
+                    raise InputError(
+                        "the tools' parameters nest too deeply; flatten them"
+                    ) from None
+                writer.define(f"json_{number}", body)
+            return writer.rules
+
+        text = "\n".join([f"start: {start}", *rules(self._literal)])
         check_size(text)
         if len(text) > LONG_TEXT or any(entry.may_spell_out for entry in relaxed):
             # Or llguidance would work out all of a fixed stretch in one step.
             text = f'%llguidance {{"no_forcing": true}}\n{text}'
         if len(text) > SMALL_GRAMMAR_CHARACTERS or any(entry.may_be_costly for entry in relaxed):
-            any_schema = " | ".join(f"json_{i}" for i in range(len(rules)))
-            rehearse("\n".join([f"start: {any_schema}", *rules]))
+            any_schema = " | ".join(f"json_{i}" for i in range(len(relaxed)))
+            rehearse("\n".join([f"start: {any_schema}", *rules(json.dumps)]))
         tokens = self.load()
         return Grammar(LLMatcher(tokens, text, log_level=0), Rules(tokens, self._size, constraints))
 

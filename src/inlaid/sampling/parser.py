@@ -28,6 +28,7 @@ class AnswerParser:
         self._parameters = {function["name"]: function.get("parameters") for function in functions}
         self._opening = self._call = ""
         self._trim = thinking  # White space after a marker belongs to the markup.
+        self._label = ""  # What is still to come of the label of its thinking.
         self._written = 0  # Characters of the open call that the caller wrote.
         self.calls = 0
         self._enter("thinking" if thinking else "opening")
@@ -43,6 +44,8 @@ class AnswerParser:
 
     def awaits(self, marker: str) -> bool:
         """Whether `marker` would open or close a section here."""
+        if marker and marker == self._format.quote:
+            return self._section == "call"
         is_late_thinking = self._section == "text" and marker not in self._openings
         return marker in self._scanner.markers and not is_late_thinking
 
@@ -91,6 +94,10 @@ class AnswerParser:
         if self._section == "call":
             self._call += text
             return
+        if self._label and text:
+            label, self._label = self._label, ""
+            if label.startswith(text[: len(label)]):
+                text, self._label = text[len(label) :], label[len(text) :]
         if self._trim:
             text = text.lstrip()
             self._trim = not text
@@ -104,7 +111,7 @@ class AnswerParser:
     def _cross(self, marker: str, out: ParsedText) -> None:
         call_format = self._format
         if self._section == "thinking":
-            self._trim = True
+            self._trim, self._label = True, ""
             self._enter("opening")
         elif self._section == "call":
             if self._close_call(out):
@@ -120,7 +127,7 @@ class AnswerParser:
             )
             self._enter("call")
         elif self._section == "opening":
-            self._trim = True
+            self._trim, self._label = True, call_format.thinking_label
             self._enter("thinking")
         else:
             self._take(marker, out)

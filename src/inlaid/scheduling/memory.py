@@ -10,6 +10,7 @@ from inlaid.models import EncoderModel, Model
 from inlaid.ops.paging import PAGE_TOKENS, pages_for
 from inlaid.scheduling.machine import available_memory
 from inlaid.scheduling.scheduler import MAX_RUNNING, STEP_TOKENS
+from inlaid.scheduling.snapshots import Snapshots
 from inlaid.scheduling.windows import Windows
 
 SHARE_OF_AVAILABLE = 0.85
@@ -98,19 +99,21 @@ def _divide(
 ) -> MemoryPlan:
     """The plan with working space for `span` tokens at once, in an encoder or an unsplit step."""
     spec = model.spec
+    state, step_tokens = spec.state, STEP_TOKENS + spec.two_way_tokens
     working = max((encoder.working_bytes(span) for encoder in model.encoders.values()), default=0)
     if isinstance(model, Model):
         # An encode pauses while the decoder steps, so both hold their activations at once.
-        step = STEP_TOKENS if spec.causal else max(STEP_TOKENS, span)
+        step = step_tokens if spec.causal else max(STEP_TOKENS, span)
         working += model.decoder.working_bytes(step, MAX_RUNNING)
         working += model.speaker.working_bytes() if model.speaker else 0
 
     spare = max(0, budget - weights - working)
     media_cache = min(MEDIA_CACHE_BYTES, spare // 8) if model.encoders else 0
 
-    # Windows get room for as many sequences as half of what is left will hold.
+    # Windows and recurrent state get room for as many sequences as half of what is left will hold.
     sizes = {
-        n: spec.state.window_page_bytes * Windows.pages_needed(spec.state.window, n, STEP_TOKENS)
+        n: state.window_page_bytes * Windows.pages_needed(state.window, n, step_tokens)
+        + state.slot_bytes * Snapshots.slots_needed(n)
         for n in range(1, MAX_RUNNING + 1)
     }
     sequences = max((n for n, size in sizes.items() if size <= spare // 2), default=1)

@@ -21,6 +21,10 @@ class PagePool:
     def available(self) -> int:
         return self.size - len(self._holders)
 
+    @property
+    def idle(self) -> int:
+        return len(self._idle)
+
     def allocate(self) -> int:
         if self._blank:
             page = self._blank.pop()
@@ -55,6 +59,18 @@ class PagePool:
         """Puts a page that is full and computed into the prefix cache."""
         if key not in self._page_of:
             self._page_of[key], self._key_of[page] = page, key
+
+    def withdraw(self, key: bytes) -> None:
+        """Takes a page out of the prefix cache, if it is there."""
+        if (page := self._page_of.pop(key, None)) is not None:
+            del self._key_of[page]
+            if page in self._idle:
+                del self._idle[page]
+                self._blank.append(page)
+
+    def trim(self, most_idle: int) -> None:
+        while len(self._idle) > most_idle:
+            self.withdraw(self._key_of[next(iter(self._idle))])
 
     def release(self, pages: Iterable[int]) -> None:
         """Pages released first are reused first."""

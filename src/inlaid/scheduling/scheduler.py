@@ -1,7 +1,7 @@
 """Decides what each step computes. A plan is plain data."""
 
 from collections import Counter
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable
 from itertools import count
 from typing import NamedTuple
 
@@ -9,6 +9,7 @@ from inlaid.ops.paging import PAGE_TOKENS, pages_for
 from inlaid.prompt import ROWS, Span
 from inlaid.scheduling.pages import PagePool
 from inlaid.scheduling.sequence import Sequence
+from inlaid.scheduling.snapshots import Snapshots
 from inlaid.scheduling.speculation import RowCost, choose_drafts
 from inlaid.scheduling.waiting import WaitingQueue
 from inlaid.scheduling.windows import Windows
@@ -53,15 +54,19 @@ class Scheduler:
         window: int = 0,
         causal: bool = True,
         rewind_unit: int = PAGE_TOKENS,
+        is_recurrent: bool = False,
+        two_way_tokens: int = 0,
     ) -> None:
-        """Unless `causal`, a prompt is neither split nor begun from cached pages. `window` and
-        `rewind_unit` come from the state that the model's layers keep."""
+        """Unless `causal`, a prompt is neither split nor begun from cached pages. The next three
+        come from the state that the model's layers keep. A step may have `two_way_tokens` more,
+        which is the length of the longest span that is seen both ways."""
         self._rewind_unit = rewind_unit
         self.causal = causal
         self.pool = PagePool(pages)
         self.step_tokens = step_tokens
         self.max_running = min(max_running, step_tokens)
-        self.windows = Windows(window, self.max_running, step_tokens)
+        self.windows = Windows(window, self.max_running, step_tokens + two_way_tokens)
+        self.snapshots = Snapshots(self.max_running * is_recurrent)
         self.waiting = WaitingQueue()
         self.running: list[Sequence] = []  # Oldest first.
         self.preemptions = 0
@@ -98,6 +103,10 @@ class Scheduler:
         chunks = self._divide_step(ready) if self.causal else self._fill_step(ready)
         for sequence, _, end in chunks:
             self.windows.cover(sequence, end)
+            self.snapshots.cover(sequence, end)
+        for sequence, _, end in chunks:
+            if self._publishes(sequence):
+                self.snapshots.add_snapshots(sequence, end)
         return Plan(chunks, self._choose_span(blocked))
 
     def add_drafts(self, decodes: list[Chunk]) -> list[Chunk]:
@@ -114,10 +123,11 @@ class Scheduler:
         """Note that a chunk has been computed. It holds no token that may yet be rejected."""
         sequence = chunk.sequence
         sequence.computed = chunk.end
-        if sequence.publishes and self._can_resume(sequence):
+        if self._publishes(sequence):
             for index in range(chunk.start // PAGE_TOKENS, chunk.end // PAGE_TOKENS):
                 self.pool.publish(sequence.pages[index], sequence.page_key(index))
         self.windows.advance(sequence, chunk.start)
+        self.snapshots.advance(sequence, self._publishes(sequence))
 
     def preempt(self, sequence: Sequence) -> None:
         self._evict(sequence)
@@ -132,6 +142,7 @@ class Scheduler:
         kept = sequence.computed if self._can_resume(sequence) else 0
         sequence.computed = kept - kept % self._rewind_unit
         self.windows.forget_from(sequence, sequence.computed // PAGE_TOKENS + 1)
+        self.snapshots.rewind(sequence)
 
     def upcoming(self, sequence: Sequence) -> list[Span]:
         """The spans that must be encoded before the sequence's next chunk can run."""
@@ -144,12 +155,17 @@ class Scheduler:
     def _lengthen(self, chunk: Chunk, draft: list[int]) -> Chunk:
         """A draft takes a page only where nobody could be preempted for it."""
         sequence, start, end = chunk
+        draft = draft[: self.snapshots.longest_draft(len(draft))]
         lacks_page = len(sequence.pages) < pages_for(end + len(draft))
         if lacks_page and self.pool.available > len(self.running):
             sequence.pages.append(self.pool.allocate())
         sequence.draft = draft[: len(sequence.pages) * PAGE_TOKENS - end]
+        self.snapshots.cover(sequence, *range(end + 1, end + len(sequence.draft) + 1))
         self.windows.cover(sequence, end := end + len(sequence.draft))
         return Chunk(sequence, start, end)
+
+    def _publishes(self, sequence: Sequence) -> bool:
+        return sequence.publishes and self._can_resume(sequence)
 
     def _can_resume(self, sequence: Sequence) -> bool:
         """Whether it can go on from any token that it has computed. A mean needs every row."""
@@ -212,7 +228,11 @@ class Scheduler:
             if (page := self.pool.find(sequence.page_key(index))) is None:
                 break
             found.append(page)
-        return found[: self.windows.resumable(sequence, len(found))]
+        while True:  # Until the last page has both its window and its snapshot.
+            most = self.snapshots.resumable(sequence, self.windows.resumable(sequence, len(found)))
+            if most == len(found):
+                return found
+            del found[most:]
 
     def _reuse_prefix(self, sequence: Sequence) -> None:
         """Skips cached pages. At every step, so that equal prompts that arrive together share."""
@@ -227,6 +247,7 @@ class Scheduler:
         if not sequence.preempted:
             sequence.cached_tokens += end * PAGE_TOKENS - sequence.computed
         self.windows.resume(sequence, end)
+        self.snapshots.resume(sequence, end)
         sequence.computed = end * PAGE_TOKENS
 
     def _evict(self, sequence: Sequence) -> None:
@@ -237,6 +258,7 @@ class Scheduler:
         self.pool.release(reversed(sequence.pages))  # Tail first, so the prefix survives longest.
         self.windows.forget_from(sequence, 0)
         sequence.pages, sequence.computed = [], 0
+        self.snapshots.rewind(sequence)
 
     def _divide_step(self, ready: list[Sequence]) -> list[Chunk]:
         """Decodes get their tokens first. The oldest prompt gets half of the rest, so that none
@@ -255,7 +277,7 @@ class Scheduler:
             if more := min(most - granted, left, sequence.remaining - granted):
                 grants[sequence] = granted + more
                 left -= more
-        return [Chunk(s, s.computed, s.computed + size) for s, size in grants.items()]
+        return _with_whole_spans(Chunk(s, s.computed, s.computed + n) for s, n in grants.items())
 
     def _choose_decodes(self, decoding: list[Sequence]) -> list[Sequence]:
         """Of a large owner's sequences, only those that have generated least are decoded."""
@@ -297,6 +319,19 @@ class Scheduler:
             self._encoding = blocked[oldest if self._oldest_encodes_next else shortest]
             self._oldest_encodes_next = not self._oldest_encodes_next
         return self._encoding
+
+
+def _with_whole_spans(chunks: Iterable[Chunk]) -> list[Chunk]:
+    """Moves each end that lies inside a two-way span: the first to the span's end, and any others
+    to its start, so that a step grows by one span at most."""
+    kept, may_grow = [], True
+    for sequence, start, end in chunks:
+        for span in sequence.prompt.spans_in(end - 1, end):
+            if span.is_two_way and end < span.end:
+                end, may_grow = span.end if may_grow else span.start, False
+        if start < end:
+            kept.append(Chunk(sequence, start, end))
+    return kept
 
 
 def _ranks(sequences: list[Sequence], key: Callable[[Sequence], int]) -> dict[Sequence, int]:

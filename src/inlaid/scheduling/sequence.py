@@ -29,6 +29,10 @@ class Sequence:
         self.draft: list[int] = []  # During a step, the guesses that follow `token_ids` in it.
         self.pages: list[int] = []
         self.window_pages: dict[int, int] = {}  # By their index among its pages.
+        self.slot: int | None = None  # With any recurrent state after its computed tokens.
+        self.next_slots: dict[int, int] = {}  # What its step fills, by the tokens up to there.
+        self.fork = 0  # The most tokens for which cached pages were found.
+        self.answer_key = b""  # Of the latest snapshot in its answer.
         self.cached_tokens = 0
         self.publishes = True  # Whether its pages are worth keeping in the prefix cache.
         self.gathers = False  # Whether it waits for its owner's prompts, to decode beside them.

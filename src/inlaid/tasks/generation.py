@@ -78,13 +78,13 @@ class Request:
         self._stops = MarkerScanner(sampling.stop)
 
         # Markers that are control tokens have no text of their own, but the parser must see them.
-        call_markers = (*call_format.call, call_format.stray_opening)
+        call_markers = (*call_format.call, call_format.stray_opening, call_format.quote)
         markers = [*(call_format.thinking or ()), *(call_markers if job.tools.allowed else ())]
         ids = {job.tokenizer.id_of(marker): marker for marker in markers}
         self._markers = {i: m for i, m in ids.items() if i is not None and not decode([i])}
         tail = job.tokenizer.decode(prompt.token_ids[-8:], keep_controls=True).rstrip()
         opening, end = call_format.thinking or ("", "")
-        is_thinking = bool(opening) and tail.endswith(opening)
+        is_thinking = bool(opening) and tail.endswith(opening + call_format.thinking_label.rstrip())
         self._parser = deepcopy(job.resumed) or AnswerParser(call_format, job.tools, is_thinking)
         # The grammar lets the token that opens thinking pass, and then the one that follows it.
         opening_id = None if tail.endswith(end) else job.tokenizer.id_of(opening)

@@ -26,6 +26,9 @@ class Reader:
             coded = replace(coded, read=partial(self._reported, coded.read))
         return Source(shape, partial(self._reported, partial(self._files.blocks, tensor)), coded)
 
+    def mapped(self, name: str) -> Array:
+        return self._files.mapped(self._stored[name])
+
     def finish(self) -> None:
         """Completes the progress, which is short if tensors were cached or replaced."""
         if self._done < self._total:

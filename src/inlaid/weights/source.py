@@ -7,7 +7,7 @@ from math import prod
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import DTypeLike, NDArray
 
 from inlaid.weights.coded import Array, Coded
 
@@ -88,16 +88,20 @@ class Source:
 
     def evens_then_odds(self, group: int) -> "Source":
         """Within each `group` rows, puts the even rows before the odd ones."""
+        return self.reordered(np.arange(group).reshape(-1, 2).T.ravel())
+
+    def reordered(self, order: NDArray[np.int64]) -> "Source":
+        """Puts each `len(order)` rows in that order."""
 
         def reorder(x: Array) -> Array:
-            return x.reshape(-1, group // 2, 2, *x.shape[1:]).swapaxes(1, 2).reshape(x.shape)
+            return x.reshape(-1, len(order), *x.shape[1:])[:, order].reshape(x.shape)
 
         coded = self.coded if len(self.shape) == 2 else None
         return replace(
             self,
             read=self.mapped(reorder).read,
             coded=coded and coded.reordered(self.shape[0], reorder),
-            updates=self._with_outputs(lambda b: b.evens_then_odds(group)),
+            updates=self._with_outputs(lambda b: b.reordered(order)),
         )
 
     def __mul__(self, factor: float) -> "Source":

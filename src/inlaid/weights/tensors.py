@@ -11,7 +11,7 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
-from inlaid.errors import one_line
+from inlaid.errors import CheckpointError, one_line
 from inlaid.weights.checkpoint import Checkpoint
 from inlaid.weights.coded import Array, Coded
 
@@ -67,6 +67,10 @@ class Tensors(ABC):
         """The tensor's codes, if it is stored in 4 bits."""
         return None
 
+    def mapped(self, tensor: Stored) -> Array:
+        """All of a tensor that is stored as floats. Its pages are read only as they are used."""
+        raise CheckpointError(f"{tensor.name} is read from its file, so it cannot be quantized")
+
     def is_filler(self, tensor: Stored) -> bool:
         """Whether the tensor has no effect, so that a model without a place for it may skip it."""
         return False
@@ -82,6 +86,12 @@ class TensorFiles(Tensors):
 
     def blocks(self, tensor: Stored, first: int, end: int) -> Iterator[Array]:
         return (self.read(tensor, rows) for rows in in_blocks(first, end, prod(tensor.shape[1:])))
+
+    def mapped(self, tensor: Stored) -> Array:
+        dtype, count = FLOAT_TYPES[tensor.dtype], prod(tensor.shape)
+        with self._explaining(tensor.file):
+            values = np.memmap(str(tensor.file), dtype, "r", tensor.offset, count)
+        return np.asarray(values).reshape(tensor.shape)
 
     def read(self, tensor: Stored, *index: slice) -> Array:
         with self._explaining(tensor.file):

@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from inlaid.ops import BYTES, Buffer, CachePrecision, Matrix, Norm, Ops, Precision, unquantized
 from inlaid.weights.adaptation import Adaptation
-from inlaid.weights.coded import Coded
+from inlaid.weights.coded import Array, Coded
 from inlaid.weights.lora import Lora
 from inlaid.weights.manifest import Manifest
 from inlaid.weights.quantized import Scheme
@@ -39,6 +39,7 @@ class Weights:
     share: Share = field(default_factory=Share)
     cut: Cut | None = None
     store: Store = field(default_factory=Store)
+    norm_offset: float = 0.0  # What RMSNorms add to their stored weights.
 
     # Narrower views.
 
@@ -84,6 +85,9 @@ class Weights:
 
     def unadapted(self) -> "Weights":
         return replace(self, adaptation=Adaptation())
+
+    def with_norm_offset(self, offset: float) -> "Weights":
+        return replace(self, norm_offset=offset)
 
     def exact(self) -> "Weights":
         return replace(self, precision="fp32")
@@ -211,6 +215,16 @@ class Weights:
         value = self.array(name, 1)
         return value.item() if self.reader else 1.0
 
+    def scalar(self, name: str) -> float:
+        """A stored tensor without axes. In a survey it is 0."""
+        self.manifest.shapes[name := self.prefix + name] = ()
+        return float(self.reader.mapped(name)) if self.reader else 0.0
+
+    def mapped(self, name: str, *shape: int) -> Array:
+        """A large table of which few rows are needed. It stays in its file, in its stored type."""
+        self.manifest.shapes[name := self.prefix + name] = shape
+        return self.reader.mapped(name) if self.reader else np.broadcast_to(np.float32(0), shape)
+
     def table(self, name: str, rows: int, width: int) -> Buffer:
         """An embedding table, which is kept once for all of a model's decoders."""
         tables = self.manifest.tables
@@ -220,8 +234,18 @@ class Weights:
             tables[key] = own.tensor(f"{name}.weight", rows, width, dtype=dtype)
         return tables[key]
 
-    def rms_norm(self, name: str, width: int, eps: float) -> Norm:
-        return Norm(self.tensor(f"{name}.weight", width), None, eps, centered=False)
+    def rms_norm(
+        self, name: str, width: int, eps: float, order: NDArray[np.int64] | None = None
+    ) -> Norm:
+        """`order` is that of its channels, if they have been reordered."""
+        source = self.source(f"{name}.weight", width)
+        if self.norm_offset:
+            source = source.mapped(lambda x: np.add(x, self.norm_offset, dtype=np.float32))
+        source = source if order is None else source.reordered(order)
+        return Norm(self.keep(source), None, eps, centered=False)
+
+    def unweighted_norm(self, width: int, eps: float) -> Norm:
+        return Norm(self.ops.upload(np.ones(width, np.float32)), None, eps, centered=False)
 
     def layer_norm(self, name: str, width: int, eps: float) -> Norm:
         weight, bias = (self.tensor(f"{name}.{kind}", width) for kind in ("weight", "bias"))

@@ -55,11 +55,11 @@ class WorkerGroup:
         cause = self._failure or (self._local.cause if self._local else "")
         return cause and f"the model's processes have stopped: {cause}; load it again"
 
-    def begin(self, pages: int, window_pages: int) -> None:
+    def begin(self, pages: int, window_pages: int, slots: int = 0) -> None:
         """Give the workers the sizes of their caches, and wait until they have loaded."""
         with self._in_step():
             assert self._communicator
-            self._communicator.send_object((pages, window_pages), *self._workers)
+            self._communicator.send_object((pages, window_pages, slots), *self._workers)
             self._require_success(self._communicator.receive_object)
 
     def run(self, executor: ModelExecutor, step: Step, pause: Callable[[], None] | None) -> Buffer:

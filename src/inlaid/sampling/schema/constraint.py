@@ -20,12 +20,21 @@ class Constraint:
     checker: Checker | None  # Checks the finished answer for the rest.
 
     @classmethod
-    def of(cls, given: Mapping[str, Any], function: str | None = None, opening: str = "") -> Self:
-        """`opening` is the text of a call that stands just before its arguments."""
+    def of(
+        cls,
+        given: Mapping[str, Any],
+        function: str | None = None,
+        opening: str = "",
+        is_json: bool = True,
+    ) -> Self:
+        """`opening` is the text of a call that stands just before its arguments. Unless those are
+        written as JSON, the grammar follows only the schema's outline."""
         relaxed = relax(schema := read_schema(given))
-        sets = SetGuard(schema, opening) if relaxed.has_sets else None
+        sets = SetGuard(schema, opening) if relaxed.has_sets and is_json else None
         # A pydantic class validates the answer itself, so nothing needs guessing.
         known = {} if isinstance(given, ModelSchema) else pitfalls_for(given)
         pitfalls = {key: known[key] for key in relaxed.pitfalls & known.keys()}
-        checker = Checker(schema, pitfalls) if pitfalls or not relaxed.is_exact else None
+        checker = (
+            Checker(schema, pitfalls) if pitfalls or not (relaxed.is_exact and is_json) else None
+        )
         return cls(function, relaxed, sets, checker)

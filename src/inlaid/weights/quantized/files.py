@@ -40,6 +40,11 @@ class QuantizedFiles(Tensors):
         source = self._sources.get(tensor.name)
         return source.coded if source else None
 
+    def mapped(self, tensor: Stored) -> Array:
+        return (
+            super().mapped(tensor) if tensor.name in self._sources else self._files.mapped(tensor)
+        )
+
     def is_filler(self, tensor: Stored) -> bool:
         """GPTQ gives every layer a bias, of zeros if it had none."""
         layer, _, kind = tensor.name.rpartition(".")
