@@ -4,4 +4,4 @@ Each of those that chat has `write(folder)`, which returns transformers' model, 
 gives a few small items of every modality that it takes. Its prompts must fit in 300 tokens each.
 """
 
-NAMES = ["aria", "ernie", "granite", "inkling", "qwen2", "qwen3_vl", "smolvlm"]
+NAMES = ["aria", "ernie", "gemma4", "granite", "inkling", "qwen2", "qwen3_5", "qwen3_vl", "smolvlm"]

@@ -1,3 +1,5 @@
+import copy
+
 import transformers
 
 from inlaid import Image, Video
@@ -31,6 +33,7 @@ VISION = {
     "deepstack_visual_indexes": [0, 2],
 }
 ROPE = {"rope_type": "default", "rope_theta": 50.0, "mrope_section": [5, 3, 2]}
+TEXT = tiny.TEXT | {"num_hidden_layers": 3, "head_dim": 20, "rope_parameters": ROPE}
 PIXELS = {"patch_size": PATCH, "image_mean": [0.4, 0.5, 0.6], "image_std": [0.3, 0.2, 0.4]}
 
 
@@ -38,10 +41,10 @@ def areas(least, most):
     return {"shortest_edge": least * TOKEN_AREA, "longest_edge": most * TOKEN_AREA}
 
 
-def write_model(folder, vision=(), **changes):
-    text = {"num_hidden_layers": 3, "head_dim": 20, "rope_parameters": dict(ROPE)}
-    config = transformers.Qwen3VLConfig(
-        text_config=tiny.TEXT | text,
+def build(kind, text, vision=(), **changes):
+    config = transformers.AutoConfig.for_model(
+        kind,
+        text_config=copy.deepcopy(text),
         vision_config=VISION | dict(vision),
         vision_start_token_id=tiny.END + 1,
         vision_end_token_id=tiny.END + 2,
@@ -49,7 +52,18 @@ def write_model(folder, vision=(), **changes):
         video_token_id=tiny.END + 4,
         **changes,
     )
-    model = tiny.randomized(transformers.Qwen3VLForConditionalGeneration(config))
+    return tiny.randomized(transformers.AutoModelForImageTextToText.from_config(config))
+
+
+def write_model(folder, vision=(), **changes):
+    model = build("qwen3_vl", TEXT, vision, **changes)
+    model.save_pretrained(folder)
+    return model
+
+
+def write_with_experts(folder, **experts):
+    processor().save_pretrained(folder)
+    model = build("qwen3_vl_moe", TEXT | experts)
     model.save_pretrained(folder)
     return model
 

@@ -32,7 +32,8 @@ def test_names_in_memory_and_any_tokenizer_give_the_same_model(tmp_path, name):
         )
 
 
-@pytest.mark.parametrize("name", families.NAMES)
+# The small Gemmas also look each token up in a second table, which rows cannot stand for.
+@pytest.mark.parametrize("name", [name for name in families.NAMES if name != "gemma4"])
 def test_rows_stand_for_their_tokens(tmp_path, name):
     import_module(f"tests.families.{name}").write(tmp_path)
     prompt = tiny.token_ids(40)

@@ -9,17 +9,19 @@ import pytest
 
 from inlaid.cli import main
 from tests import tiny
-from tests.families import aria, ernie, granite, inkling, qwen2, qwen3_vl
+from tests.families import aria, ernie, gemma4, granite, inkling, qwen2, qwen3_5, qwen3_vl
 
 WRITERS = {
     "aria": aria.write,
     "ernie": ernie.write,
+    "gemma4": gemma4.write,
     "granite": granite.write,
     "idefics3": lambda folder: tiny.smolvlm(folder, "idefics3"),
     "inkling": inkling.write,
     "llama": tiny.text_model,
     "qwen2": qwen2.write,
     "qwen3": lambda folder: tiny.text_model(folder, "qwen3", head_dim=20),
+    "qwen3_5": qwen3_5.write,
     "qwen3_vl": qwen3_vl.write,
     "smolvlm": tiny.smolvlm,
 }

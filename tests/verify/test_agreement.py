@@ -14,12 +14,14 @@ from tests.prompt.test_sentencepiece import KINDS, write_model
 MODALITIES = {
     "aria": ["image"],
     "ernie": ["image", "video"],
+    "gemma4": ["image", "video", "audio"],
     "granite": [],
     "idefics3": ["image", "video"],
     "inkling": ["image", "audio"],
     "llama": [],
     "qwen2": [],
     "qwen3": [],
+    "qwen3_5": ["image", "video"],
     "qwen3_vl": ["image", "video"],
     "smolvlm": ["image", "video"],
 }

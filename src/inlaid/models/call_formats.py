@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 
+from inlaid.models.parameter_tags import ParameterTagFormat
 from inlaid.prompt import ToolCallFormat
 
 
@@ -23,6 +24,7 @@ class _Llama3Format(ToolCallFormat):
 
 
 HERMES = ToolCallFormat(template_holds=("tools", "<tool_call>"))  # Also Qwen's.
+PARAMETER_TAGS = ParameterTagFormat(template_holds=("<tool_call>", "<function=", "<parameter="))
 GRANITE = ToolCallFormat(
     template_holds=("tools", "<|tool_call|>"),
     call=("<|tool_call|>", ""),
@@ -47,4 +49,4 @@ INKLING = ToolCallFormat(
     arguments_key="args",
 )
 # A fine-tune may bring another family's template, so these are tried after a family's own.
-KNOWN = (INKLING, HERMES, GRANITE, LLAMA3)
+KNOWN = (INKLING, PARAMETER_TAGS, HERMES, GRANITE, LLAMA3)

@@ -6,7 +6,7 @@ from typing import Any
 from inlaid.layers.activations import activation_named
 from inlaid.layers.decoder import AttentionConfig, Decoder, DecoderConfig
 from inlaid.layers.rotary import rotary_from_config
-from inlaid.models.call_formats import GRANITE, HERMES, LLAMA3
+from inlaid.models.call_formats import GRANITE, HERMES, LLAMA3, PARAMETER_TAGS
 from inlaid.models.family import Family
 from inlaid.models.model import Model
 from inlaid.models.qwen_embedding import TextEmbedding, in_body, only_embeds
@@ -100,7 +100,7 @@ def decoder_config(
 
 
 class Llama(Family):
-    call_formats = (HERMES, GRANITE, LLAMA3)
+    call_formats = (PARAMETER_TAGS, HERMES, GRANITE, LLAMA3)
 
     def __init__(self, checkpoint: Checkpoint, processor_options: Mapping[str, Any]) -> None:
         super().__init__(checkpoint, processor_options)

@@ -23,3 +23,10 @@ def slaney_filters(sample_rate: int, fft_size: int, count: int) -> NDArray[np.fl
             for low, peak, high in zip(corners, corners[1:], corners[2:], strict=False)
         ]
     )
+
+
+def htk_filters(sample_rate: int, fft_size: int, count: int) -> NDArray[np.float64]:
+    """The same on HTK's scale, which is logarithmic throughout, with triangles of height 1."""
+    corners = 700 * (np.geomspace(1, 1 + sample_rate / 2 / 700, count + 2) - 1)
+    hertz = np.linspace(0, sample_rate / 2, fft_size // 2 + 1)
+    return np.stack([np.interp(hertz, corners[i : i + 3], (0, 1, 0)) for i in range(count)])

@@ -31,6 +31,7 @@ class ModelSpec(NamedTuple):
     choices: int  # How many tokens it can produce; 0 if it makes only vectors.
     causal: bool  # If not, each prompt must run whole, in one step.
     state: StateTotals
+    two_way_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class Model:
     def spec(self) -> ModelSpec:
         decoder, config = self.decoder, self.decoder.config
         sizes = config.width, config.context, config.vocab_size, decoder.choices
-        return ModelSpec(*sizes, config.causal, decoder.state_totals)
+        return ModelSpec(*sizes, config.causal, decoder.state_totals, config.two_way_tokens)
 
     def decoder_for(self, adapter: str) -> BareDecoder:
         return self.adapted.get(adapter, self.decoder)
