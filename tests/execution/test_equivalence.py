@@ -8,6 +8,7 @@ import pytest
 from inlaid import Engine
 from inlaid.ops import pages_for
 from inlaid.scheduling.pages import PagePool
+from inlaid.scheduling.snapshots import UNSETTLED_TOKENS
 from tests import families
 from tests.compare import OBSERVED, largest_gap, table
 from tests.driving import chat_request, is_idle, run_together
@@ -82,7 +83,11 @@ def test_batched_and_then_cached(engine, family, plain):
     encodes = engine._core.encoded.encodes
     replies, _ = together(engine, family)
     assert engine._core.encoded.encodes == encodes
-    assert [r.cached_tokens for r in replies] == [(r.prompt_tokens - 1) // 32 * 32 for r in replies]
+    redone = UNSETTLED_TOKENS if engine._core.scheduler.snapshots.pool.size else 1
+    for reply in replies:
+        assert (
+            (reply.prompt_tokens - redone) // 32 * 32 <= reply.cached_tokens < reply.prompt_tokens
+        )
     plain.check(replies)
 
 

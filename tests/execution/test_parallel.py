@@ -57,11 +57,15 @@ def family(request, tmp_path_factory):
             requests = [chat_request(engine, asked, **OBSERVED) for asked in conversations]
             return run_together(engine, requests)[0]
 
-    return SimpleNamespace(answers=answers, plain=answers())
+    return SimpleNamespace(name=request.param, answers=answers, plain=answers())
 
 
 @pytest.mark.parametrize(("ranks", "stages"), [(2, 1), (1, 2), (2, 2)])
 def test_every_family_equals_its_plain_run(forked, family, ranks, stages):
+    if family.name == "gemma4" and stages > 1:
+        with pytest.raises(InlaidError, match="pipeline_parallel must be 1"):
+            family.answers(ranks, stages)
+        return
     for reply, plain in zip(family.answers(ranks, stages), family.plain, strict=True):
         assert reply.token_ids == plain.token_ids
         assert largest_gap(table(reply), table(plain)) <= (1e-4 if ranks > 1 else 0)

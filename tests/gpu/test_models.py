@@ -60,6 +60,14 @@ def test_a_family_answers_alike_and_never_waits(cuda, tmp_path, name):
     assert_waits_only_for_results(cuda)
 
 
+@pytest.mark.parametrize("name", ["gemma4", "qwen3_5"])
+def test_a_family_with_ops_that_are_not_kernels_answers_alike(cuda, tmp_path, name):
+    own = import_module(f"tests.families.{name}")
+    own.write_with_experts(tmp_path)
+    use = chats([[Image(tiny.picture(30, 24), max_pixels=600), "Well?"]], tokens=2)
+    assert largest_gap(*on_both(tmp_path, use, cuda)) < GAP
+
+
 def test_a_graph_follows_sequences_onto_new_pages(cuda, llama):
     def use(engine):
         return table(engine.generate(list(range(27)), **OBSERVED | {"max_tokens": 9}))

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from safetensors.torch import load_file, save_file
 from transformers.video_utils import VideoMetadata
 
 from inlaid import Audio, Engine, Image, Video
@@ -196,3 +197,40 @@ def test_drafts_that_are_cut_anywhere_change_no_bit(model, engine):
     (reply,), _ = run_together(engine, [request])
     assert 0 < reply.accepted < reply.drafted
     assert reply.logprobs == expected.logprobs
+
+
+def test_experts_load_in_every_layout(tmp_path):
+    WRITERS["qwen3_vl_moe"](tmp_path)
+    stored = load_file(path := tmp_path / "model.safetensors", backend="pread")
+    packed = {name: stored.pop(name) for name in [*stored] if ".experts." in name}
+    if next(x for name, x in packed.items() if "down" in name).shape[1] != tiny.TEXT["hidden_size"]:
+        packed = {name: x.mT for name, x in packed.items()}
+    apart = {
+        f"{name.rpartition('.')[0]}.{expert}.{kind}_proj.weight": rows
+        for name, x in packed.items()
+        for expert, both in enumerate(x)
+        for kind, rows in (
+            [("down", both)] if "down" in name else zip(("gate", "up"), both.chunk(2), strict=True)
+        )
+    }
+    answers = []
+    for experts in packed, {name: x.mT for name, x in packed.items()}, apart:
+        save_file(stored | {name: x.contiguous().clone() for name, x in experts.items()}, path)
+        with Engine(tmp_path, device="cpu") as engine:
+            answers.append(engine.generate(tiny.token_ids(20), **OBSERVED).logprobs)
+    assert answers[0] == answers[1] == answers[2]
+
+
+def test_gemma_hears_past_thirty_seconds_and_keeps_shared_keys_and_its_table_out_of_memory(
+    tmp_path,
+):
+    reference = gemma4.write(tmp_path)
+    sound = gemma4.sound(31 * 16_000)
+    clips = {"audio": [sound[:480_000], sound[480_000:]]}
+    inputs = gemma4.processor()(text="<|audio|><|audio|>", **clips, return_tensors="pt")
+    with Engine(tmp_path, precision="fp32", device="cpu") as engine:
+        reply = engine.generate("<|audio|>", Audio(sound, sample_rate=16_000), **OBSERVED)
+        assert gap(SimpleNamespace(reference=reference), reply, dict(inputs)) < BOUND
+        caches = engine._core._runner._executor._caches
+        assert [index for index, cache in caches.items() if cache] == [0, 1, 2, 3]
+        assert isinstance(engine._core._runner._model.decoder._inputs.base.base, np.memmap)

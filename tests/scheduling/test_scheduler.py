@@ -12,9 +12,10 @@ from inlaid.scheduling.sequence import Sequence
 PAGES = 9
 
 
-def sequence_of(length, variant=0, picture=None):
+def sequence_of(length, variant=0, picture=None, is_two_way=False):
     """Prompts share their first 70 tokens. A picture's tokens do not tell which picture it is."""
-    spans = [Span("image", bytes([picture]), 40, None, 20)] if picture and length > 60 else []
+    span = Span("image", bytes([picture or 0]), 40, None, 20, is_two_way=is_two_way)
+    spans = [span] if picture and length > 60 else []
     return Sequence(Prompt([i if i < 70 else variant for i in range(length)], spans))
 
 
@@ -25,8 +26,9 @@ def history(sequence, index):
 
 
 class Simulation:
-    def __init__(self, step_tokens, window=0, pages=PAGES, max_running=4):
-        self.scheduler = Scheduler(pages, step_tokens, max_running, window)
+    def __init__(self, step_tokens, window=0, pages=PAGES, max_running=4, **state):
+        self.scheduler = Scheduler(pages, step_tokens, max_running, window, **state)
+        self.most_rows, self.summaries = step_tokens + state.get("two_way_tokens", 0), {}
         self.window, self.window_slots = window, {}
         self.slots, self.encoded, self.goals = {}, set(), {}
 
@@ -34,9 +36,17 @@ class Simulation:
         scheduler = self.scheduler
         plan = scheduler.schedule(self.encoded)
         assert plan.chunks or plan.encode or not self.goals
-        assert sum(end - start for _, start, end in plan.chunks) <= scheduler.step_tokens
+        assert sum(end - start for _, start, end in plan.chunks) <= self.most_rows
+        for sequence, start, end in plan.chunks if scheduler.snapshots.pool.size else ():
+            assert end in sequence.next_slots
+            for tokens, slot in sequence.next_slots.items():
+                self.summaries[slot] = history(sequence, tokens - 1)
+            assert sequence.slot is None or start
         for chunk in plan.chunks:
             sequence, start, end = chunk
+            if start and scheduler.snapshots.pool.size:
+                assert self.summaries[sequence.slot] == history(sequence, start - 1)
+            assert not any(s.is_two_way and s.start < end < s.end for s in sequence.prompt.spans)
             assert all(s.digest in self.encoded for s in sequence.prompt.spans_in(start, end))
             for index in range(end):
                 slot = sequence.pages[index // PAGE_TOKENS], index % PAGE_TOKENS
@@ -78,18 +88,23 @@ ARRIVAL = st.tuples(st.integers(1, 200), st.integers(0, 1), st.integers(0, 2), s
 OWNER = st.sampled_from([None, "a", "a", "b"])
 
 
-@settings(max_examples=120)
+@settings(max_examples=200)
 @given(
     st.sampled_from([7, 32, 100]),
     st.sampled_from([0, 4, 33, 64]),
+    st.fixed_dictionaries(
+        {"is_recurrent": st.booleans(), "two_way_tokens": st.sampled_from([0, 40])}
+    ),
     st.lists(
         st.tuples(ARRIVAL, OWNER, st.integers(0, 12), st.none() | st.integers(0, 9)), max_size=12
     ),
 )
-def test_no_page_leaks_or_is_misread_under_arrivals_and_cancellations(step_tokens, window, events):
-    simulation = Simulation(step_tokens, window)
+def test_no_page_leaks_or_is_misread_under_arrivals_and_cancellations(
+    step_tokens, window, state, events
+):
+    simulation, is_two_way = Simulation(step_tokens, window, **state), bool(state["two_way_tokens"])
     for (length, variant, picture, answer), owner, steps, victim in events:
-        simulation.add(sequence_of(length, variant, picture), answer, owner)
+        simulation.add(sequence_of(length, variant, picture, is_two_way), answer, owner)
         for _ in range(steps):
             simulation.step()
         if victim is not None and simulation.goals:
@@ -98,7 +113,8 @@ def test_no_page_leaks_or_is_misread_under_arrivals_and_cancellations(step_token
         if simulation.goals:
             simulation.step()
     assert not simulation.goals
-    for pool in (simulation.scheduler.pool, simulation.scheduler.windows.pool):
+    scheduler = simulation.scheduler
+    for pool in scheduler.pool, scheduler.windows.pool, scheduler.snapshots.pool:
         assert sorted(pool.allocate() for _ in range(pool.size)) == list(range(pool.size))
 
 

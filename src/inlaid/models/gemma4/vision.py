@@ -116,9 +116,7 @@ class VisionTower:
         """`longest` is the most tokens that a picture is given."""
         self.ops, self.config, self._longest = weights.ops, config, longest
         own, inner, area = weights.at("vision_tower"), config.encoder.width, config.patch_size**2
-        stored = own.source("patch_embedder.input_proj.weight", inner, 3 * area)
-        by_channel = stored.mapped(lambda x: x.reshape(-1, area, 3).swapaxes(1, 2).reshape(x.shape))
-        self.patches = own.unquantized().pack(by_channel)
+        self.patches = own.unquantized().linear({"patch_embedder.input_proj": inner}, 3 * area)
         table = "patch_embedder.position_embedding_table"
         self.positions = own.mapped(table, 2, config.positions, inner)  # By column, then by row.
         block = partial(VisionBlock, is_clipped=config.is_clipped)
@@ -133,6 +131,8 @@ class VisionTower:
 
     def __call__(self, canvas: Canvas) -> Encoding:
         ops, config, (patches,) = self.ops, self.config, canvas.patchify()
+        # This tower takes a patch pixel by pixel, not channel by channel.
+        patches = patches.reshape(len(patches), 3, -1).swapaxes(1, 2).reshape(patches.shape)
         rows, columns = canvas.places().T
         placed = np.add(self.positions[0, columns], self.positions[1, rows], dtype=np.float32)
         x = ops.linear(ops.upload(patches), self.patches, residual=ops.upload(placed))
