@@ -12,6 +12,7 @@ from inlaid import Engine
 from inlaid.models.call_formats import PARAMETER_TAGS
 from inlaid.models.gemma4.calls import GEMMA
 from inlaid.prompt import read_tools
+from inlaid.tasks.chat import prepare_chat
 from tests import tiny
 from tests.driving import dictated
 from tests.families import gemma4
@@ -122,3 +123,18 @@ def test_what_is_spelled_is_parsed_back(form, arguments):
     assert form.parse(form.spell("f", arguments), {"f": {"properties": texts}}) == [
         ("f", arguments)
     ]
+
+
+def test_gemmas_text_comes_before_its_call_whatever_the_template_does(tmp_path):
+    gemma4.write(tmp_path)
+    (tmp_path / "chat_template.jinja").write_text(
+        "{# tools #}{% for m in messages %}{% for c in m.tool_calls or [] %}<|tool_call>"
+        "{{ c.function.name }}{% endfor %}{{ m.content }};{% endfor %}"
+    )
+    call = {"id": "a", "function": {"name": "plan", "arguments": {}}}
+    said = {"role": "assistant", "content": "Wait", "tool_calls": [call]}
+    messages = [{"role": "user", "content": "Go"}, said, {"role": "tool", "content": "Done"}]
+    with Engine(tmp_path, device="cpu") as engine:
+        prompt = prepare_chat(engine._service, messages, read_tools(None, None), None, {}).prompt
+        text = engine._service.tokenizer.decode(prompt.token_ids, keep_controls=True)
+    assert text == "Go;Wait;<|tool_call>plan;Done;"

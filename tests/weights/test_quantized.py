@@ -17,7 +17,7 @@ from inlaid.errors import CheckpointError
 from inlaid.weights import tensors
 from tests import tiny
 from tests.compare import OBSERVED, largest_gap, mean_kl, table
-from tests.families import ernie, inkling, qwen3_vl
+from tests.families import ernie, gemma4, inkling, qwen3_5, qwen3_vl
 from tests.weights import formats
 
 PROMPT = tiny.token_ids(40)
@@ -71,7 +71,7 @@ def twins(plain, tmp_path, settings, write):
     torch.manual_seed(0)
     original = load_file(plain / "model.safetensors")
     stored, meant = dict(original), dict(original)
-    for name in [name for name in original if name.endswith("_proj.weight")]:
+    for name in [name for name in original if re.search(r"_proj(_qkv|_z)?\.weight$", name)]:
         writers = write if isinstance(write, dict) else {"": write}
         own = next(writer for pattern, writer in writers.items() if re.search(pattern, name))
         parts, meant[name] = own(*stored.pop(name).shape)
@@ -248,9 +248,11 @@ def test_ernies_experts_and_reordered_heads(tmp_path):
     assert largest_gap(scores(quantized), scores(twin)) < 0.002
 
 
-def test_qwen3_vl_in_fp8_beside_its_plain_tower(tmp_path):
-    qwen3_vl.write(tmp_path / "plain")
-    quantized, twin = twins(tmp_path / "plain", tmp_path, *FORMATS["fp8 by block"])
+@pytest.mark.parametrize("family", [gemma4, qwen3_5, qwen3_vl])
+@pytest.mark.parametrize("name", ["fp8 by block", "nested nf4"])
+def test_a_quantized_decoder_beside_its_plain_tower(tmp_path, family, name):
+    family.write(tmp_path / "plain")
+    quantized, twin = twins(tmp_path / "plain", tmp_path, *FORMATS[name])
     assert largest_gap(scores(quantized), scores(twin)) < 0.002
 
 

@@ -60,6 +60,7 @@ class ToolCallFormat:
     end_after_call: str = ""  # A control token that ends the answer, beside the usual ones.
     template_holds: tuple[str, ...] = ()  # A chat template with all of these uses this format.
     thinking_label: str = ""  # What follows the opening marker, and is no part of the thinking.
+    text_precedes_calls: bool = False  # Its templates would put a message's text after its calls.
     quote: str = ""  # A control token that stands around strings in a call.
 
     def call_openings(self, names: Sequence[str]) -> list[str]:

@@ -27,6 +27,7 @@ from inlaid.prompt.reshaping import (
     later_systems_as_user,
     reshapings,
     systems_as_user,
+    text_before_calls,
 )
 from inlaid.prompt.tokenizer import Tokenizer
 from inlaid.prompt.tools import Tools, with_tools_described
@@ -117,6 +118,8 @@ class ChatTemplate:
         ]
         if not knows_tools or "tool_calls" not in self.source:
             safe = calls_as_text(safe, self.call_format)
+        elif self.call_format.text_precedes_calls:
+            safe = text_before_calls(safe)
         if not prefill:
             return self._render_whole(safe, variables)
         # The template closes the last turn, and may trim it. A mark shows where its text ends.

@@ -117,5 +117,6 @@ GEMMA = GemmaFormat(
     thinking=("<|channel>", "<channel|>"),
     thinking_label="thought\n",
     call=("<|tool_call>", "<tool_call|>"),
+    text_precedes_calls=True,
     quote=QUOTE,
 )

@@ -26,6 +26,7 @@ class Qwen35(Qwen3Vl):
     def __init__(self, checkpoint: Checkpoint, processor_options: Mapping[str, Any]) -> None:
         super().__init__(checkpoint, processor_options)
         self.deepstack_blocks = []  # transformers ignores any that the config lists.
+        self.embedding = self.embedding if self.headless else None
 
     def read_text(self, config: Mapping[str, Any]) -> DecoderConfig:
         text = section(config, "text_config", required=True)
