@@ -129,7 +129,7 @@ def test_gemmas_text_comes_before_its_call_whatever_the_template_does(tmp_path):
     gemma4.write(tmp_path)
     (tmp_path / "chat_template.jinja").write_text(
         "{# tools #}{% for m in messages %}{% for c in m.tool_calls or [] %}<|tool_call>"
-        "{{ c.function.name }}{% endfor %}{{ m.content }};{% endfor %}"
+        "{{ c.function.name }}{{ c.function.arguments }}{% endfor %}{{ m.content }};{% endfor %}"
     )
     call = {"id": "a", "function": {"name": "plan", "arguments": {}}}
     said = {"role": "assistant", "content": "Wait", "tool_calls": [call]}
@@ -137,4 +137,4 @@ def test_gemmas_text_comes_before_its_call_whatever_the_template_does(tmp_path):
     with Engine(tmp_path, device="cpu") as engine:
         prompt = prepare_chat(engine._service, messages, read_tools(None, None), None, {}).prompt
         text = engine._service.tokenizer.decode(prompt.token_ids, keep_controls=True)
-    assert text == "Go;Wait;<|tool_call>plan;Done;"
+    assert text == "Go;Wait;<|tool_call>plan{};Done;"
