@@ -1,6 +1,7 @@
 """Qwen3.5, Gemma 4 and the Qwen models with experts, against transformers, in all that the engine
 does with a sequence's state."""
 
+import mmap
 from functools import partial
 from types import SimpleNamespace
 
@@ -233,4 +234,4 @@ def test_gemma_hears_past_thirty_seconds_and_keeps_shared_keys_and_its_table_out
         assert gap(SimpleNamespace(reference=reference), reply, dict(inputs)) < BOUND
         caches = engine._core._runner._executor._caches
         assert [index for index, cache in caches.items() if cache] == [0, 1, 2, 3]
-        assert isinstance(engine._core._runner._model.decoder._inputs.base.base, np.memmap)
+        assert isinstance(engine._core._runner._model.decoder._inputs.base, mmap.mmap)

@@ -87,7 +87,7 @@ class ModelExecutor:
         for metadata, places in zip(self._metadata, all_places, strict=True):
             if places:
                 metadata.assign(*places)
-        if step.ending and self._model.decoder.layers_for_outputs:
+        if step.ending and self._model.decoder.attends_for_outputs:
             for metadata, places in zip(self._output_metadata, all_places, strict=False):
                 if places:
                     metadata.assign(*places.of_last_rows(step.ending))

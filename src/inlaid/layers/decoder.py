@@ -139,9 +139,6 @@ class GatedMlp:
 class Layer:
     """A decoder layer with attention. A subclass that keeps more adds to `state_specs`."""
 
-    # If true of a decoder's last layers, which then keep nothing, they run only on its outputs.
-    is_for_outputs = False
-
     def __init__(self, weights: Weights, config: DecoderConfig, index: int) -> None:
         self.ops, self.ranks = weights.ops, Ranks(weights)
         self.attention = attention = config.attention[index]
@@ -271,6 +268,8 @@ class BareDecoder:
 
     layers: Sequence[Layer] = ()
     share = Share()
+    # If true, layers may attend with `Batch.of_outputs`, and last layers that keep nothing get it.
+    attends_for_outputs = False
     head: Matrix | None = None  # Without one, it makes vectors but no tokens.
 
     def __init__(self, ops: Ops, config: DecoderConfig) -> None:
@@ -290,10 +289,6 @@ class BareDecoder:
     def held(self) -> range:
         """The layers that this process runs. The others are there without their weights."""
         return self.stages[self.share.stage]
-
-    @property
-    def layers_for_outputs(self) -> Sequence[Layer]:
-        return [layer for layer in self.layers if layer.is_for_outputs]
 
     @property
     def state_totals(self) -> StateTotals:
@@ -339,7 +334,9 @@ class BareDecoder:
         last = (share.stages - 1) * share.ranks  # The first process of the last stage.
         if communicator and share.stage:
             self.ops.on_host(partial(communicator.receive, x, share.process - share.ranks))
-        end = len(self.layers) - len(self.layers_for_outputs)
+        end = len(self.layers)
+        while self.attends_for_outputs and not self.layers[end - 1].state_specs:
+            end -= 1
         with self.ops.running_ahead():
             for index in range(self.held.start, min(self.held.stop, end)):
                 layer, is_last = self.layers[index], index == end - 1

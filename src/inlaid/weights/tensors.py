@@ -14,6 +14,7 @@ import numpy as np
 from inlaid.errors import CheckpointError, one_line
 from inlaid.weights.checkpoint import Checkpoint
 from inlaid.weights.coded import Array, Coded
+from inlaid.weights.mapping import map_array
 
 BLOCK_VALUES = 2 << 20
 # By the names in a safetensors header.
@@ -88,10 +89,8 @@ class TensorFiles(Tensors):
         return (self.read(tensor, rows) for rows in in_blocks(first, end, prod(tensor.shape[1:])))
 
     def mapped(self, tensor: Stored) -> Array:
-        dtype, count = FLOAT_TYPES[tensor.dtype], prod(tensor.shape)
         with self._explaining(tensor.file):
-            values = np.memmap(str(tensor.file), dtype, "r", tensor.offset, count)
-        return np.asarray(values).reshape(tensor.shape)
+            return map_array(tensor.file, tensor.offset, tensor.shape, FLOAT_TYPES[tensor.dtype])
 
     def read(self, tensor: Stored, *index: slice) -> Array:
         with self._explaining(tensor.file):

@@ -14,11 +14,14 @@ from inlaid.layers.mixture import Bank, stored_experts
 from inlaid.models.gemma4.config import TextConfig
 from inlaid.ops import Buffer, Norm, Rotation
 from inlaid.weights import Weights
+from inlaid.weights.mapping import take_rows
 
 BODY = "model.language_model"
 
 
 class GemmaDecoder(Decoder):
+    attends_for_outputs = True
+
     def __init__(
         self, weights: Weights, config: DecoderConfig, text: TextConfig, media_ids: Sequence[int]
     ) -> None:
@@ -42,7 +45,8 @@ class GemmaDecoder(Decoder):
         """Each token's own input for every layer. Media have those of padding."""
         if not self._input_width:
             return ()
-        rows = self._inputs[np.where(np.isin(token_ids, self._media_ids), self._padding, token_ids)]
+        ids = np.where(np.isin(token_ids, self._media_ids), self._padding, token_ids)
+        rows = take_rows(self._inputs, ids)
         return (np.multiply(rows, self._input_width**0.5, dtype=np.float32),)
 
     def working_bytes(self, tokens: int, outputs: int) -> int:
@@ -58,7 +62,7 @@ class GemmaLayer(Layer):
         attention, settings, width, eps = self.attention, text.values, config.width, config.eps
         own, size = weights.at("self_attn").sensitive(), attention.head_size
         self.keys_layer = text.keys_of(index)
-        self.is_for_outputs = is_shared = self.keys_layer != index
+        is_shared = self.keys_layer != index
 
         def projection(name: str, heads: int) -> Any:
             return own.column_parallel().linear({f"{name}_proj": heads * size}, width)
@@ -88,30 +92,33 @@ class GemmaLayer(Layer):
         self.working_floats += self.experts.bank.working_floats if self.experts else 0
 
     def __call__(self, x: Buffer, batch: Batch, cache: Any) -> Buffer:
-        return self._after_attention(x, self._attend(x, batch), batch)
+        if self.state_specs:
+            self._write_keys(x, batch, cache)
+        return self._transform(x, batch)
 
     def conclude(self, x: Buffer, batch: Batch, cache: Any) -> Buffer:
-        mixed, x = batch.wanted(self._attend(x, batch)), batch.wanted(x)
+        self._write_keys(x, batch, cache)
+        x = batch.wanted(x)
         with self.ops.adapting_rows(batch.wanted):
-            return self._after_attention(x, mixed, batch.of_outputs) if len(x) else x
+            return self._transform(x, batch.of_outputs) if len(x) else x
 
-    def _attend(self, x: Buffer, batch: Batch) -> Buffer:
-        ops, metadata, window = self.ops, self.metadata_of(batch), self.attention.window
-        rotation = Rotation(*(batch.positional[:2] if window else batch.positional[2:4]))
-        q, cache = ops.linear(x, self.q, norm=self.norm), batch.caches[self.keys_layer]
-        if self.state_specs:
-            k = ops.linear(x, self.k, norm=self.norm)
-            v = ops.linear(x, self.v, norm=self.norm) if self.v else k
-            v = ops.norm(v.view(-1, self.heads.size), self.v_norm).view(len(x), -1)
-            norms = {"q_norm": self.q_norm, "k_norm": self.k_norm}
-            ops.write_cache(q, k, v, cache, metadata, rotation=rotation, **norms)
-        else:
-            ops.position(q, rotation, self.q_norm)
+    def _rotation(self, batch: Batch) -> Rotation:
+        return Rotation(*(batch.positional[:2] if self.attention.window else batch.positional[2:4]))
+
+    def _write_keys(self, x: Buffer, batch: Batch, cache: Any) -> None:
+        ops, metadata, rotation = self.ops, self.metadata_of(batch), self._rotation(batch)
+        k = ops.linear(x, self.k, norm=self.norm)
+        v = ops.linear(x, self.v, norm=self.norm) if self.v else k
+        v = ops.norm(v.view(-1, self.heads.size), self.v_norm).view(len(x), -1)
+        ops.write_cache(None, k, v, cache, metadata, rotation=rotation, k_norm=self.k_norm)
+
+    def _transform(self, x: Buffer, batch: Batch) -> Buffer:
+        ops, window, cache = self.ops, self.attention.window, batch.caches[self.keys_layer]
+        ops.position(q := ops.linear(x, self.q, norm=self.norm), self._rotation(batch), self.q_norm)
         ahead = batch.ahead if window else None  # Global layers see a picture causally.
-        return ops.attend(q, cache, metadata, scale=self.scale, window=window, ahead=ahead)
-
-    def _after_attention(self, x: Buffer, mixed: Buffer, batch: Batch) -> Buffer:
-        ops = self.ops
+        mixed = ops.attend(
+            q, cache, self.metadata_of(batch), scale=self.scale, window=window, ahead=ahead
+        )
         x = ops.add_norm(self.project(mixed, self.out), self.attention_norm, x)
         y = self.mlp(x, self.mlp_norm)
         y = self.experts(x, y) if self.experts else y
