@@ -1,6 +1,6 @@
 """The time to a photo's first token and to a follow-up's, on any model, beside llama.cpp's server.
 
-    python -m benchmarks.photo MODEL photo.jpg --precisions auto int8 \\
+    python -m benchmarks.photo MODEL photo.jpg --precision int8 \\
         --peer Q8_0 "build/bin/llama-server -m lm-q8_0.gguf --mmproj mmproj-q8_0.gguf"
 
 All stay loaded, and take turns. Each round has a picture that none has seen.
@@ -21,18 +21,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model")
     parser.add_argument("picture")
-    parser.add_argument("--precisions", nargs="+", default=["auto"])
+    parser.add_argument("--precision", default="auto")
     parser.add_argument("--peer", nargs=2, action="append", default=[], metavar=("NAME", "COMMAND"))
     parser.add_argument("--threads", default=str(os.cpu_count()))
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
 
     serve = [sys.executable, "-m", "inlaid", "serve", args.model, "--device=cpu", "--no-speculate"]
-    names = [report.OURS, *(f"{report.OURS}, {precision}" for precision in args.precisions[1:])]
-    commands = {
-        name: [*serve, "--precision", precision]
-        for name, precision in zip(names, args.precisions, strict=True)
-    }
+    commands = {report.OURS: [*serve, "--precision", args.precision]}
     commands |= {name: shlex.split(command) for name, command in args.peer}
     results = defaultdict(lambda: defaultdict(list))
     with ExitStack() as stack:

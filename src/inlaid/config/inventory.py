@@ -53,13 +53,13 @@ def _cached(name: str, size: int) -> Entry | None:
         config.plan.fits,
         list(listing.abilities) if listing else config.abilities,
         config.inputs,
-        name in (*RECOMMENDED, *ALSO_RUN),
+        listing.has_run if listing else name in ALSO_RUN,
     )
 
 
 def _listed(name: str) -> Entry:
-    job, abilities, inputs, download, memory = RECOMMENDED[name]
+    job, abilities, inputs, download, memory, has_run = RECOMMENDED[name]
     fits = memory << 20 <= SHARE_OF_AVAILABLE * available_memory()
     return Entry(
-        name, job, False, download << 20, memory << 20, fits, [*abilities], [*inputs], True
+        name, job, False, download << 20, memory << 20, fits, [*abilities], [*inputs], has_run
     )

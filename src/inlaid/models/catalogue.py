@@ -11,11 +11,11 @@ class Listing(NamedTuple):
     inputs: tuple[str, ...]
     download: int  # In MiB.
     memory: int  # The least that it runs in, in MiB, at the default precision on a CPU.
+    has_run: bool = True  # On its real weights.
 
 
 _TALKS, _SEES = ("chat", "generate"), ("text", "image", "video")
 
-# Each has run on its real weights.
 RECOMMENDED = {
     defaults.CHAT_MODEL: Listing("pictures and video", _TALKS, _SEES, 983, 435),
     "ibm-granite/granite-3.1-1b-a400m-instruct": Listing(
@@ -26,6 +26,10 @@ RECOMMENDED = {
     defaults.EMBED_MODEL: Listing("picture search", ("embed",), _SEES, 778, 237),
     defaults.TEXT_MODEL: Listing("text search", ("embed",), ("text",), 87, 44),
     defaults.RERANK_MODEL: Listing("reranking", ("rerank",), ("text",), 87, 45),
+    "Qwen/Qwen3.5-2B": Listing("better answers", _TALKS, _SEES, 4340, 3770, has_run=False),
+    "google/gemma-4-E2B-it": Listing(
+        "better answers, sound", _TALKS, (*_SEES, "audio"), 9770, 4295, has_run=False
+    ),
 }
 ALSO_RUN = (
     "HuggingFaceTB/SmolLM2-135M-Instruct",
