@@ -431,3 +431,8 @@ def test_the_policy_admits_only_the_pages_own_code(server):
     assert policy["connect-src"] == "'self'"
     for rule in "script-src", "style-src":
         assert re.fullmatch(r"'sha256-\S{44}'", policy[rule])
+
+
+def test_markdown_that_nests_without_end_stays_as_it_is(server):
+    text = "*" * 9000 + "a" + "*" * 9000
+    assert server.call("/page/markdown", {"text": text}).json == [text]

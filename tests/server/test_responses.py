@@ -211,3 +211,9 @@ def test_references_cannot_multiply_past_the_limit_of_a_body():
     assert len(store.conversation(ResponseRequest(input=[{"id": "msg_1"}] * 2))) == 2
     with pytest.raises(ApiError, match="begin a new one"):
         store.conversation(ResponseRequest(input=[{"id": "msg_1"}] * 3))
+
+
+def test_half_of_a_surrogate_pair_is_taken_as_in_chat(server):
+    expected = server.call(CHAT, {"messages": [{"role": "user", "content": "a\ud83d"}], **SAYING})
+    answer = server.call(RESPONSES, {"input": "a\ud83d", **SAYING})
+    assert answer.json["usage"]["input_tokens"] == expected.json["usage"]["prompt_tokens"]

@@ -21,7 +21,10 @@ class MarkdownRequest(Strict):
 
 
 def tree_of(text: str) -> list[Node]:
-    return _children(SyntaxTreeNode(_PARSER.parse(text)))
+    try:
+        return _children(SyntaxTreeNode(_PARSER.parse(text)))
+    except RecursionError:  # Emphasis can nest without limit.
+        return [text]
 
 
 def _children(parent: SyntaxTreeNode) -> list[Node]:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from inlaid.server.errors import ApiError
-from inlaid.server.responses.schemas import ItemReference, ResponseRequest
+from inlaid.server.responses.schemas import ItemReference, MessageItem, ResponseRequest
 from inlaid.server.schemas import MAX_ENTRIES
 
 KEPT_SECONDS = 24 * 3600
@@ -65,14 +65,13 @@ class ResponseStore:
             if (earlier := self._conversations.get(previous)) is None:
                 raise _gone("response", previous, "previous_response_id")
             items += earlier
-        if isinstance(body.input, str):
-            items.append(json.dumps({"role": "user", "content": body.input}))
-        else:
-            items += (
-                self._item(item.id) if isinstance(item, ItemReference) else json.dumps(item.plain())
-                for item in body.input
-            )
-        refers = previous is not None or any(isinstance(i, ItemReference) for i in body.input)
+        given = body.input
+        given = [MessageItem(role="user", content=given)] if isinstance(given, str) else given
+        items += (
+            self._item(item.id) if isinstance(item, ItemReference) else json.dumps(item.plain())
+            for item in given
+        )
+        refers = previous is not None or any(isinstance(item, ItemReference) for item in given)
         if len(items) >= MAX_ENTRIES or (refers and sum(map(len, items)) > self._max_body):
             message = (
                 f"the conversation is over the limit of {MAX_ENTRIES - 1:,} items or "

@@ -1,5 +1,6 @@
 """Turns a request for a response into a chat request."""
 
+import json
 from collections.abc import Iterable
 from typing import Any
 
@@ -29,7 +30,7 @@ _ITEM: TypeAdapter[Item] = TypeAdapter(Item)
 
 def chat_request(body: ResponseRequest, conversation: Iterable[str]) -> ChatRequest:
     """`conversation` has every item as JSON, and no references."""
-    messages = _messages(map(_ITEM.validate_json, conversation))
+    messages = _messages(_ITEM.validate_python(json.loads(item)) for item in conversation)
     if body.instructions:
         messages.insert(0, {"role": "system", "content": body.instructions})
     choice, wanted = body.tool_choice, body.text.format
