@@ -110,7 +110,7 @@ def test_a_table_of_another_question_is_never_overwritten(inlaid, folder):
         ((*EACH, "mine.csv"), "no .mine.csv.inlaid says"),
         ((*EACH, "t.xlsx"), "must end in .csv or .jsonl"),
         ((*EACH, "u.csv", "--fields", "file"), "its own column 'file'"),
-        ((*EACH, "u.csv", "--top-p", "2"), "top_p"),
+        ((*EACH, "u.csv", "--top-p", "2"), "--top-p"),
         ((*EACH, "u.csv", "--each", "absent/*.jpg"), "no file matches"),
     ]:
         status, _, err = inlaid(*arguments)

@@ -274,7 +274,7 @@ def test_a_bad_prompt_is_refused(engine, prompt, media, cause):
 @pytest.mark.parametrize(
     ("config", "options", "cause"),
     [
-        ({"model_type": "qwen3_vl_moe"}, {}, "'qwen3_vl_moe', which is not supported"),
+        ({"model_type": "qwen2_vl"}, {}, "'qwen2_vl', which is not supported"),
         ({"quantization_config": {"quant_method": "hqq"}}, {}, "quantized with 'hqq'"),
         ({"vision_config": family.VISION | {"in_channels": 1}}, {}, "only RGB"),
         ({"vision_config": family.VISION | {"num_heads": 2}}, {}, "multiple of 4"),

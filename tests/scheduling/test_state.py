@@ -6,7 +6,13 @@ import torch
 from inlaid import Engine
 from inlaid.config import EngineConfig
 from inlaid.layers.decoder import Block, Decoder
-from inlaid.layers.state import ConvolutionSpec, CrossAttentionSpec, KeyValueSpec, StateTotals
+from inlaid.layers.state import (
+    ConvolutionSpec,
+    CrossAttentionSpec,
+    KeyValueSpec,
+    RecurrentSpec,
+    StateTotals,
+)
 from inlaid.models import Model
 from inlaid.models.llama import Llama
 from inlaid.ops import Heads, Rotation
@@ -20,10 +26,10 @@ HEADS = Heads(2, 8, "bf16")  # 2,048 bytes a page.
 
 
 def test_totals_are_by_pool_and_for_the_fullest_stage():
-    first = [KeyValueSpec(HEADS), KeyValueSpec(HEADS), CrossAttentionSpec(33)]
+    first = [KeyValueSpec(HEADS), KeyValueSpec(HEADS), CrossAttentionSpec(33), RecurrentSpec(7)]
     second = [KeyValueSpec(HEADS), KeyValueSpec(HEADS, window=40), ConvolutionSpec(10, 4)]
     totals = StateTotals.of([first, second])
-    assert totals == (4096, 2048 + 120, 40, 32, 33)
+    assert totals == (4096, 2048 + 120, 40, 32, 33, 28)
     assert totals.text_start == 64
     assert StateTotals.of([first]).rewind_unit == 1
 

@@ -64,17 +64,18 @@ class AttentionBlock(Protocol):
     @property
     def k_norm(self) -> Norm | None: ...
 
-    def before_attention(self, x: Buffer) -> tuple[Buffer, ...]:
+    def before_attention(self, ops: Ops, x: Buffer) -> tuple[Buffer, ...]:
         """Queries, keys and values."""
 
-    def after_attention(self, x: Buffer, mixed: Buffer) -> Buffer: ...
+    def after_attention(
+        self, ops: Ops, x: Buffer, mixed: Buffer, activation: Activation
+    ) -> Buffer: ...
 
 
 class EncoderBlock:
     q_norm = k_norm = None
 
     def __init__(self, weights: Weights, config: EncoderConfig) -> None:
-        self.ops, self.activation = weights.ops, config.activation
         width, hidden = config.width, config.mlp_width
         self.attention_norm = weights.layer_norm("layer_norm1", width, config.eps)
         if config.fused_qkv:
@@ -86,14 +87,12 @@ class EncoderBlock:
         self.up = weights.linear({"mlp.fc1": hidden}, width, bias=True)
         self.down = weights.linear({"mlp.fc2": width}, hidden, bias=True)
 
-    def before_attention(self, x: Buffer) -> tuple[Buffer, ...]:
-        return self.ops.linear(x, self.qkv, norm=self.attention_norm).chunk(3, dim=1)
+    def before_attention(self, ops: Ops, x: Buffer) -> tuple[Buffer, ...]:
+        return ops.linear(x, self.qkv, norm=self.attention_norm).chunk(3, dim=1)
 
-    def after_attention(self, x: Buffer, mixed: Buffer) -> Buffer:
-        x = self.ops.linear(mixed, self.out, residual=x)
-        return self.ops.mlp(
-            x, self.up, self.down, norm=self.mlp_norm, activation=self.activation, residual=x
-        )
+    def after_attention(self, ops: Ops, x: Buffer, mixed: Buffer, activation: Activation) -> Buffer:
+        x = ops.linear(mixed, self.out, residual=x)
+        return ops.mlp(x, self.up, self.down, norm=self.mlp_norm, activation=activation, residual=x)
 
 
 class EncoderStack:
@@ -127,7 +126,8 @@ class EncoderStack:
 
         `after_block` is shown each block's number and output, as slices of rows.
         """
-        ops, scale = self.ops, self.config.scale or self.heads.size**-0.5
+        ops, activation = self.ops, self.config.activation
+        scale = self.config.scale or self.heads.size**-0.5
         pages = [list(range(a, b)) for a, b in pairwise([0, *accumulate(map(pages_for, lengths))])]
         cache, whole = ops.new_cache(self.heads, sum(map(len, pages))), ops.new_metadata()
         whole.assign([1] * len(lengths), lengths, pages)
@@ -136,7 +136,7 @@ class EncoderStack:
         for number, block in enumerate(self.blocks):
             queries = []
             for x, (rows, writing, _) in zip(parts, slices, strict=True):
-                q, k, v = block.before_attention(x)
+                q, k, v = block.before_attention(ops, x)
                 turn = rotation and Rotation(rotation.cos[rows], rotation.sin[rows])
                 ops.write_cache(
                     q, k, v, cache, writing, rotation=turn, q_norm=block.q_norm, k_norm=block.k_norm
@@ -146,7 +146,7 @@ class EncoderStack:
             keys = ops.compact(cache, whole) if self.compacts else cache
             for index, (q, piece) in enumerate(zip(queries, slices, strict=True)):
                 mixed = ops.attend(q, keys, piece.reading, scale=scale, causal=False)
-                parts[index] = block.after_attention(parts[index], mixed)
+                parts[index] = block.after_attention(ops, parts[index], mixed, activation)
                 yield
             del keys
             if after_block:

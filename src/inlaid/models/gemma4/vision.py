@@ -11,7 +11,7 @@ from inlaid.layers.activations import activation_named
 from inlaid.layers.encoder import EncoderConfig, EncoderStack, Encoding
 from inlaid.models.gemma4.towers import ClippedLinear, Embedder
 from inlaid.models.grid import Canvas
-from inlaid.ops import Buffer
+from inlaid.ops import Activation, Buffer, Ops
 from inlaid.weights import Weights
 from inlaid.weights.settings import section, setting, with_defaults, without_nulls
 
@@ -77,7 +77,6 @@ class VisionConfig:
 
 class VisionBlock:
     def __init__(self, weights: Weights, config: EncoderConfig, is_clipped: bool) -> None:
-        self.ops, self.activation = weights.ops, config.activation
         width, hidden, eps = config.width, config.mlp_width, config.eps
         size = width // config.heads
         # Stored, a head has the two halves that turn with the column, then those for the row.
@@ -98,16 +97,15 @@ class VisionBlock:
             for name in ("input", "post_attention", "pre_feedforward", "post_feedforward")
         )
 
-    def before_attention(self, x: Buffer) -> tuple[Buffer, ...]:
-        x = self.ops.norm(x, self.norm)
-        v = self.ops.norm(self.v(x).view(-1, len(self.v_norm.weight)), self.v_norm)
+    def before_attention(self, ops: Ops, x: Buffer) -> tuple[Buffer, ...]:
+        x = ops.norm(x, self.norm)
+        v = ops.norm(self.v(x).view(-1, len(self.v_norm.weight)), self.v_norm)
         return self.q(x), self.k(x), v.view(len(x), -1)
 
-    def after_attention(self, x: Buffer, mixed: Buffer) -> Buffer:
-        ops = self.ops
+    def after_attention(self, ops: Ops, x: Buffer, mixed: Buffer, activation: Activation) -> Buffer:
         x = ops.add_norm(self.out(mixed), self.attention_norm, x)
         y = ops.norm(x, self.mlp_norm)
-        y = ops.multiply(ops.activate(self.gate(y), self.activation), self.up(y))
+        y = ops.multiply(ops.activate(self.gate(y), activation), self.up(y))
         return ops.add_norm(self.down(y), self.output_norm, x)
 
 
