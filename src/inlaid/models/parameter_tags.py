@@ -42,10 +42,11 @@ class ParameterTagFormat(ToolCallFormat):
 
     def arguments_rule(self, schema: Mapping[str, Any], writer: RuleWriter) -> str:
         outline, steps = Outline(schema), []
+        required = outline.required()
         for key, field in outline.fields().items():
             opening = json.dumps(f"<parameter={key}>\n")
             step = f"({opening} {_value_rule(field, writer)})"
-            steps.append(step if key in outline.required() else f"{step}?")
+            steps.append(step if key in required else f"{step}?")
         return " ".join(steps) or '""'
 
 

@@ -51,9 +51,8 @@ SURVEY = """SELECT
 """
 BUSY_SECONDS = 60  # How long another process may keep the index locked.
 KEYS_AT_ONCE = 200
-MAPPED_BYTES = (
-    1 << 31
-)  # A vector fills a page, and to read each by a system call takes twice as long.
+# A vector fills a page, and to read each by a system call takes twice as long.
+MAPPED_BYTES = 1 << 31
 
 
 class Database:

@@ -2,11 +2,11 @@
 
 import json
 from collections.abc import Iterable
-from typing import Any
 
 from pydantic import TypeAdapter
 
 from inlaid.server.errors import ApiError
+from inlaid.server.formatters import Json
 from inlaid.server.responses.schemas import (
     CallItem,
     CallOutputItem,
@@ -22,8 +22,6 @@ from inlaid.server.responses.schemas import (
     TextContent,
 )
 from inlaid.server.schemas import ChatRequest, SamplingFields
-
-Json = dict[str, Any]
 
 _ITEM: TypeAdapter[Item] = TypeAdapter(Item)
 
