@@ -8,7 +8,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from inlaid.ops import Experts, Heads, Matrix, Rotation
+from inlaid.ops import DeltaRule, Experts, Heads, Matrix, Norm, Rotation
 from inlaid.ops.gpu import GpuOps
 from tests.ops.helpers import layout_of
 
@@ -46,6 +46,14 @@ def experts(ops, precision, rows, **rule):
     ops.experts(torch.zeros(rows, 256), torch.zeros(rows, 66), bank)
 
 
+def delta_rule(ops):
+    """At the sizes of Qwen3.5-9B."""
+    norm = Norm(torch.zeros(128), None, 1e-6, centered=False)
+    rule = DeltaRule(16, 128, torch.zeros(4, 8192), torch.zeros(32), norm)
+    x, gates, slots = torch.zeros(2, 12288), torch.zeros(2, 64), torch.zeros(2, 2).long()
+    ops.delta_rule(x, gates, rule, ops.new_slots(2, rule.state_floats), slots)
+
+
 def main():
     triton.JITFunction.__getitem__ = compile_only
     ops = GpuOps(torch.device("cpu"))
@@ -57,6 +65,7 @@ def main():
         experts(ops, "bf16", 700, scores="sigmoid", shared=2, bias=torch.zeros(64))
         experts(ops, "fp32", 1)
         experts(ops, "int8", 1)
+        delta_rule(ops)
         x, layout = torch.zeros(1, 256), layout_of(ops, [1], [1], [[0]])
         ops.convolve(x, torch.zeros(4, 256), ops.new_state(1, 4, 256), layout)
 

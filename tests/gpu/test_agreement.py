@@ -42,6 +42,11 @@ def nan(run, arguments):
     arguments[-1][0, 0] = torch.nan
 
 
+def forgetful(run, arguments):
+    run()
+    arguments[3].zero_()  # The state.
+
+
 def test_kernels_that_agree_are_used(auto):
     with warnings.catch_warnings(action="error", category=RuntimeWarning):
         assert ops.select_backend("auto", 1).name == "triton (cuda:0)"
@@ -54,9 +59,10 @@ def test_kernels_that_agree_are_used(auto):
         ("caching", "_write", lambda run, _: run(GROUP=1), "cache write kernel is .* off"),
         ("attention", "_attend", lambda run, _: run(WINDOW=0), "attention kernel is .* off"),
         ("convolution", "_remember", lambda run, _: None, "convolution kernel is .* off"),
+        ("recurrence", "_recur", forgetful, "delta rule kernel is .* off"),
         ("mixture", "_multiply", nan, "experts kernel gave NaN"),
     ],
-    ids=["crash", "a head left unturned", "no window", "no state", "nan"],
+    ids=["crash", "a head left unturned", "no window", "no state", "no matrix", "nan"],
 )
 def test_a_faulty_kernel_gives_way_to_the_torch_ops(
     auto, monkeypatch, module, kernel, fault, cause

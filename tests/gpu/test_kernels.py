@@ -7,10 +7,11 @@ import pytest
 import torch
 from torch.utils._pytree import tree_map
 
-from inlaid.ops import PAGE_TOKENS, Experts, Heads, Matrix, Norm, Rotation
+from inlaid.ops import CONTINUED, FRESH, PAGE_TOKENS, Experts, Heads, Matrix, Norm, Rotation
 from inlaid.ops.portable import TorchOps
 from tests.ops.helpers import TOLERANCE, error, layout_of, random_norm, scattered_pages
 from tests.ops.test_attention import random_qkv
+from tests.ops.test_delta_rule import rule_and_inputs
 from tests.ops.test_experts import COUNT, RULES, WIDTH
 
 twin = TorchOps(torch.device("cpu"))
@@ -122,6 +123,28 @@ def test_convolution_goes_on_from_its_state(gpu, taps):
 
     for ours, theirs in zip(run(gpu), run(twin), strict=True):
         assert error(ours, theirs) < TOLERANCE["fp32"]
+
+
+@pytest.mark.parametrize("shape", [(2, 4, 13, 35, 4), (1, 1, 128, 64, 2), (1, 1, 520, 5, 5)])
+def test_the_delta_rule_reads_and_fills_only_its_slots(gpu, shape):
+    rule, x, gates = rule_and_inputs(8, *shape)
+    steps = [
+        [(FRESH, -1), (CONTINUED, 0), *[(CONTINUED, -1)] * 2, (CONTINUED, 1), (FRESH, 2)],
+        [(2, 3), (0, -1), (CONTINUED, 4), (FRESH, -1), (0, -1), (1, -1)],
+    ]
+
+    def run(ops):
+        filters, rates, norm = on(ops, (rule.filters, rule.rates, rule.norm))
+        own = replace(rule, filters=filters, rates=rates, norm=norm)
+        state = ops.new_slots(6, rule.state_floats).fill_(torch.nan)
+        for rows, slots in zip((slice(6), slice(2, 8)), steps, strict=True):
+            given = on(ops, (x[rows], gates[rows], own, state, torch.tensor(slots)))
+            yield ops.delta_rule(*given).cpu()
+        yield state.cpu()
+
+    for ours, theirs in zip(run(gpu), run(twin), strict=True):
+        assert torch.equal(ours.isnan(), theirs.isnan())
+        assert error(ours.nan_to_num(), theirs.nan_to_num()) < TOLERANCE["fp32"]
 
 
 def random_experts(ops, precision, rule, biased=False):

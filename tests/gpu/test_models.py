@@ -11,6 +11,7 @@ from inlaid import Audio, Engine, Image
 from tests import families, tiny
 from tests.compare import OBSERVED, largest_gap, table
 from tests.driving import chat_request, run_together
+from tests.families import gemma4, qwen3_5
 from tests.families.whisper import babble
 
 needs_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
@@ -60,10 +61,8 @@ def test_a_family_answers_alike_and_never_waits(cuda, tmp_path, name):
     assert_waits_only_for_results(cuda)
 
 
-@pytest.mark.parametrize("name", ["gemma4", "qwen3_5"])
-def test_a_family_with_ops_that_are_not_kernels_answers_alike(cuda, tmp_path, name):
-    own = import_module(f"tests.families.{name}")
-    own.write_with_experts(tmp_path)
+def test_a_family_with_ops_that_are_not_kernels_answers_alike(cuda, tmp_path):
+    gemma4.write_with_experts(tmp_path)
     use = chats([[Image(tiny.picture(30, 24), max_pixels=600), "Well?"]], tokens=2)
     assert largest_gap(*on_both(tmp_path, use, cuda)) < GAP
 
@@ -74,6 +73,16 @@ def test_a_graph_follows_sequences_onto_new_pages(cuda, llama):
 
     assert largest_gap(*on_both(llama.folder, use, cuda)) < GAP
     assert [graph.replays for graph in cuda.graphs] == [5]
+    assert_waits_only_for_results(cuda)
+
+
+def test_a_graph_follows_recurrent_state_from_slot_to_slot(cuda, tmp_path):
+    def use(engine):
+        return table(engine.generate([1, 2, 3], **OBSERVED | {"max_tokens": 6}))
+
+    qwen3_5.write_with_experts(tmp_path)
+    assert largest_gap(*on_both(tmp_path, use, cuda)) < GAP
+    assert [graph.replays for graph in cuda.graphs] == [2]
     assert_waits_only_for_results(cuda)
 
 

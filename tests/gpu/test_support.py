@@ -8,6 +8,7 @@ import torch
 
 from inlaid import ops
 
+KERNELS = {"_attend", "_write", "_convolve", "_remember", "_mix", "_recur", "_choose", "_multiply"}
 SHARED_MEMORY = 99 << 10  # The least that a program gets, from compute capability 8.0 on.
 
 
@@ -21,7 +22,7 @@ def test_the_kernels_compile_without_a_gpu(tmp_path):
         text=True,
     )
     names, sizes = zip(*map(str.split, printed.splitlines()), strict=True)
-    assert set(names) == {"_attend", "_write", "_convolve", "_remember", "_choose", "_multiply"}
+    assert set(names) == KERNELS
     assert max(map(int, sizes)) <= SHARED_MEMORY
 
 

@@ -1,4 +1,4 @@
-"""The gated delta rule in plain torch, token by token. The kernel is held to it."""
+"""The gated delta rule in plain torch, token by token. The kernels are held to it."""
 
 from itertools import pairwise
 
@@ -17,8 +17,7 @@ def delta_rule(
     starts = [row for row, source in enumerate(sources) if source != CONTINUED]
     kept, heads = len(rule.filters) - 1, rule.value_heads
     sizes = [heads * rule.key_size * rule.value_size, kept * rule.channels]
-    a, b = gates.chunk(2, dim=1)
-    decays, betas = torch.exp(-rule.rates * F.softplus(a)), b.sigmoid()
+    decays, betas = decays_and_betas(gates, rule)
 
     outputs = []
     for first, end in pairwise([*starts, len(x)]):
@@ -38,6 +37,12 @@ def delta_rule(
                 recent = inputs[token + 1 : token + 1 + kept]
                 state[targets[row], : sum(sizes)] = torch.cat([memory.flatten(), recent.flatten()])
     return torch.stack(outputs)
+
+
+def decays_and_betas(gates: Tensor, rule: DeltaRule[Tensor]) -> tuple[Tensor, Tensor]:
+    """How much of its matrix a head keeps, and how strongly it writes. Each is `[rows, heads]`."""
+    a, b = gates.chunk(2, dim=1)
+    return torch.exp(-rule.rates * F.softplus(a)), b.sigmoid()
 
 
 def _heads(mixed: Tensor, rule: DeltaRule[Tensor]) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,5 +1,5 @@
-"""The ops on an NVIDIA GPU. Products and norms are torch's; whatever must follow a page table or a
-router's choice is a Triton kernel, so that the host never waits inside a step."""
+"""The ops on an NVIDIA GPU. Products and norms are torch's; whatever must follow a page table, a
+slot or a router's choice is a Triton kernel, so that the host never waits inside a step."""
 
 from collections.abc import Callable
 from typing import cast
@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from inlaid.ops.gpu import attention, caching, convolution, mixture
+from inlaid.ops.gpu import attention, caching, convolution, mixture, recurrence
 from inlaid.ops.gpu.graph import Graph
 from inlaid.ops.gpu.metadata import DeviceMetadata
 from inlaid.ops.portable import ACTIVATIONS, TorchOps
@@ -66,8 +66,8 @@ class GpuOps(TorchOps):
     def delta_rule(
         self, x: Tensor, gates: Tensor, rule: DeltaRule[Tensor], state: Tensor, slots: Tensor
     ) -> Tensor:
-        self._waits = True
-        return super().delta_rule(x, gates, rule, state, slots)
+        heads = self.norm(recurrence.delta_rule(x, gates, rule, state, slots), rule.norm)
+        return heads.flatten(1) * F.silu(x[:, rule.channels :])
 
     def new_metadata(self) -> AttentionMetadata:
         return DeviceMetadata(self.device)

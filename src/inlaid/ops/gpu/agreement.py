@@ -11,11 +11,15 @@ from torch import Tensor
 from inlaid.errors import one_line
 from inlaid.ops.portable import TorchOps
 from inlaid.ops.types import (
+    CONTINUED,
+    FRESH,
     AttentionMetadata,
     Cache,
+    DeltaRule,
     Experts,
     Heads,
     Matrix,
+    Norm,
     Precision,
     Rotation,
     unquantized,
@@ -65,6 +69,20 @@ class Problem:
         ]
         return torch.cat(outputs)
 
+    def delta_rule(self) -> Tensor:
+        """In the second call, one sequence goes on from a slot and another begins."""
+        channels = 2 * HEAD_SIZE + GROUP * WIDTH
+        norm = Norm(self._normal(WIDTH), None, 1e-6, centered=False)
+        rule = DeltaRule(1, HEAD_SIZE, self._normal(4, channels), self._normal(GROUP).abs(), norm)
+        state = self._ops.new_slots(2, rule.state_floats).zero_()
+
+        def step(*slots: tuple[int, int]) -> Tensor:
+            x, gates = (self._normal(len(slots), n) for n in (channels + GROUP * WIDTH, 2 * GROUP))
+            return self._ops.delta_rule(x, gates, rule, state, self._ops.upload(np.array(slots)))
+
+        first = step((FRESH, -1), (CONTINUED, 1))
+        return torch.cat([first, step((1, -1), (CONTINUED, 0), (FRESH, -1))])
+
     def experts(self) -> Tensor:
         def matrices(outputs: int, inputs: int, gated: bool) -> list[Matrix]:
             shape, rows = Matrix(outputs, inputs, self._precision, gated), outputs * (1 + gated)
@@ -101,6 +119,7 @@ CHECKS: dict[str, tuple[Callable[[Problem], Tensor], tuple[Precision, ...]]] = {
     "cache write": (Problem.cache_write, ("fp32", "bf16")),
     "attention": (Problem.attention, ("fp32", "bf16")),
     "convolution": (Problem.convolution, ("fp32",)),
+    "delta rule": (Problem.delta_rule, ("fp32",)),
     "experts": (Problem.experts, ("fp32", "bf16", "int8")),
 }
 
@@ -117,7 +136,6 @@ def require_agreement(ops: TorchOps) -> None:
                 raise RuntimeError(f"{kernel} failed in {precision} ({one_line(error)})") from error
             if not result.isfinite().all():
                 raise RuntimeError(f"{kernel} gave NaN or infinity in {precision}")
-            if (gap := (result - expected).abs().max() / expected.abs().max()) > TOLERANCES[
-                precision
-            ]:
+            gap = (result - expected).abs().max() / expected.abs().max()
+            if gap > TOLERANCES[precision]:
                 raise RuntimeError(f"{kernel} is {gap:.2%} off the torch op in {precision}")
