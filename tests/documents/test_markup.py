@@ -104,6 +104,11 @@ def test_no_block_becomes_html_or_a_link(text, kind):
     assert not re.search("<(script|a|img)", shown)
 
 
+def test_markdown_that_nests_without_end_is_kept_as_text():
+    for written in ("*" * 3000 + "a" + "*" * 3000, "- " * 300 + "a\n\nb", ">" * 100 + "a"):
+        assert from_markdown.parse(written) == [Block(kind="text", text=written)]
+
+
 def test_a_chat_model_s_markdown():
     written = (
         "```markdown\n# Tides\n\n**Low** <b>[a](x)\n\n3. One\n   - Two\n\n|a|b|\n|-|-|\n|1|2|\n```"

@@ -433,6 +433,14 @@ def test_the_policy_admits_only_the_pages_own_code(server):
         assert re.fullmatch(r"'sha256-\S{44}'", policy[rule])
 
 
-def test_markdown_that_nests_without_end_stays_as_it_is(server):
-    text = "*" * 9000 + "a" + "*" * 9000
+def test_a_deep_list_loses_nothing(server):
+    text = "".join(f"{'  ' * depth}- item\n" for depth in range(12)) + "\nThe end."
+    tree = server.call("/page/markdown", {"text": text}).json
+    assert (str(tree).count("['item'"), tree[-1]) == (12, ["p", {}, ["The end."]])
+
+
+@pytest.mark.parametrize(
+    "text", ["*" * 9000 + "a" + "*" * 9000, "- " * 300 + "a\n\nb"], ids=["emphasis", "lists"]
+)
+def test_markdown_that_nests_without_end_stays_as_it_is(server, text):
     assert server.call("/page/markdown", {"text": text}).json == [text]

@@ -23,7 +23,22 @@ _FORMULA = re.compile(r"\$\$([^$]+)\$\$")
 def parse(markdown: str) -> list[Block]:
     if wrapped := _WRAPPER.fullmatch(markdown):
         markdown = wrapped[1]
-    return [block for block in _blocks(SyntaxTreeNode(_PARSER.parse(markdown))) if block.text]
+    try:
+        return [block for block in _blocks(syntax_tree(_PARSER, markdown)) if block.text]
+    except RecursionError:
+        return [Block(kind="text", text=markdown.strip())]
+
+
+def syntax_tree(parser: MarkdownIt, markdown: str) -> SyntaxTreeNode:
+    """Parse Markdown whole, or raise `RecursionError` if it nests too deeply.
+
+    Emphasis can nest without limit. At its limit for lists and quotes, markdown-it silently drops
+    the rest of the text.
+    """
+    tokens = parser.parse(markdown)
+    if any(token.level + 1 >= parser.options["maxNesting"] for token in tokens):
+        raise RecursionError
+    return SyntaxTreeNode(tokens)
 
 
 def _blocks(node: SyntaxTreeNode, depth: int = 0) -> Iterator[Block]:

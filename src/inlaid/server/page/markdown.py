@@ -6,6 +6,7 @@ from markdown_it import MarkdownIt
 from markdown_it.tree import SyntaxTreeNode
 from pydantic import Field
 
+from inlaid.documents.from_markdown import syntax_tree
 from inlaid.server.schemas import Strict
 
 MAX_CHARACTERS = 100_000  # Parsing holds the GIL. The page shows a longer text as it is.
@@ -13,7 +14,8 @@ MAX_CHARACTERS = 100_000  # Parsing holds the GIL. The page shows a longer text 
 # A text, or [tag, attributes, children].
 Node = str | list[Any]
 
-_PARSER = MarkdownIt("commonmark", {"html": False}).enable(["table", "strikethrough"])
+_PARSER = MarkdownIt("commonmark", {"html": False, "maxNesting": 100})
+_PARSER.enable(["table", "strikethrough"])
 
 
 class MarkdownRequest(Strict):
@@ -22,8 +24,8 @@ class MarkdownRequest(Strict):
 
 def tree_of(text: str) -> list[Node]:
     try:
-        return _children(SyntaxTreeNode(_PARSER.parse(text)))
-    except RecursionError:  # Emphasis can nest without limit.
+        return _children(syntax_tree(_PARSER, text))
+    except RecursionError:
         return [text]
 
 
