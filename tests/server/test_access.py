@@ -1,5 +1,9 @@
 import pytest
+from starlette.datastructures import Headers
 
+from inlaid.server.access import Access
+from inlaid.server.errors import ApiError
+from inlaid.server.settings import Settings
 from tests.server.running import CHAT, asking, serving
 
 
@@ -20,6 +24,13 @@ def test_a_foreign_page_cannot_drive_the_server(server, headers, status):
     response = server.call(CHAT, asking("hi"), headers)
     assert response.status == status
     assert "Access-Control-Allow-Origin" not in response.headers
+
+
+def test_a_key_may_end_in_a_byte_that_is_a_space_in_latin_1():
+    access = Access(Settings(["model"], api_key="voilà"))
+    access.check(CHAT, Headers(raw=[(b"authorization", "Bearer voilà".encode())]))
+    with pytest.raises(ApiError, match="key is wrong"):
+        access.check(CHAT, Headers(raw=[(b"authorization", "Bearer voilÅ".encode())]))
 
 
 def test_a_key_and_allowed_names(tmp_path, llama):

@@ -33,7 +33,7 @@ class Access:
             )
         if self._key and path not in OPEN_PATHS:
             scheme, _, key = headers.get("authorization", "").partition(" ")
-            matches = hmac.compare_digest(key.strip().encode("latin-1"), self._key.encode())
+            matches = hmac.compare_digest(key.encode("latin-1").strip(), self._key.encode())
             if scheme.lower() != "bearer" or not matches:
                 raise ApiError(
                     401,
