@@ -63,11 +63,13 @@ class Each(NamedTuple):
             "--lora": options.get("lora"),
             "--fields": [asdict(field) for field in question.fields] or None,
         }
-        flags = {"system": question.system, "date_order": question.date_order}
-        for name, value in {**flags, **question.sampling, **self.media}.items():
-            if name != "prediction":
-                given[f"--{name.replace('_', '-')}"] = value
-        return {name: value for name, value in given.items() if value not in (None, {}, [], False)}
+        flags: Json = {"system": question.system, "date_order": question.date_order}
+        flags |= {**question.sampling, **self.media}
+        flags.pop("prediction", None)  # It changes only the speed.
+        if question.fields and flags.get("temperature") == 0:  # That is their default.
+            del flags["temperature"]
+        given |= {f"--{name.replace('_', '-')}": value for name, value in flags.items()}
+        return {name: value for name, value in given.items() if _is_set(value)}
 
     def _rows(self, numbers: Sequence[int], problems: Count) -> Generator[tuple[int, Json, Json]]:
         """The number, the cells and the printed digits of each row, as it finishes."""
@@ -99,6 +101,11 @@ class Each(NamedTuple):
                 report(f"Answered {(done := done + 1):,} of {total:,}", done, total)
 
 
+def _is_set(value: object) -> bool:
+    """Whether a flag was given. A zero, as in `--seed 0`, was."""
+    return value is not False and value not in (None, {}, [])
+
+
 def _for_actors(file: str) -> str:
-    """An actor has another working folder."""
+    """Make a path absolute, since an actor has another working folder. A URL stays as it is."""
     return os.path.abspath(file) if os.path.exists(file) else file  # noqa: PTH100, PTH110
