@@ -78,7 +78,7 @@ def _start(cpus: int) -> None:
         ray.init(
             "local",
             num_cpus=cpus,
-            resources={"TPU": 0},  # Those are described by a metadata address too.
+            resources={"TPU": 0},  # Or Ray would ask a metadata address about TPUs.
             object_store_memory=OBJECT_STORE_BYTES,
             include_dashboard=False,
             **QUIET,

@@ -19,7 +19,8 @@ from inlaid.batch.client import BatchClient
 from inlaid.batch.lines import Client, Json, Line, LoadError, failure
 from inlaid.server.settings import Settings
 
-MAX_CRASHES = 3  # Of a line, once among others and twice alone; or of an actor, as it loads.
+# The tries that a line gets (one among others, two alone), and that an actor gets to load a model.
+MAX_CRASHES = 3
 
 
 class Supervisor:

@@ -46,13 +46,13 @@ def answer_on_ray(
         GuardedBatchActor,
         fn_constructor_args=[settings, supervisor, client],
         batch_size=IN_FLIGHT // 2,
-        # Two batches at once, so that the engine is not left with one's last answers alone.
+        # Two batches at once keep the engine busy while one of them waits for its last answers.
         compute=ray.data.ActorPoolStrategy(
             size=actors, max_concurrent_calls_per_actor=2, enable_true_multi_threading=True
         ),
         **resources,
     )
-    # Interrupted in a wait of its own, Ray would let the actors work on while it winds down.
+    # Read on another thread: if Ctrl-C landed in Ray's own wait, the actors would work on.
     batches = iter(results.iter_batches(batch_size=None, prefetch_batches=0))
     reader = ThreadPoolExecutor(1, "inlaid-ray")
     try:

@@ -93,7 +93,7 @@ class RequestFile:
                         while (rest := file.readline(1 << 20)) and not rest.endswith("\n"):
                             pass
                         yield Line(number, text)
-                    elif text := text.lstrip("\ufeff").strip():  # Joined files have several marks.
+                    elif text := text.lstrip("\ufeff").strip():  # Joined files have several BOMs.
                         yield Line(number, text)
         except OSError as error:
             raise InputError(f"{self.name}: cannot be read ({error.strerror})") from None

@@ -36,7 +36,7 @@ class _Row(NamedTuple):
     digest: int
     failure: str
     warning: str  # The first of its warnings.
-    is_final: bool
+    is_final: bool  # False if the next run is to try its line again.
 
 
 class Results:

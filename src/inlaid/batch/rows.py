@@ -22,7 +22,7 @@ from inlaid.tasks.hearing import Ears
 from inlaid.tasks.service import Service
 
 FILE, ANSWER, PROBLEM = "file", "answer", "problem"
-# A file's questions follow one another, and its pixels must stay in the processor's cache.
+# Fields are asked one after another, so few files are under way: their pixels must stay cached.
 FILES_AT_ONCE, FILES_WITH_FIELDS = 16, 4
 
 

@@ -103,6 +103,7 @@ FORMATS: dict[str, type[Format]] = {".csv": Csv, ".jsonl": JsonLines, ".ndjson":
 
 
 def stamp_of(path: Path) -> Path:
+    """The hidden file that says which question a table answers."""
     return path.with_name(f".{path.name}.inlaid")
 
 
@@ -131,7 +132,7 @@ class Table:
         self._rows.append(row)
 
     def finish(self) -> None:
-        """Rows of files that this run was not given stay first."""
+        """Sort the rows by their files. Those of files that this run was not given come first."""
         ordered = sorted(self._rows, key=lambda row: self._order.get(row.file, -1))
         if ordered != self._rows:
             self._write(ordered)
@@ -153,7 +154,7 @@ class Table:
         try:
             text = data.rstrip(b"\0").decode(json.detect_encoding(data), "surrogateescape")
             rows = list(self._form.rows(text))
-            "".join(row.text for row in rows).encode()
+            "".join(row.text for row in rows).encode()  # Raises if a kept row did not decode.
         except (ValueError, csv.Error) as error:
             cause = "it is not UTF-8" if isinstance(error, UnicodeError) else error
             raise InputError(

@@ -113,7 +113,7 @@ def _read_question(
 
 
 def _attach(files: list[str], options: dict[str, Any]) -> list["Part"]:
-    """Each file as what it holds. Where there are several, a text comes after its name."""
+    """Open each file as media or as text. Among several files, a text follows its file's name."""
     from inlaid.media.detect import attachment
     from inlaid.media.source import fetch
 
@@ -135,7 +135,7 @@ class _Stdin:
 
 
 def _note_unread_stdin(files: list[str]) -> None:
-    """Reading it unasked would hang under a program that keeps the pipe open."""
+    """Warn of input on stdin. To read it unasked would hang on a pipe that is kept open."""
     with suppress(OSError, ValueError):
         status = os.fstat(sys.stdin.fileno())
         is_fed = stat.S_ISFIFO(status.st_mode) or (stat.S_ISREG(status.st_mode) and status.st_size)

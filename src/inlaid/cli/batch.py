@@ -28,9 +28,15 @@ def batch(
     allow_media_host: Annotated[Names, Option(help="A private host to fetch media from.")] = None,
     allow_media_folder: Annotated[
         Path | None,
-        Option(exists=True, file_okay=False, help="To read media from. By default, the file's."),
+        Option(
+            exists=True,
+            file_okay=False,
+            help="A folder to read media from. By default, that of the requests.",
+        ),
     ] = None,
-    max_body: Annotated[str, Option(help="Of a line, and of its downloads.")] = "64MiB",
+    max_body: Annotated[
+        str, Option(help="The size limit of a line, and of its downloads.")
+    ] = "64MiB",
     engine_flags: flags.EngineFlags,
 ) -> None:
     """Answer a file of chat, completion and embedding requests. The same command resumes."""

@@ -18,7 +18,7 @@ from inlaid.models import defaults
 
 ROWS_VERSION = 1
 
-Row = tuple[str, str]  # "path" or "text", and which.
+Row = tuple[str, str]  # "path" or "text", and that path or text.
 
 
 @flags.with_flag_groups
@@ -61,7 +61,7 @@ def embed(
         raise InputError("--save-token-npy takes exactly one file, and no --text")
     arrays = [path for path in (out, save_token_npy) if path]
     for path in arrays:
-        output.require_vector_file(path)  # No input that can be read is one.
+        output.require_vector_file(path)  # This also protects the inputs, which are no .npy files.
     if listing := _listing_of(out):
         output.require_replaceable(listing, "a list of rows from inlaid embed", _lists_rows)
     output.require_distinct([*arrays, listing] if listing else arrays)
@@ -75,12 +75,7 @@ def embed(
     skip = note_skipped if len(rows) > 1 else _refuse
     fitting = {"picture_size": picture_size, "audio_seconds": audio_seconds}
     options = {name: value for name, value in fitting.items() if value is not None}
-    config_class = EngineConfig
-    if save_token_npy:
-        from inlaid.config.recording import RecordingConfig
-
-        config_class = RecordingConfig
-    plan = partial(config_class, processor_options=options)
+    plan = partial(RecordingConfig if save_token_npy else EngineConfig, processor_options=options)
     with engine_flags.serving(model, "embed", plan) as service, progress_bar():
         embedder, config = Embedder(service, role=role, **asdict(vector_flags)), service.config
         if save_token_npy and isinstance(config, RecordingConfig):

@@ -28,7 +28,7 @@ System = Annotated[str | None, Option(help="A system message.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 Track = Annotated[int | None, Option(min=1, help="Which sound track to hear, from 1.")]
 Transcribe = Annotated[bool, Option(help="Give a model that cannot hear a transcript of sound.")]
-Pages = Annotated[str | None, Option(help="Of each document, from 1, as in 1-3,7.")]
+Pages = Annotated[str | None, Option(help="Which pages, from 1, as in 1-3,7.")]
 SkipExisting = Annotated[
     bool, Option("--skip-existing", help="Do nothing where the output is already there.")
 ]
@@ -45,10 +45,10 @@ def _expand_patterns(paths: list[str] | None) -> list[str] | None:
 
 @dataclass
 class EngineFlags:
-    precision: Annotated[str, Option(help="auto, int4, int8, bf16 or fp32.")] = "auto"
+    precision: Annotated[str, Option(help="auto, int4, int8, int16, bf16 or fp32.")] = "auto"
     device: Annotated[str, Option(help="auto, or a torch device.")] = "auto"
     threads: Annotated[int | None, Option(help="By default, one for each core.")] = None
-    memory: Annotated[str | None, Option(help="For weights and caches, such as 4GiB.")] = None
+    memory: Annotated[str | None, Option(help="A budget for the model, such as 4GiB.")] = None
     lora: Annotated[
         list[str] | None,
         Option(metavar="[NAME=]PATH", help="An adapter to merge. With names, repeatable."),
@@ -56,9 +56,7 @@ class EngineFlags:
     tensor_parallel: Annotated[int, Option(min=1, help="Processes that divide each layer.")] = 1
     pipeline_parallel: Annotated[int, Option(min=1, help="Processes that divide the layers.")] = 1
     speculate: Annotated[bool, Option(help="Check drafted tokens, for the same answer.")] = True
-    kv_precision: Annotated[str, Option(help="Of the cache: auto, int8, int16, bf16 or fp32.")] = (
-        "auto"
-    )
+    kv_precision: Annotated[str, Option(help="auto, int8, int16, bf16 or fp32.")] = "auto"
 
     def options(self) -> dict[str, Any]:
         """The keywords for `Engine`. In a torchrun job, only the first process returns."""
@@ -78,7 +76,7 @@ class EngineFlags:
 
             return Engine(model, **self.options())
         finally:
-            gc.freeze()  # Counts all that as old, or the first token would wait for a look at it.
+            gc.freeze()  # Moves those objects to the oldest generation, which is rarely scanned.
             gc.unfreeze()
             gc.enable()
 
@@ -148,7 +146,7 @@ class SamplingFlags:
 
 
 def _read_prediction(path: str) -> str:
-    """Bytes that are not UTF-8 are replaced, which costs only speed."""
+    """Read the file of --prediction. Bytes that are not UTF-8 are replaced: it is only a draft."""
     from inlaid.sampling.params import MAX_PREDICTION_LENGTH
 
     try:

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 def with_transcripts(parts: list["Part"], chat: "Service", is_on: bool) -> list["Part"]:
-    """The model that transcribes is freed again before the answer begins."""
+    """Put transcripts among the parts. The model that writes them is freed before the answer."""
     from inlaid.tasks.hearing import Ears
 
     with closing(Ears(defaults.TRANSCRIBE_MODEL, chat, note, is_on)) as ears, progress_bar():

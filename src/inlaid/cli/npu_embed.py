@@ -53,9 +53,9 @@ def npu_embed(
     meta_json: Annotated[
         Path | None, Option(help="JSON with the prompt at prompt_meta.prompt.")
     ] = None,
-    role: Annotated[Role | None, Option(help="Of FILE.")] = None,
-    max_frames: Annotated[int | None, Option(help="Of FILE, if a video. By default 8.")] = None,
-    track: Annotated[int | None, Option(min=1, help="Of FILE: its sound track, from 1.")] = None,
+    role: Annotated[Role | None, Option(help="Embed FILE as a query or as a document.")] = None,
+    max_frames: Annotated[int | None, Option(help="Frames to take from a video; else 8.")] = None,
+    track: Annotated[int | None, Option(min=1, help="Which sound track of FILE, from 1.")] = None,
     embed_file: Annotated[
         Path | None,
         Option("--embed-file", "--embed-npy", help="The embedding table. Else the package's."),

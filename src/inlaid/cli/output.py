@@ -88,9 +88,9 @@ def targets_in(
             raise InputError(f"--skip-existing looks for {noun} in --out-dir; name that folder")
         return {}
     targets = [folder / f"{Path(file).stem}.{suffix}" for file in files]
-    target, count = Counter(targets).most_common(1)[0]
-    if count > 1:
-        raise InputError(f"{count} {noun} would be saved as {target}; make separate runs")
+    target, sharing = Counter(targets).most_common(1)[0]
+    if sharing > 1:
+        raise InputError(f"{sharing} {noun} would be saved as {target}; make separate runs")
     pairs = zip(files, targets, strict=True)
     wanted = {file: path for file, path in pairs if not is_skipped(path, skip_existing)}
     require_distinct(list(wanted.values()), inputs=files)

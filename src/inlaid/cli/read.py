@@ -66,7 +66,7 @@ def read(
                 try:
                     _deliver(file, own, form, targets.get(file), has_heading=len(files) > 1)
                 except InlaidError as error:
-                    if own.is_waiting:  # No file is at fault.
+                    if own.is_waiting:  # The engine failed. A file's own error comes as an outcome.
                         raise
                     note(f"inlaid: {error}")
                     own.skip_rest()
@@ -110,7 +110,7 @@ class _OneFile:
 def _deliver(
     file: str, scans: Iterable["Scan"], form: Format, target: Path | None, has_heading: bool
 ) -> None:
-    """A file under its final name is whole, and its figures are there before it."""
+    """Print a reading page by page, or save it as `target` once it and its figures are whole."""
     is_linked = form in (Format.md, Format.json)
     pages = (_with_figures(scan, target) if target and is_linked else scan.page for scan in scans)
     if target:

@@ -59,7 +59,7 @@ def search(
     model: flags.Model = defaults.EMBED_MODEL,
     top: Annotated[
         int | None,
-        Option(min=1, help="Show this many. 20, but all files off a terminal."),
+        Option(min=1, help="Show this many. By default 20, or all files if stdout is no terminal."),
     ] = None,
     min_score: Annotated[float | None, Option(help="Show only what scores this or more.")] = None,
     index: Annotated[
@@ -98,7 +98,7 @@ def search(
     with ExitStack() as stack:
 
         def load(name: str, ability: str) -> "Service":
-            """Adapters and a budget are for the model that `--model` names."""
+            """Load a model. Only that of `--model` gets flags other than the device and threads."""
             plain = flags.EngineFlags(device=engine_flags.device, threads=engine_flags.threads)
             own = engine_flags if name == model else plain
             return stack.enter_context(own.serving(name, ability))

@@ -47,13 +47,17 @@ def serve(
     max_requests: Annotated[
         int, Option(min=1, help="Requests at once; more get status 429.")
     ] = Settings.max_requests,
-    max_body: Annotated[str, Option(help="Of a request, and of its downloads.")] = "64MiB",
+    max_body: Annotated[
+        str, Option(help="The size limit of a request, and of its downloads.")
+    ] = "64MiB",
     max_upload: Annotated[
-        str | None, Option(help="Of a file to transcribe; 8GiB, or --max-body if that is more.")
+        str | None,
+        Option(help="The size limit of a file to transcribe: 8GiB, or a larger --max-body."),
     ] = None,
     engine_flags: flags.EngineFlags,
 ) -> None:
-    """Serve OpenAI's API, and a page to try the models. --alias and --allow can be repeated."""
+    """Serve OpenAI's API, and a page to try the models. --alias, --allow-host, --allow-origin and
+    --allow-media-host can be repeated."""
     from inlaid.scheduling.memory import parse_size
     from inlaid.server.process import run
 

@@ -65,7 +65,7 @@ def print_json(value: object) -> None:
 def progress_bar() -> Iterator[None]:
     """Show the block's progress on a terminal, from its first report on."""
     if not (sys.stderr.isatty() or os.environ.keys() & {"FORCE_COLOR", "TTY_COMPATIBLE"}):
-        yield  # Without the time that importing rich takes.
+        yield  # Nothing would be shown, so the time of importing rich is saved.
         return
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeElapsedColumn
@@ -89,7 +89,7 @@ def progress_bar() -> Iterator[None]:
                 bar.start()
 
     def show_cursor() -> None:
-        if bar.live.is_started:  # Past the console's lock, which a stopped thread may hold.
+        if bar.live.is_started:  # Bypasses the console's lock, which a stopped thread may hold.
             os.write(console.file.fileno(), b"\x1b[?25h\n")
 
     token = progress.callback.set(show)

@@ -22,7 +22,7 @@ from inlaid.results import Transcript
 from inlaid.subtitles import Limits
 
 FILES_AT_ONCE = 8
-SHARES = 1000  # Of the progress bar, for each file.
+SHARES = 1000  # Each file's part of the progress bar has this many steps.
 
 
 class Format(StrEnum):
@@ -45,7 +45,9 @@ def transcribe(
     words: Annotated[bool, Option("--words", help="Give the times of words too.")] = False,
     line_width: Annotated[int, Option(help="Characters in a subtitle's line.")] = Limits.line_width,
     max_lines: Annotated[int, Option(help="Lines in a subtitle.")] = Limits.max_lines,
-    max_seconds: Annotated[float, Option(help="How long one is shown.")] = Limits.max_seconds,
+    max_seconds: Annotated[
+        float, Option(help="The most that a subtitle lasts.")
+    ] = Limits.max_seconds,
     segments: Annotated[bool, Option("--segments", help="A subtitle for each phrase.")] = False,
     out_dir: Annotated[Path | None, Option(help="Save each transcript in this folder.")] = None,
     skip_existing: flags.SkipExisting = False,
@@ -74,7 +76,7 @@ def transcribe(
 
     def work(index: int) -> Transcript:
         progress.callback.set(partial(advance, index))
-        timed = bool(limits) and transcription.can_time_words(service) if has_cues else words
+        timed = (bool(limits) and transcription.can_time_words(service)) if has_cues else words
         try:
             options = TranscriptionParams(language, translate, prompt, words=timed)
             audio = Audio(files[index], track=track)

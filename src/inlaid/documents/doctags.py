@@ -14,7 +14,7 @@ from inlaid.results import Block, Box
 ROOT = "<doctag>"
 PROMPT = "Convert this page to docling."
 TABLE_PROMPT = "Convert table to OTSL."
-GRID = 500  # A location counts in so many parts of the page.
+GRID = 500  # A location runs from 0 to this, across the page or down it.
 LOCATION = re.compile(r"<loc_(\d{1,9})>")
 TABLE = re.compile(r"(?P<start><otsl>(?:<loc_\d+>)*)(?P<cells>.*?)(?=<caption>|</otsl>)", re.DOTALL)
 
@@ -44,7 +44,7 @@ _LANGUAGE = re.compile(r"\s*<_([^<>\s]{1,40})_>")
 
 
 def tags_among(tokens: Set[str]) -> set[str]:
-    """Those of a vocabulary's special tokens that are DocTags. None, if it lacks the root tag."""
+    """Those of a vocabulary's special tokens that are DocTags; none if it lacks the root tag."""
     return set(filter(_TOKEN.fullmatch, tokens)) if ROOT in tokens else set()
 
 
@@ -68,7 +68,7 @@ def scaled(markup: str, factor: float) -> str:
 
 
 def merged(markup: str, more: str) -> str:
-    """With each element of `more` before the first one that lies below it, or else at the end."""
+    """Insert each element of `more` before the first that lies below it, or else at the end."""
     elements = _ELEMENT.findall(markup)
     places: list[tuple[int, str]] = []
     for new, _ in _ELEMENT.findall(more):

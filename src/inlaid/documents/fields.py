@@ -17,7 +17,8 @@ _ABSENT = re.compile(
     r"(?:shown|visible|given|listed|stated|specified|provided|mentioned|present|available|printed))",
     re.IGNORECASE,
 )
-# What a model sets apart is the value. Otherwise it is the first sentence, less a word of its own.
+# A text value is what the answer begins with in bold or in quotes, or else all of the answer,
+# without a leading "called" or "named" and a final full stop.
 _TEXT = re.compile(
     r'[:\s]*(?:called |named )?(?:\*\*(.+?)\*\*|["\u201c](.+?)[.,]?["\u201d]|(.*?)\.?\s*$)'
 )
@@ -74,7 +75,7 @@ class Field:
         return text
 
     def _named_choices(self, answer: str) -> set[str]:
-        """The longest is matched first, so that "not paid" does not also name "paid"."""
+        """The choices in an answer. The longest match first, so "not paid" is not also "paid"."""
         known = {choice.casefold(): choice for choice in self.choices}
         any_of = "|".join(map(re.escape, sorted(known, key=len, reverse=True))) or "(?!)"
         return {
@@ -83,7 +84,7 @@ class Field:
 
 
 def read_fields(text: str) -> list[Field]:
-    """From `shop,date:date,paid:cash|card`."""
+    """Parse the value of --fields, such as `shop,date:date,paid:cash|card`."""
     fields = []
     for entry in filter(str.strip, text.split(",")):
         name, _, kind = (part.strip() for part in entry.partition(":"))
@@ -102,7 +103,7 @@ def read_fields(text: str) -> list[Field]:
 
 
 def fields_of(schema: Mapping[str, Any]) -> list[Field] | None:
-    """The fields of a JSON schema that asks for no more than they can say."""
+    """The fields that a JSON schema asks for. None if it asks for more than fields can express."""
     plain = {"type", "title", "description"}
     properties = schema.get("properties")
     if not isinstance(properties, Mapping) or not 0 < len(properties) <= MAX_FIELDS:

@@ -10,14 +10,14 @@ from inlaid.results import Box
 
 
 def in_pixels(box: Box, size: tuple[int, int]) -> tuple[int, int, int, int]:
-    """At least one pixel, inside the picture."""
+    """The box in pixels of a picture of `size`. It lies inside, and holds at least one pixel."""
     (left, top, right, bottom), (width, height) = box, size
     x, y = min(int(left * width), width - 1), min(int(top * height), height - 1)
     return x, y, max(math.ceil(right * width), x + 1), max(math.ceil(bottom * height), y + 1)
 
 
 def turned(picture: PIL.Image.Image, turns: int) -> PIL.Image.Image:
-    """By quarter turns, anticlockwise."""
+    """The picture after so many quarter turns, anticlockwise."""
     return picture.rotate(90 * turns, expand=True) if turns else picture
 
 

@@ -40,7 +40,7 @@ class Ink:
         self._marks = np.argwhere(self._dark & ~before) / np.array(grey.shape)  # [marks, 2]
 
     def marks(self, boxes: Iterable[Box | None] = (None,)) -> int:
-        """How many lie in any of the boxes. None stands for the whole page."""
+        """How many marks lie in any of the boxes. None stands for the whole page."""
         (y, x), inside, slack = self._marks.T, np.zeros(len(self._marks), bool), 0.004
         for left, top, right, bottom in {box or (0, 0, 1, 1) for box in boxes}:
             inside |= (left - slack <= x) & (x <= right) & (top - slack <= y) & (y <= bottom)
@@ -71,7 +71,7 @@ class Ink:
 
 
 def _spread(values: Grey, combine: np.ufunc, size: int) -> Grey:
-    """`combine` of the square of `size` around each pixel."""
+    """Reduce the square of `size` around each pixel with `combine`, as a maximum filter does."""
     for _ in range(2):
         padded = np.pad(values, [(size // 2,) * 2, (0, 0)], "edge")
         result = padded[: len(values)].copy()

@@ -16,7 +16,7 @@ LONGEST_RULE = 2000  # The most characters without a word, in a dotted line or o
 # Without repeats, text is invented if it has this many characters for each mark, and some more.
 EXCESS, ALLOWANCE = 3, 24
 ON_BLANK = 8  # A block with more characters than this for each mark has nothing under it.
-COVERED = 0.9
+COVERED = 0.9  # Boxes that hold this share of the ink cover the page.
 FEW_LINES = 400  # In marks, of which a letter has about two.
 
 
@@ -64,7 +64,7 @@ def unread_share(blocks: Sequence[Block], ink: Ink) -> float:
 
 
 def characters(blocks: Sequence[Block]) -> int:
-    """Letters and digits. Dots may be too faint to be marks, and underscores join into one."""
+    """Count letters and digits only: dots may be too faint to be marks, and underscores join."""
     return sum(sum(map(str.isalnum, block.text)) for block in blocks)
 
 

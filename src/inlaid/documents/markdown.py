@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from inlaid.results import Block, Cell
 
-FURNITURE = ("page_header", "page_footer")
+FURNITURE = ("page_header", "page_footer")  # Running heads and feet, which are left out.
 FIGURES = ("picture", "chart")
 MAX_LIST_DEPTH = 8
 
@@ -40,7 +40,7 @@ def to_text(blocks: Iterable[Block]) -> str:
 
 
 def html_table(cells: Sequence[Cell]) -> str:
-    """Unlike Markdown's, it has merged cells."""
+    """A table in HTML, which unlike Markdown can merge cells."""
     rows = [""] * max(cell.row + cell.row_span for cell in cells)
     for cell in cells:
         tag, spans = "th" if cell.is_header else "td", (cell.row_span, cell.column_span)
@@ -92,10 +92,8 @@ def _list_item(block: Block) -> tuple[str, str]:
     """The marker and the text. The model may have copied a bullet or a number from the page."""
     if printed := _NUMBERED.match(block.text):
         return f"{printed[1]}. ", block.text[printed.end() :]
-    bullet = _BULLET.match(block.text)
-    return f"{block.number}. " if block.number else "- ", block.text[
-        bullet.end() if bullet else 0 :
-    ]
+    marker, bullet = f"{block.number}. " if block.number else "- ", _BULLET.match(block.text)
+    return marker, block.text[bullet.end() if bullet else 0 :]
 
 
 def _body(block: Block) -> str:

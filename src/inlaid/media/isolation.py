@@ -94,7 +94,7 @@ def _bands(image: PIL.Image.Image) -> Iterator[tuple[int, int]]:
 class _Child:
     """The parent's end of the exchange with a child."""
 
-    def __init__(self, process: Popen[bytes], content: Content, bounds: Bounds = UNBOUNDED) -> None:
+    def __init__(self, process: Popen[bytes], content: Content, bounds: Bounds) -> None:
         self._process, self._content, self._bounds = process, content, bounds
         self._input, self._output = cast(tuple[IO[bytes], ...], (process.stdin, process.stdout))
 

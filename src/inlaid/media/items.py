@@ -120,7 +120,7 @@ class Audio(_Item):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Video(_Item):
-    """A moving picture. The options tell the model's processor which frames to take, how large.
+    """A moving picture. The options tell the model's processor which frames to take, and how large.
 
     Frames given as a list or an array are taken to be spaced at `fps`, or one a second.
     """

@@ -1,6 +1,6 @@
 """Spreads library calls that release the GIL, such as those of a resize, over several threads.
 
-How many travels in a context variable, so a family's processor passes nothing along.
+The number of threads is a context variable, so a family's processor passes nothing along.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -31,7 +31,7 @@ def threads() -> int:
 
 
 def for_each(function: Callable[[T], None], parts: Sequence[T]) -> None:
-    """Each call has threads of its own, so that none waits behind another's large picture."""
+    """Run `function` on all parts, on new threads, so that no request waits for another's."""
 
     def run(part: T) -> None:
         cancellation.check()

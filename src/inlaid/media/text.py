@@ -14,7 +14,8 @@ _MEDIA_TYPE = re.compile(r"image/|audio/|video/(?!mp2t)|application/pdf")  # .ts
 
 
 def is_text(content: Content) -> bool:
-    """Text under a picture's name is a download that failed, and so is a web page under none."""
+    """Whether a file is text to ask about. A failed download is not: text under a media file's
+    name, or a web page that is not named as one."""
     named = mimetypes.guess_type(content.name)[0] or ""
     if _MEDIA_TYPE.match(named) or (is_foreign(content) and named != "text/html"):
         return False

@@ -51,7 +51,7 @@ SURVEY = """SELECT
 """
 BUSY_SECONDS = 60  # How long another process may keep the index locked.
 KEYS_AT_ONCE = 200
-# A vector fills a page, and to read each by a system call takes twice as long.
+# The file is mapped: a vector fills a page, and a system call for each would take twice as long.
 MAPPED_BYTES = 1 << 31
 
 

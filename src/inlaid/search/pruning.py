@@ -12,10 +12,9 @@ _ORPHANED = "content NOT IN (SELECT content FROM files)"
 def prune(index: Database, folder: str | None = None) -> int:
     """Forgets the files that no longer exist, in `folder` or anywhere, and returns how many. What
     was made of a content that no remaining file has is removed, and its space given back."""
-    (inside,) = keys_of([str(Path(folder, "x"))]) if folder else [b"x"]
-    paths = [
-        path for (path,) in index.rows("SELECT path FROM files") if path.startswith(inside[:-1])
-    ]
+    # The keys of a folder's files begin as that of a file "x" in it would.
+    prefix = keys_of([str(Path(folder, "x"))])[0].removesuffix(b"x") if folder else b""
+    paths = [path for (path,) in index.rows("SELECT path FROM files") if path.startswith(prefix)]
     gone = [path for path in paths if _is_gone(path)]
     with index.transaction():
         for path in gone:
@@ -37,7 +36,7 @@ def remove_job(index: Database, job: int) -> None:
 
 
 def _is_gone(path: bytes) -> bool:
-    """One that merely cannot be looked at is kept."""
+    """Whether a file no longer exists. One that only cannot be reached or read is not gone."""
     try:
         os.stat(path)  # noqa: PTH116 (takes bytes)
     except OSError as error:

@@ -33,7 +33,7 @@ class File(NamedTuple):
 
     @property
     def has_changed(self) -> bool:
-        """If so, what was read of it may be of other bytes than were hashed."""
+        """Whether the file was written after it was hashed."""
         return _stamp(self.path) != self.stamp
 
 
@@ -61,7 +61,7 @@ def rank(
 def identify(
     paths: Sequence[str], store: VectorStore, check: Callable[[str], object], skip: Skip
 ) -> list[File]:
-    """`check` refuses a new file of the wrong kind, before it is read to its end."""
+    """Find each file's hash. Before a new file is hashed, `check` may refuse it for its kind."""
     report, files = progress.callback.get(), []
     for done, (path, (noted, content)) in enumerate(zip(paths, store.noted(paths), strict=True)):
         if (stamp := _stamp(path)) != noted:
@@ -84,7 +84,7 @@ def cosines(
     store: VectorStore,
     skip: Skip,
 ) -> Cosines:
-    """Of the files that have a vector, or get one."""
+    """Score the files against each query. One without a stored vector is embedded, or skipped."""
     firsts = {file.content: file for file in reversed(files)}
     rows: dict[bytes, int] = {}  # By content, its row among `found`.
     found, damaged = [np.empty((0, len(queries)), np.float32)], []

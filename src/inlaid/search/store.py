@@ -56,8 +56,8 @@ class VectorStore(Database):
         return np.frombuffer(row[0], "<f4") if row else None
 
     def get_many(self, contents: Collection[bytes]) -> Iterator[list[tuple[int, bytes, bytes]]]:
-        """Those of the hashes that have a vector: its row id, the hash and its bytes, a few at a
-        time. `contents` must be quick to look in."""
+        """Yield lists of (row id, hash, vector's bytes), for those of the hashes that have a
+        vector. `contents` should be a set or a dict."""
         query = f"SELECT rowid, content, {_VECTOR} FROM vectors WHERE"
         (stored,) = self.row("SELECT total(last) FROM (SELECT max(rowid) AS last FROM vectors)")
         if len(contents) * LOOKUP_COST < stored:

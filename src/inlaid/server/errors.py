@@ -58,7 +58,7 @@ def as_api_error(error: Exception) -> ApiError:
 def no_such_route(
     method: str, path: str, routes: Collection[str], error: HTTPException
 ) -> ApiError:
-    """Says what the client may have meant."""
+    """The error for an unknown path or method. It says what the client may have meant."""
     if error.status_code == 405:
         remedy = f"use {(error.headers or {}).get('Allow', 'another method')}"
     elif f"/v1{path}" in routes:

@@ -22,8 +22,8 @@ STREAM_HEADERS = [
 
 class EventStream:
     def __init__(self, send: Send, opening: Sequence[object] = (), named: bool = False) -> None:
-        """The headers and the `opening` events wait for the first write. Events are either `named`
-        by their `type`, or followed by [DONE]."""
+        """The headers and the `opening` events wait for the first write. If `named`, each event has
+        its `type` in an `event:` line. Otherwise the stream ends with [DONE]."""
         self._send, self._opening, self._has_begun = send, opening, False
         self._named = named
 
@@ -50,7 +50,7 @@ class EventStream:
         record: RequestLog,
         events_of: Callable[[ApiError], Sequence[object]] = lambda failure: [failure.body],
     ) -> None:
-        """Raises the error if it can still have its status, and otherwise ends with it."""
+        """End the stream with the error. If nothing was sent yet, raise it, for its HTTP status."""
         if not self._has_begun:
             raise error
         failure = report_error(error)

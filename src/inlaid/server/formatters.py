@@ -35,7 +35,7 @@ class Format(Protocol):
 
 
 class Formatter(ABC):
-    """The format of the routes that list choices. It remembers what each has been sent."""
+    """The format of the routes that list choices. It remembers what each choice has sent."""
 
     names_events = False
     id_prefix: ClassVar[str]
@@ -88,11 +88,8 @@ class Formatter(ABC):
 
 
 class ChatFormatter(Formatter):
-    id_prefix, response_object, chunk_object = (
-        "chatcmpl",
-        "chat.completion",
-        "chat.completion.chunk",
-    )
+    id_prefix = "chatcmpl"
+    response_object, chunk_object = "chat.completion", "chat.completion.chunk"
 
     def __init__(self, model: str, vocabulary: Vocabulary, alternatives: int | None) -> None:
         super().__init__(model, vocabulary, alternatives)

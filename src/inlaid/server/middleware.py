@@ -22,7 +22,7 @@ log = logging.getLogger("inlaid.server")
 CLIENT_LEFT = 499
 # Parsing holds the GIL, for a time that follows the number of values more than their size.
 MAX_JSON_VALUES = 500_000
-# An upload gets a second longer to arrive for each time that it has sent this many bytes.
+# In bytes a second: an upload's deadline moves by a second for each so many that arrive.
 SLOWEST_UPLOAD = 50_000
 METHODS = ("DELETE", "GET", "HEAD", "POST")
 # The page calls these several times a second, so only their failures are logged.

@@ -4,7 +4,7 @@ import base64
 import io
 from collections.abc import Generator
 from contextlib import closing
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import PIL.Image
 from pydantic import Field, Tag
@@ -19,13 +19,13 @@ from inlaid.media.document.selection import read_range
 from inlaid.results import Block
 from inlaid.server.errors import ApiError, json_response
 from inlaid.server.events import EventResponse
+from inlaid.server.formatters import Json
 from inlaid.server.jobs import Preparer
 from inlaid.server.schemas import ByJsonType, ImageUrl, Strict, Text
 from inlaid.server.warnings import warnings_field
 from inlaid.tasks import read
 from inlaid.tasks.service import Service
 
-Json = dict[str, Any]
 Indices = Annotated[
     list[Annotated[int, Field(ge=0)]],
     Field(fail_fast=True, max_length=limits.DOCUMENT_PAGES),

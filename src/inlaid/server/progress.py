@@ -1,4 +1,4 @@
-"""Tells a client how far its request is, if it has given it an id."""
+"""Records the progress of each request that has an `X-Client-Request-Id`, for the page to poll."""
 
 from collections.abc import MutableMapping
 from typing import Any

@@ -1,5 +1,6 @@
 """The bodies of chat and completion requests."""
 
+from functools import cache
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag, model_validator
@@ -25,7 +26,7 @@ def _json_type(value: object) -> str:
     return f"<{type(value).__name__}>" if isinstance(value, str | list) else "<dict>"
 
 
-# A string or something else, told apart first so that an error speaks of the right one.
+# A union's branch is chosen by the value's JSON type, so that an error names only that branch.
 Text = Annotated[str, Tag("<str>")]
 ByJsonType = Discriminator(
     _json_type,
@@ -54,7 +55,7 @@ class Strict(BaseModel):
     def _drop_nulls(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
-        known = {field.alias or name for name, field in cls.model_fields.items()}
+        known = _field_names(cls)
         return {
             name: value
             for name, value in data.items()
@@ -65,18 +66,24 @@ class Strict(BaseModel):
         return self.model_dump(exclude_none=True, by_alias=True, serialize_as_any=True)
 
 
+@cache
+def _field_names(model: type[BaseModel]) -> frozenset[str]:
+    return frozenset(field.alias or name for name, field in model.model_fields.items())
+
+
 def _asks_nothing(name: str, value: object) -> bool:
+    """Whether an unknown field can be ignored, because it is empty or switched off."""
     return name not in ON_ELSEWHERE if value is False else value in ("", [], {})
 
 
 class Lenient(Strict):
-    """An object within a message, where frameworks keep fields of their own."""
+    """An object within a message. Frameworks add fields there, so unknown ones are ignored."""
 
     model_config = ConfigDict(extra="ignore")
 
 
 class Uploaded(Lenient):
-    """An object that OpenAI would let name a stored file."""
+    """An object that may have a `file_id` in OpenAI's API. Here that is refused."""
 
     @model_validator(mode="before")
     @classmethod
@@ -89,7 +96,7 @@ class Uploaded(Lenient):
 
 class Url(Lenient):
     url: str
-    filename: str | None = Field(None, description="For messages. The content decides.")
+    filename: str | None = Field(None, description="What errors and warnings call the file.")
 
 
 class ImageUrl(Url):
@@ -109,7 +116,7 @@ class VideoUrl(Url):
 
 class Encoded(Lenient):
     data: str
-    format: str | None = Field(None, description="Accepted, but the content decides.")
+    format: str | None = Field(None, description="Ignored: the content shows the format.")
 
 
 class EncodedAudio(Encoded):
@@ -148,7 +155,7 @@ class InputVideoPart(Lenient):
 
 class File(Uploaded):
     file_data: str = Field(description="A PDF, a TIFF or a picture: a data URL, base64 or a URL.")
-    filename: str | None = Field(None, description="For messages. The content decides.")
+    filename: str | None = Field(None, description="What errors and warnings call the file.")
     pages: str | None = Field(None, description="From 1, as in 1-3,7.")
     detail: Detail | None = None
     max_pixels: int | None = Field(None, gt=0)
@@ -177,12 +184,10 @@ Part = Annotated[
 class FunctionCall(Lenient):
     name: str
     arguments: Annotated[Text | Annotated[dict[str, Any], Tag("<dict>")], ByJsonType] = ""
-    parsed_arguments: Any = Field(None, exclude=True)  # The official client's own copy.
 
 
 class ToolCall(Lenient):
     id: str | None = None
-    index: int | None = Field(None, exclude=True)
     type: Literal["function"] = "function"
     function: FunctionCall
 
@@ -194,15 +199,12 @@ class Message(Lenient):
     tool_calls: Many[ToolCall] | None = None
     tool_call_id: str | None = None
     reasoning_content: str | None = None
-    # What clients send back with an earlier answer. It repeats the above, or is empty.
-    reasoning: str | None = None
-    parsed: Any = Field(None, exclude=True)
-    annotations: Any = Field(None, exclude=True)
+    reasoning: str | None = None  # Some clients' name for `reasoning_content`.
 
     @model_validator(mode="before")
     @classmethod
     def _refuse_function_call(cls, data: Any) -> Any:
-        """Unlike an unknown field, it would be a part of the conversation that is lost."""
+        """Ignoring OpenAI's old `function_call` would lose a part of the conversation."""
         if isinstance(data, dict) and data.get("function_call"):
             message = "a message's function_call is not supported; give it in tool_calls"
             raise ApiError(400, message, param="messages", code="unsupported_parameter")
@@ -281,7 +283,7 @@ class GenerationRequest(SamplingFields):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     response_format: ResponseFormat | None = None
-    prediction: Prediction | None = Field(None, description="Makes an answer like it faster.")
+    prediction: Prediction | None = Field(None, description="Expected text, for speed.")
     user: str | None = None
 
 

@@ -77,7 +77,7 @@ class ServedModels:
             yield
         finally:
             with self._planning:
-                self._users[name] = self._users.pop(name)
+                self._users[name] = self._users.pop(name)  # Now the most recently used.
                 self._users[name].remove(report)
                 self._planning.notify_all()
 
@@ -111,6 +111,7 @@ class ServedModels:
             service.core.close()
 
     def _load_late(self, name: str) -> None:
+        """Load a model at its first use, and report the progress to each request that waits."""
         with self._planning:
             users = self._users[name]
 

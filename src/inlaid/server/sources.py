@@ -13,7 +13,7 @@ from inlaid.media.source.download import Rules, download
 from inlaid.server.settings import Settings
 
 MAX_REDIRECTS = 5
-# Shorter than any picture or sound, and longer than most paths in the same alphabet.
+# No picture or sound is under 40 characters of base64, and most paths of these characters are.
 _BARE_BASE64 = re.compile(r"[\w+/=\s-]{40,}", re.ASCII)
 _NAT64 = ipaddress.ip_network("64:ff9b::/96")
 _GLOBAL_UNICAST = ipaddress.ip_network("2000::/3")

@@ -40,7 +40,7 @@ async def answer_speech(body: SpeechRequest, service: Service) -> Response:
         job, form = await client.in_thread(SpeechJob, service, params), body.response_format
         if len(job) > 1:
             return _Streamed(job, form, warnings_header(warnings))
-        # With nothing to gain from a stream, the file can state its length.
+        # One sentence gains nothing from a stream, and a whole file's header states its length.
         data = await client.in_thread(encoded, job.pieces(), form)
     return Response(data, headers=warnings_header(warnings), media_type=FORMATS[form].media_type)
 

@@ -17,7 +17,7 @@ MAX_FILES, MAX_FIELDS = 8, 32
 
 
 def is_upload(scope: Scope) -> bool:
-    """Whether the body goes to disk. Any other is read into memory, so has the smaller limit."""
+    """Whether the body goes to disk. Other bodies are held in memory, under a smaller limit."""
     media_type = Headers(scope=scope).get("content-type", "").partition(";")[0].strip().lower()
     return scope["path"] in (TRANSCRIPTIONS, TRANSLATIONS) and media_type == "multipart/form-data"
 

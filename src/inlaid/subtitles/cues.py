@@ -9,10 +9,13 @@ from typing import NamedTuple
 from inlaid import scripts
 from inlaid.errors import InputError
 
-# In milliseconds, as are all times below. No cue is shown through a pause as long as `SILENCE`.
-SILENCE, LEAST_SHOWN, MOST_LINGERING, PER_COLUMN = 1500, 833, 1000, 59
+# Times are in milliseconds, except in `Cue` and `Limits`.
+SILENCE = 1500  # No cue is shown through a pause this long.
+LEAST_SHOWN, MOST_LINGERING = 833, 1000  # A cue's least time, and the most after its last word.
+PER_COLUMN = 59  # The time to read a character, at 17 a second.
 LEAST_STEP = 10  # Between the starts of two words, so that any cue lasts a while.
-# What a cut costs, beside 1 for each cue.
+# A cue costs 1. These are added for where it ends, for each sentence that ends inside it, and for
+# having less time than `LEAST_SHOWN`.
 IN_PHRASE, AFTER_CLAUSE, SENTENCE_INSIDE, TOO_BRIEF = 3.0, 0.6, 0.7, 1.5
 CLEAR_PAUSE = 500  # A cut here is as good as one after a clause.
 
@@ -120,7 +123,7 @@ def _in_lines(words: Sequence[_Word], breaks: Sequence[float], width: int) -> st
 
 
 def _words(spoken: Iterable[Cue], width: int, longest: int) -> Iterator[_Word]:
-    """Each fits in a line and in a cue, and begins no sooner than the last has ended."""
+    """Yield words that each fit in a line and in a cue, and that never overlap in time."""
     free = 0
     for start, end, text in spoken:
         pieces = list(_split(text.replace("\0", " "), width))

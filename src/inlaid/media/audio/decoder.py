@@ -42,7 +42,7 @@ def decode_sound(reader: Reader, number: int | None = None) -> Generator[Block]:
     """Decode sound track `number`, or by default the track that a player would take."""
     name = reader.content.name
     if is_image(reader.content):
-        with open_image(reader):  # unless it only begins like one, which this explains
+        with open_image(reader):  # This raises its own error if it only begins like one.
             raise input_error(name, "is an image, not audio", "pass it as Image")
     clock, start = Clock(reader), 0
     while start < reader.content.size:

@@ -29,7 +29,7 @@ class Rendered(NamedTuple):
 
 
 class OpenDocument:
-    """`numbers` are the chosen pages, from 1. This base class is for a single picture."""
+    """A document whose chosen pages are `numbers`, from 1. This base class holds one picture."""
 
     def __init__(self, source: Any, ranges: Ranges) -> None:
         self.source, self.name = source, name_of(source, "document")

@@ -123,9 +123,8 @@ def _walk(file: IO[bytes]) -> Iterator[Directory]:
         link, (following,) = file.tell(), read(offset)
         waiting.appendleft(following)
         tags = {}
-        for tag, kind, count, field in entry.iter_unpack(
-            table[: len(table) - len(table) % entry.size]
-        ):
+        whole = table[: len(table) - len(table) % entry.size]
+        for tag, kind, count, field in entry.iter_unpack(whole):
             tags[tag], codes = 0, _INTEGERS.get(kind, "") * min(count, 16)
             if codes and struct.calcsize(order + codes) <= width:
                 values = struct.unpack_from(order + codes, field)

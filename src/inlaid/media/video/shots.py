@@ -14,7 +14,7 @@ THUMBNAIL = 96, 54
 CHANGED_LEVELS = 16  # A pixel has changed if one of its channels moved by more.
 # Shares of the pixels: new words on a slide; a camera that has turned away; another scene.
 SMALL, LARGE, TOTAL = 0.005, 0.25, 0.5
-# A change that comes by degrees ends a shot after this many seconds.
+# Even without a cut, a change of each of those sizes ends a shot that is this many seconds old.
 AFTER_SMALL, AFTER_LARGE, AFTER_TOTAL = 10, 2, 0.25
 MOTION_FRAMES, OVER_MOTION = 12, 3  # A cut stands out by this much from the frames before it.
 

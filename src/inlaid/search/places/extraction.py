@@ -32,7 +32,8 @@ from inlaid.tasks.transcribe import transcribe
 
 TEXT_SUFFIXES = (".txt", ".text", ".md", ".markdown", ".rst", ".org")
 SECONDS_AT_ONCE, PASSAGES_AT_ONCE = 300, 512
-MOMENT, LEAST_WORDS = Limits(line_width=320, max_lines=1, max_seconds=10), 5  # Of speech.
+MOMENT = Limits(line_width=320, max_lines=1, max_seconds=10)  # The largest place in speech.
+LEAST_WORDS = 5  # A shorter sentence joins the next.
 LEAST_LAYER = 40  # With fewer letters and digits than this, a page is taken for a scan.
 
 
@@ -58,13 +59,13 @@ def kind_of(path: str) -> tuple[str, float]:
 
 
 def seen(path: str, cursor: int) -> Generator[Found]:
-    """The middle frame stands for a shot. The cursor counts frames."""
+    """Yield a video's shots, each with its middle frame to embed. The cursor counts frames."""
     with open_video(Video(path)) as clip:
         edges = np.append(clip.times, clip.duration).tolist()
         while cursor < len(clip.times):
             progress.callback.get()("Watching", cursor, len(clip.times))
             end = int(clip.times.searchsorted(edges[cursor] + SECONDS_AT_ONCE))
-            found = shots(clip, range(cursor, cursor := end))
+            found, cursor = shots(clip, range(cursor, end)), end
             places = [Place(start=edges[shot.start], end=edges[shot.stop]) for shot in found]
             frames = clip.frames(shot[len(shot) // 2] for shot in found)
             yield Found(cursor, places, (Image(frame.image) for frame in frames))
@@ -79,7 +80,7 @@ def said(path: str, ears: Service, track: int | None) -> Generator[Found]:
 
 
 def _sentences(transcript: Transcript) -> Iterator[list[Cue]]:
-    """The timed words of each. A very short one joins the next."""
+    """Yield the timed words of each sentence."""
     words: list[Cue] = []
     for word in timed_words(transcript.segments):
         words.append(word)
@@ -90,7 +91,7 @@ def _sentences(transcript: Transcript) -> Iterator[list[Cue]]:
 
 
 def in_text(path: str, cursor: int, fits: Callable[[str], bool]) -> Generator[Found]:
-    """The cursor counts passages."""
+    """Yield the passages of a text file. The cursor counts them."""
     with opened(path, "file") as content:
         rest = islice(passages(load_text(content), fits), cursor, None)
     while places := [Place(text, line=line) for line, text in islice(rest, PASSAGES_AT_ONCE)]:
@@ -100,7 +101,8 @@ def in_text(path: str, cursor: int, fits: Callable[[str], bool]) -> Generator[Fo
 def on_pages(
     path: str, cursor: int, fits: Callable[[str], bool], reader: Callable[[], Service]
 ) -> Generator[Found]:
-    """A page's text layer, or a model's reading where it has none. The cursor counts pages."""
+    """Yield the passages of each page's text layer, or of a model's reading where it has none.
+    The cursor counts pages."""
     layers = text_layers(Document(path))
     pending = range(cursor + 1, len(layers) + 1)
     scanned = {n for n in pending if sum(map(str.isalnum, layers[n - 1])) < LEAST_LAYER}

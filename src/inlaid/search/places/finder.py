@@ -21,7 +21,7 @@ from inlaid.search.ranking import Floats, are_unit, cosines, products
 from inlaid.search.store import VectorStore
 
 SAME_MOMENT = 10  # In seconds. Of two places in a file that are nearer, only the better is shown.
-WHOLE_FILE = 0  # In place of a place's id.
+WHOLE_FILE = 0  # The id of a picture's one place, which has no row in the index.
 
 
 class Match(NamedTuple):
@@ -33,7 +33,7 @@ class Match(NamedTuple):
 
 
 class _Scored(NamedTuple):
-    """Places of one way of finding them, as columns."""
+    """The places that were found in one way (seen, said or written), as columns."""
 
     how: str
     contents: list[bytes]
@@ -52,7 +52,8 @@ class Finder:
     searched: int = 0  # Places.
 
     def find(self, query: Part, paths: Sequence[str]) -> Iterator[Match]:
-        """The best first. A query that is not text is compared only with what is seen."""
+        """Index the files, and yield their places, the best first. A query that is not text is
+        compared only with what is seen."""
         self._indexer = Indexer(paths, self.index, self.models, self.skip)
         ways = [how for how in KINDS if self._indexer.files(*KINDS[how])]
         ways = ways if isinstance(query, str) else [how for how in ways if how == "seen"]
@@ -92,10 +93,9 @@ class Finder:
         return [_Scored("seen", contents, ids, values), self._scored("seen", query)]
 
     def _scored(self, how: str, query: Part, mends: bool = True) -> _Scored:
-        store, queries = (
-            self._indexer.store(how),
-            self.models.space_of(how).queries(query, self.index),
-        )
+        """Score the stored places. With `mends`, files with damaged vectors are indexed again."""
+        store = self._indexer.store(how)
+        queries = self.models.space_of(how).queries(query, self.index)
         contents: list[bytes] = []
         ids, values, damaged = [np.empty(0, np.int64)], [queries[:0] @ queries.T], set()
         for block in store.blocks([file.content for file in self._indexer.files(*KINDS[how])]):

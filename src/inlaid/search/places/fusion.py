@@ -38,13 +38,14 @@ UNRELATED = (
     "a potter at the wheel",
     "a poem about autumn",
 )
-ALL_WORDS = 6  # What it counts, in deviations, to hold every word of the query.
-EVEN, SLOPE = 4, 0.5  # That many deviations are a score of 0.5.
+ALL_WORDS = 6  # The deviations that a place gains by holding every word of the query.
+EVEN, SLOPE = 4, 0.5  # A score is a logistic curve of the deviations, which is 0.5 at `EVEN`.
 MAX_TERMS = 32
 
 
 def deviations(cosines: NDArray[np.float32]) -> NDArray[np.float32]:
-    """From `[places, 1 + len(UNRELATED)]`: those with the query, and with the unrelated ones."""
+    """By how many standard deviations the query fits each place better than unrelated ones do.
+    `cosines` is `[places, 1 + len(UNRELATED)]`, with the query's in the first column."""
     if not len(cosines):
         return cosines[:, 0]
     spread = np.sqrt(cosines[:, 1:].var(1).mean())
@@ -52,7 +53,7 @@ def deviations(cosines: NDArray[np.float32]) -> NDArray[np.float32]:
 
 
 def terms_of(query: str) -> list[str]:
-    """Its words; in a script without spaces, each two neighbouring characters."""
+    """The query's words. In a script without spaces, each two neighbouring characters are one."""
     terms = []
     for run in re.findall(f"[{UNSPACED}]+|[^\\s{UNSPACED}]+", query.lower()):
         is_unspaced = re.match(f"[{UNSPACED}]", run)

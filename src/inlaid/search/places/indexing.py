@@ -20,7 +20,7 @@ from inlaid.search.store import VectorStore
 
 Announce = Callable[[Counter[str], Counter[str]], None]  # By kind, the files and amounts to do.
 
-# How places are found in each kind of file.
+# Each way of finding places, and the kinds of file that it applies to.
 KINDS = {
     "seen": ("video", "silent video"),
     "said": ("video", "sound"),
@@ -52,7 +52,7 @@ class Indexer:
             self._by_kind[self._kinds[content][0]].append(file)
 
     def files(self, *kinds: str) -> list[File]:
-        """One of each content."""
+        """The files of those kinds, without copies."""
         return [file for kind in kinds for file in self._by_kind[kind]]
 
     def store(self, how: str) -> PlaceStore:

@@ -29,7 +29,7 @@ class Space:
         self._service, config = service, service.config
         self._queries = Embedder(service, role="query", **options)
         self.documents = Embedder(service, role="document", **options)
-        # Keys of released indexes have no `track`.
+        # An unset `track` stays out of the key, so that indexes of version 1 still match.
         media = {name: value for name, value in media.items() if name != "track" or value}
         self.key = json.dumps(
             [config.revision(), config.precisions, options, media], sort_keys=True
@@ -47,7 +47,7 @@ class Space:
         return self._last[1]
 
     def fits(self, text: str) -> bool:
-        """With room for the tokens that frame it, and for a short prefix."""
+        """Whether the model takes a text whole, with its special tokens and a short prefix."""
         return len(self._service.tokenizer.encode(text)) <= 0.9 * self._service.prompts.context - 2
 
     def _unrelated(self, index: VectorStore) -> Floats:

@@ -33,7 +33,7 @@ class Draft {
     return taken.text || taken.attachments.length ? taken : null;
   }
 
-  /** Ahead of whatever has been typed or attached since. */
+  /** Returns a question to the draft, ahead of whatever has been typed or attached since. */
   putBack(text, attachments) {
     byId("question").value = [text, byId("question").value].filter(Boolean).join("\n");
     this.#hold([...attachments.map(({ file, name, kind }) => ({ file, name, kind })), ...this.attachments]);

@@ -1,4 +1,5 @@
 // One question and all that came of it. Its `record` is plain data, which the browser stores.
+// An attachment may get a `note`: a transcript or a reading, which stands for it from then on.
 
 // A larger recording is stored as its transcript alone.
 const MAX_KEPT_RECORDING = 50e6;
@@ -14,7 +15,6 @@ class Turn {
   #parsing = null;
   #parsedAt = 0;
 
-  /** A note is a transcript or a reading, and stands for its attachment from then on. */
   static begin({ text, attachments }, detail) {
     const id = performance.timeOrigin + performance.now();
     const results = { thinking: "", answer: "", warnings: [], timings: "interrupted" };

@@ -59,7 +59,7 @@ class ResponseFormatter:
         self._output: list[Json] = []  # The items that are done.
         self._open: _Prose | None = None
         self._open_id, self._pieces = "", list[str]()
-        self._gap = ""
+        self._gap = ""  # White space that waits for an item to open.
         self._reply: Reply | None = None
 
     def response(self, replies: Sequence[Reply], usage: Json) -> Json:
@@ -137,11 +137,8 @@ class ResponseFormatter:
             )
 
     def _call(self, call: ToolCall) -> Iterator[Json]:
-        key, name, arguments = (
-            _new_id("fc"),
-            call["function"]["name"],
-            call["function"]["arguments"],
-        )
+        key, function = _new_id("fc"), call["function"]
+        name, arguments = function["name"], function["arguments"]
         item = {"type": "function_call", "id": key, "call_id": call["id"], "name": name}
         begun = item | {"status": "in_progress", "arguments": ""}
         yield self._item_event("output_item.added", item=begun)

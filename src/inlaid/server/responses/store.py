@@ -17,7 +17,7 @@ _OVERHEAD = 256  # Bytes that Python takes for a text and its place, beyond its 
 
 
 class ExpiringCache:
-    """Lists of ASCII texts by id. What was used longest ago goes when its time or the room ends."""
+    """An LRU cache of lists of ASCII texts. An entry expires `seconds` after its last use."""
 
     def __init__(self, capacity: int, seconds: float) -> None:
         self._capacity, self._seconds = capacity, seconds
@@ -51,7 +51,7 @@ class ExpiringCache:
 
 
 class ResponseStore:
-    """Conversations hold media, so they are kept apart, where they cannot push answers out."""
+    """Conversations hold media, so they have their own cache, where they evict no answers."""
 
     def __init__(self, max_body: int, seconds: float = KEPT_SECONDS) -> None:
         self._max_body = max_body

@@ -50,7 +50,7 @@ def chat_request(body: ResponseRequest, conversation: Iterable[str]) -> ChatRequ
 
 
 def _nested(flat: Json) -> Json:
-    """Chat keeps an object's other fields under the name of its type."""
+    """Turn `{"type": "x", ...}` into chat's form, `{"type": "x", "x": {...}}`."""
     return {"type": flat["type"], flat["type"]: {k: v for k, v in flat.items() if k != "type"}}
 
 
@@ -59,7 +59,7 @@ def _messages(items: Iterable[Item]) -> list[Json]:
     messages: list[Json] = []
 
     def answer(unless: str | None = None) -> Json:
-        """The assistant's last message; a new one if another has spoken, or it has `unless`."""
+        """The last message, if it is the assistant's and lacks the key `unless`; else a new one."""
         if not messages or messages[-1]["role"] != "assistant" or unless in messages[-1]:
             messages.append({"role": "assistant"})
         return messages[-1]
