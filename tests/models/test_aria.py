@@ -279,7 +279,11 @@ def test_full_size_configs_build_without_weights(tmp_path, legacy, context):
     }
     config = published_config(text, vision, {"1225": 128, "4900": 256}, legacy)
     tiny.write_json(tmp_path / "config.json", **config)
-    assert EngineConfig(tmp_path).manifest.shapes == published_shapes()
+    shapes = EngineConfig(tmp_path).manifest.shapes
+    assert shapes == published_shapes()
+    # The published index, as copied in hlky/dinoml_v2. It also lists the unused norm's two tensors.
+    values = sum(map(math.prod, shapes.values())) + 2 * 1152
+    assert (len(shapes) + 2, 2 * values) == (794, 50_614_622_432)
 
     flags = ["--json", "--memory", "64GiB", "--device", "cpu"]
     facts = json.loads(CliRunner().invoke(app, ["info", "-m", str(tmp_path), *flags]).stdout)

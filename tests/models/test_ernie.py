@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from transformers.video_utils import VideoMetadata
 from typer.testing import CliRunner
 
@@ -15,6 +16,7 @@ from inlaid import Audio, Engine, Image, InlaidError, Video
 from inlaid.cli import app
 from inlaid.config import EngineConfig
 from inlaid.media import open_video
+from inlaid.models.ernie.config import nested
 from tests import tiny
 from tests.compare import OBSERVED, largest_gap, mean_kl, reference_table, table
 from tests.families import ernie
@@ -183,6 +185,25 @@ def test_the_published_form_matches_transformers(model, folder):
     assert gap_to(model.reference, reply, inputs) < 2e-4
 
 
+def test_mixed_types_and_a_stored_copy_of_the_tied_head_change_nothing(folder):
+    """The PT models mix three types, and the Thinking model stores its head although it is tied."""
+    ernie.publish(folder)
+    path, replies = folder / "model.safetensors", []
+
+    def as_published(name, tensor):
+        if ".gate." in name or "moe_statics" in name:
+            return tensor
+        return tensor.half() if name.startswith("vision_model.") else tensor.bfloat16()
+
+    mixed = {name: as_published(name, x) for name, x in load_file(path, backend="pread").items()}
+    head = {"lm_head.weight": mixed["model.embed_tokens.weight"].clone()}
+    for tensors in ({name: x.float() for name, x in mixed.items()}, mixed | head):
+        save_file(tensors, path)
+        with Engine(folder, precision="fp32", device="cpu") as engine:
+            replies.append(table(engine.chat(ernie.media(), **OBSERVED)))
+    assert largest_gap(*replies) < 1e-5
+
+
 def test_without_the_temporal_stage_each_frame_has_its_tokens(model, folder, monkeypatch):
     text, media, _ = mixed_prompt(folder)
     ernie.publish(folder, use_temporal_conv=False)
@@ -256,13 +277,15 @@ def test_paddles_layout_is_refused_before_its_shards_are_read(tmp_path):
         Engine(tmp_path)
 
 
+# From copies of the published configs, and totals of the shards' headers, in kalcohol/accel-dse.
+TENSORS_AND_VALUES = {"28B": (11_105, 29_399_294_336), "424B": (20_475, 423_526_285_184)}
 COMMON = {
     "model_type": "ernie4_5_moe_vl",
     "vocab_size": 103_424,
     "max_position_embeddings": 131_072,
     "rms_norm_eps": 1e-5,
     "rope_theta": 500_000,
-    "freq_allocation": 20,
+    "rope_scaling": {"type": "default", "mrope_section": [22, 22, 20]},
     "use_bias": False,
     "im_patch_id": 100_295,
     "moe_num_experts": [64, 64],
@@ -283,7 +306,6 @@ PUBLISHED = {
         "moe_num_shared_experts": 2,
         "moe_layer_start_index": [1, 1],
         "moe_layer_end_index": [29, 28],
-        "rope_scaling": {"type": "default", "mrope_section": [22, 22, 20]},
     },
     "424B": COMMON
     | {
@@ -295,7 +317,9 @@ PUBLISHED = {
         "tie_word_embeddings": False,
         "moe_intermediate_size": [3584, 1536],
         "moe_k": 8,
-        "moe_layer_start_index": 3,
+        "moe_layer_start_index": [3, 3],
+        "moe_layer_end_index": [53, 53],
+        "freq_allocation": 20,
     },
 }
 
@@ -360,7 +384,15 @@ def test_published_configs_expect_the_published_tensors(tmp_path, name, dense_la
 
     result = CliRunner().invoke(app, ["info", "-m", str(tmp_path), "--precision", "int8", "--json"])
     parameters = sum(map(math.prod, stored.values()))
+    assert (len(stored), parameters) == TENSORS_AND_VALUES[name]
     assert 1 < json.loads(result.stdout)["memory_plan"]["weights"] / parameters < 1.1
+
+
+def test_a_config_may_give_one_first_layer_for_both_banks_and_no_sections():
+    """As that of the 424B for Paddle does."""
+    short = PUBLISHED["424B"] | {"moe_layer_start_index": 3}
+    del short["moe_layer_end_index"], short["rope_scaling"]
+    assert nested(short) == nested(PUBLISHED["424B"])
 
 
 def test_the_28b_fits_in_24_gigabytes_at_int4(tmp_path):

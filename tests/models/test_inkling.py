@@ -15,6 +15,7 @@ from tests import tiny
 from tests.compare import OBSERVED, largest_gap, mean_kl, reference_table, table
 from tests.driving import dictated
 from tests.families import inkling
+from tests.models.test_published import under, values_in
 
 AS_TRANSFORMERS = {"rescale_image_frac": None}
 
@@ -226,7 +227,14 @@ def published_config(width, layers, heads, near_kv_heads, dense_width, expert_wi
     }
 
 
-@pytest.mark.parametrize("sizes", [(6144, 66, 64, 16, 24576, 3072), (4096, 42, 32, 8, 16384, 2048)])
+# The tensors and values in each checkpoint's files, as public records of their headers state them.
+PUBLISHED = {
+    (6144, 66, 64, 16, 24576, 3072): (1552, 952_377_623_626),
+    (4096, 42, 32, 8, 16384, 2048): (1048, 265_956_439_090),
+}
+
+
+@pytest.mark.parametrize("sizes", PUBLISHED)
 def test_the_published_models_ask_for_the_published_tensors(tmp_path, sizes):
     width, layers, heads, near_kv_heads, dense, expert = sizes
     expected = {f"llm.{name}.weight": (201024, width) for name in ("embed", "unembed")}
@@ -273,6 +281,28 @@ def test_the_published_models_ask_for_the_published_tensors(tmp_path, sizes):
     assert engine_config.plan.weights == pytest.approx(
         sum(map(np.prod, expected.values())), rel=0.01
     )
+
+
+@pytest.mark.parametrize("sizes", PUBLISHED)
+def test_all_that_is_stored_is_asked_for_but_the_draft_head(tmp_path, sizes):
+    """The head has eight dense layers, two of them without a window. Each also has two norms and a
+    matrix that joins two rows."""
+    published, width = published_config(*sizes), sizes[0]
+    tiny.write_json(tmp_path / "config.json", **published)
+    config = EngineConfig(tmp_path)
+    wanted = config.manifest.shapes
+    head = {}
+    for i in range(8):
+        attention = under(wanted, f"model.llm.layers.{5 if i in (1, 3) else 0}.attn.")
+        layer = under(wanted, "model.llm.layers.0.")
+        layer |= {f"attn.{name}": shape for name, shape in attention.items()}
+        own = {f"transformer_block.{name}": shape for name, shape in layer.items()}
+        own |= {f"{name}_norm.weight": (width,) for name in ("embed", "hidden")}
+        own["input_proj.weight"] = (width, 2 * width)
+        head |= {f"model.mtp.layers.{i}.{name}": shape for name, shape in own.items()}
+    stored = wanted | head
+    assert (len(stored), values_in(stored)) == PUBLISHED[sizes]
+    assert set(map(config.family.rename, head)) == {None}
 
 
 def test_variants_are_refused_and_a_tower_can_be_off(tmp_path):

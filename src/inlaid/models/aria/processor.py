@@ -51,7 +51,8 @@ class CropProcessor(Processor):
         self._resolutions = _resolutions(settings)
         self._resample = Pillow.Resampling(settings.get("resample", Pillow.Resampling.BICUBIC))
         self._normalization = Normalization.read(settings)
-        if "max_image_size" in options:  # A checkpoint's own misfit still lets it read text.
+        # A caller's bad size is refused now. A checkpoint's waits for a picture, so text works.
+        if "max_image_size" in options:
             self._queries_for(self._canvas)
 
     def expand(self, item: Media) -> Iterator[Span]:
@@ -62,6 +63,7 @@ class CropProcessor(Processor):
             for tile in self._tiles(picture, _best_resolution(picture.size, allowed)):
                 yield self._span(tile, self._canvas)
             return
+        # Unsplit, it gets the largest canvas on which it stays within the budget.
         canvases = [side for side in self._canvases if side < self._canvas] + [self._canvas]
         within = [s for s in canvases if math.prod(self._fitted(picture.size, s)) <= budget]
         yield self._span(picture, max(within, default=canvases[0]))

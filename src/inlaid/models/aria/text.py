@@ -15,7 +15,7 @@ from inlaid.weights.settings import section, setting
 
 @dataclass(frozen=True)
 class TextConfig:
-    decoder: DecoderConfig  # Its MLP is one expert.
+    decoder: DecoderConfig  # Its `mlp_width` is that of one expert.
     experts: int
     chosen: int
     shared: int  # The shared MLP is as wide as this many experts.

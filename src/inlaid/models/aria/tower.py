@@ -22,7 +22,7 @@ class Crop:
     """
 
     pixels: Pixels
-    queries: int  # It follows the size of the whole canvas.
+    queries: int  # Its tokens. They depend on the whole canvas, not on the patches kept.
 
     @property
     def nbytes(self) -> int:

@@ -23,7 +23,7 @@ RENAMED = {
     r"_linear\.fc1\.": "_linear.0.",
     r"_linear\.fc2\.": "_linear.2.",
     r"_linear\.ln\.": "_linear.3.",
-    # The encoder stack's own names.
+    # To the names that `EncoderStack` reads.
     r"\.norm([12])\.": r".layer_norm\1.",
     r"\.attn\.qkv\.": ".self_attn.qkv.",
     r"\.attn\.proj\.": ".self_attn.out_proj.",
@@ -38,7 +38,7 @@ class Ernie(Family):
 
     def __init__(self, checkpoint: Checkpoint, processor_options: Mapping[str, Any]) -> None:
         super().__init__(checkpoint, processor_options)
-        # Paddle's checkpoints have the same config. Their index tells before a shard is fetched.
+        # Paddle's checkpoints have the same config. The index shows them before a shard is fetched.
         if any(name.startswith("ernie.") for name in checkpoint.weight_map()):
             raise CheckpointError(
                 f"model {checkpoint.name!r} holds tensors in Paddle's layout, which is not "

@@ -46,8 +46,8 @@ class ExpertsConfig:
     layers: Collection[int]  # The others are dense.
     count: int  # In each bank.
     widths: tuple[int, int]  # Text, vision.
-    chosen: int
-    shared: int
+    chosen: int  # For each token.
+    shared: int  # The shared MLP is as wide as this many text experts.
 
     @classmethod
     def read(cls, text: Mapping[str, Any]) -> "ExpertsConfig":
@@ -74,7 +74,7 @@ class VisionConfig:
     encoder: EncoderConfig
     patch_size: int
     merge: int  # Squares of this many patches a side become one token.
-    frames: int  # That become one grid of tokens: 2, or 1 without the temporal stage.
+    frames: int  # How many make one grid of tokens: 2, or 1 without the temporal stage.
     rotary_base: float
 
     @classmethod
@@ -186,7 +186,8 @@ def _decoder(text: Mapping[str, Any], tied: bool) -> DecoderConfig:
     rows, columns, time = shares = setting(rope, "mrope_section", [22, 22, 20])
     if rows != columns or 2 * sum(shares) != size:
         raise ValueError(f"mrope_section {shares} does not fit heads of {size} channels")
-    # Positions are (time, row, column). Rows and columns take turns, and time turns slowest.
+    # Positions are (time, row, column). From the highest frequency down, rows and columns
+    # alternate. Time gets the lowest.
     axes = np.array([1, 2] * rows + [0] * time)
     frequencies = inverse_frequencies(size, rope["rope_theta"])
     return replace(

@@ -107,7 +107,7 @@ class CanvasProcessor(Processor):
                 yield self._canvas(list(islice(frames, together)), step).span("video")
 
     def _frames(self, clip: Clip, indices: list[int], max_pixels: int | None) -> Iterator[Pixels]:
-        size = None  # The first frame's, for all.
+        size = None  # Every frame is resized to fit as the first does.
         for frame in clip.frames(indices):
             size = size or self._video.fit(frame.image.size, max_pixels)
             yield self._video.pixels(self._stamp(frame) if self._stamp else frame.image, size)
@@ -131,7 +131,8 @@ def _placeholders(checkpoint: Checkpoint, config: ErnieConfig) -> dict[str, Plac
 
 def _settings(checkpoint: Checkpoint, kind: str, options: Mapping[str, Any]) -> dict[str, Any]:
     stored = processor_settings(checkpoint, kind)
-    # Baidu's file states sizes that its processor does not use, and a picture's are not a frame's.
+    # Baidu's file states a height and width that its processor ignores, so only areas count.
+    # Video without settings of its own gets the picture's, whose areas would be too large.
     is_own = kind == "image" or stored != processor_settings(checkpoint, "image")
     if not (is_own and isinstance(size := stored.get("size"), Mapping) and "longest_edge" in size):
         stored.pop("size", None)

@@ -6,7 +6,7 @@ from inlaid.models.grid import Canvas
 from inlaid.ops import Buffer
 from inlaid.weights import Weights
 
-SLICE_TOKENS = 256  # Of the resampler, between two pauses.
+SLICE_TOKENS = 256  # The resampler takes this many at a time, and then lets other work run.
 
 
 class ResamplerMlp:

@@ -73,6 +73,7 @@ class Inkling(Family):
         return Model(decoder, encoders)
 
     def rename(self, name: str) -> str | None:
+        # `mtp` is the draft head, for multi-token prediction.
         unused = {"mtp": True, "visual": not self.config.vision, "audio": not self.config.audio}
         name = super().rename(name) or ""
         return None if unused.get(name.removeprefix("model.").partition(".")[0]) else name

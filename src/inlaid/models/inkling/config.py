@@ -68,11 +68,23 @@ class VisionConfig:
     frames: int  # A still is repeated this often.
     layers: int
 
+    @classmethod
+    def read(cls, vision: Mapping[str, Any]) -> "VisionConfig":
+        return cls(
+            patch_size=setting(vision, "patch_size", 40),
+            frames=setting(vision, "temporal_patch_size", 2),
+            layers=setting(vision, "n_layers", setting(vision, "num_hidden_layers", 4)),
+        )
+
 
 @dataclass(frozen=True)
 class AudioConfig:
     mels: int
     levels: int
+
+    @classmethod
+    def read(cls, audio: Mapping[str, Any]) -> "AudioConfig":
+        return cls(setting(audio, "n_mel_bins", 80), setting(audio, "mel_vocab_size", 16))
 
 
 @dataclass(frozen=True)
@@ -80,13 +92,13 @@ class InklingConfig:
     decoder: DecoderConfig
     dense: Sequence[bool]  # By layer.
     expert_width: int
-    routed: int
-    chosen: int
-    shared: int
+    routed: int  # The experts to choose from.
+    chosen: int  # How many of them each token uses.
+    shared: int  # The experts that every token uses.
     route_scale: float
-    taps: int
-    relative_width: int
-    relative_extent: int
+    taps: int  # The kernel size of the short convolutions.
+    relative_width: int  # The values of each head from which its bias by distance is made.
+    relative_extent: int  # The distances that have a bias, in layers without a window.
     vision: VisionConfig | None
     audio: AudioConfig | None
 
@@ -94,8 +106,10 @@ class InklingConfig:
     def read(cls, config: Mapping[str, Any]) -> "InklingConfig":
         text = with_defaults(section(config, "text_config", required=True), DEFAULTS, NULLABLE)
         layers = range(text["num_hidden_layers"])
-        # Published configs call the experts' width what transformers calls the dense layers'.
-        published = text["dense_intermediate_size"]
+        # `intermediate_size` is an expert's width in a published config, which gives the dense
+        # layers' width apart. In transformers' config it is the dense layers' width.
+        dense_width = text["dense_intermediate_size"]
+        expert_key = "intermediate_size" if dense_width else "moe_intermediate_size"
         sliding = text.get("local_layer_ids")
         if kinds := text["layer_types"]:
             sliding = [i for i in layers if kinds[i] == "hybrid_sliding"]
@@ -113,7 +127,7 @@ class InklingConfig:
             )
             return AttentionConfig(heads, kv_heads, size, window, scale=1 / size)
 
-        near, far = attention("swa_", text["sliding_window_size"]), attention("", None)
+        local, full = attention("swa_", text["sliding_window_size"]), attention("", None)
         vision, audio = _tower(config, "vision_config"), _tower(config, "audio_config")
         return cls(
             decoder=DecoderConfig(
@@ -121,8 +135,8 @@ class InklingConfig:
                 unpadded_vocab_size=text["unpadded_vocab_size"] or None,
                 context=setting(text, "model_max_length", text["max_position_embeddings"]),
                 width=text["hidden_size"],
-                mlp_width=published or text["intermediate_size"],
-                attention=[near if i in sliding else far for i in layers],
+                mlp_width=dense_width or text["intermediate_size"],
+                attention=[local if i in sliding else full for i in layers],
                 positional=LogGain(text["log_scaling_n_floor"], text["log_scaling_alpha"]),
                 eps=text["rms_norm_eps"],
                 activation=activation_named(text["hidden_act"]),
@@ -130,9 +144,7 @@ class InklingConfig:
                 logit_scale=1 / text["logits_mup_width_multiplier"],
             ),
             dense=[kinds[i] == "dense" if kinds else i < first_sparse for i in layers],
-            expert_width=setting(
-                text, "intermediate_size" if published else "moe_intermediate_size", 0
-            ),
+            expert_width=setting(text, expert_key, 0),
             routed=text["n_routed_experts"],
             chosen=text["num_experts_per_tok"],
             shared=text["n_shared_experts"],
@@ -140,22 +152,12 @@ class InklingConfig:
             taps=taps,
             relative_width=text["d_rel"],
             relative_extent=text["rel_extent"],
-            vision=None
-            if vision is None
-            else VisionConfig(
-                setting(vision, "patch_size", 40),
-                setting(vision, "temporal_patch_size", 2),
-                setting(vision, "n_layers", setting(vision, "num_hidden_layers", 4)),
-            ),
-            audio=None
-            if audio is None
-            else AudioConfig(
-                setting(audio, "n_mel_bins", 80), setting(audio, "mel_vocab_size", 16)
-            ),
+            vision=None if vision is None else VisionConfig.read(vision),
+            audio=None if audio is None else AudioConfig.read(audio),
         )
 
 
 def _tower(config: Mapping[str, Any], name: str) -> Mapping[str, Any] | None:
-    """A null `decoder_dmodel` turns a tower off."""
+    """A tower's section, or None if that is missing or its `decoder_dmodel` is null."""
     own = section(config, name)
     return None if config.get(name) is None or own.get("decoder_dmodel", True) is None else own

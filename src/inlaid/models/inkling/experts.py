@@ -1,6 +1,7 @@
 """Where Inkling keeps its MLPs.
 
-Published, the rows of gate and up alternate. transformers parts them in memory, and can save that.
+In the published files, the rows of gate and up alternate in one tensor. transformers separates
+them when it loads, and can save them that way too.
 """
 
 from inlaid.layers.feedforward import Feedforward
@@ -42,10 +43,9 @@ def expert_bank(weights: Weights, config: InklingConfig) -> Bank:
             shared("gate_proj", hidden, width), shared("up_proj", hidden, width), strict=True
         )
     else:
-        woven = routed("w13_weight", 2 * hidden, width) + shared(
-            "shared_w13_weight", 2 * hidden, width
-        )
-        ups = [(rows.evens_then_odds(2 * hidden),) for rows in woven]
+        interleaved = routed("w13_weight", 2 * hidden, width)
+        interleaved += shared("shared_w13_weight", 2 * hidden, width)
+        ups = [(rows.evens_then_odds(2 * hidden),) for rows in interleaved]
     downs = routed("w2_weight", width, hidden) + shared("shared_w2_weight", width, hidden)
 
     return Bank(

@@ -1,4 +1,4 @@
-"""Inkling's layer. It has no rotary: order comes from convolutions and a bias by distance."""
+"""Inkling's layer. It has no rotary embedding: convolutions and a bias by distance give order."""
 
 from collections.abc import Callable
 from typing import Any
@@ -29,6 +29,7 @@ class InklingLayer(Layer):
         self.relative = attn.column_parallel().linear(
             {"wr_du": attention.heads * own.relative_width}, width
         )
+        # Each head weighs these rows by its `relative` values, which gives a bias per distance.
         profiles = attn.source("rel_logits_proj.proj", own.relative_width, extent)
         self.profiles = attn.exact().pack(profiles.transposed())
         self.out = attn.row_parallel().linear({"wo_ud": width}, q)
@@ -39,6 +40,7 @@ class InklingLayer(Layer):
         def stored(name: str, channels: int) -> Source:
             return weights.source(f"{name}_sconv.weight", channels, 1, own.taps)
 
+        # Four convolutions: of keys, of values, and of the outputs of attention and of the MLP.
         filters = [weights.own_rows(stored(name, kv)) for name in ("attn.k", "attn.v")]
         filters += [stored(name, width) for name in ("attn", "mlp")]
         self.filters = [  # [taps, channels]

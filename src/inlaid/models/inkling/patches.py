@@ -17,7 +17,7 @@ from inlaid.models.pixels import resized
 
 MEAN = np.array([0.48145466, 0.4578275, 0.40821073], np.float32)
 STD = np.array([0.26862954, 0.2613026, 0.2757771], np.float32)
-PADDING = -1  # As a byte, before normalising.
+PADDING = -1  # The pixel value outside the picture, where black is 0 and white 255.
 MAX_RESCALED_PIXELS = 300_000_000
 
 

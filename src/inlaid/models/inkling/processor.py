@@ -34,7 +34,7 @@ class InklingProcessor(Processor):
             ]
             if tower
         }
-        # What the towers were built for.
+        # The towers' shapes fix these settings, so an option may only repeat them.
         fixed = {"patch_size": config.vision.patch_size} if config.vision else {}
         fixed |= {"n_mels": config.audio.mels} if config.audio else {}
         levels = config.audio.levels if config.audio else Dmel.num_dmel_bins

@@ -32,15 +32,17 @@ class Dmel:
             if name.startswith("dmel_"):
                 valid, wanted = isinstance(value, Real) and math.isfinite(value), "a finite number"
             elif name in ("audio_token_duration_s", "window_size_multiplier"):
-                valid, wanted = isinstance(value, Real) and math.isfinite(value), "a number above 0"
+                valid = isinstance(value, Real) and 0 < float(value) < math.inf
+                wanted = "a number above 0"
             else:
                 valid, wanted = isinstance(value, Integral) and int(value) > 0, "a positive integer"
             if not valid and (name, value) != ("n_fft", None):
                 raise InputError(f"{name} must be {wanted}, not {value!r}")
         if self.dmel_min_value >= self.dmel_max_value:
             raise InputError("dmel_min_value must be below dmel_max_value")
-        if not self.hop or self.size < self.window:
-            raise InputError(f"n_fft must hold the window of {self.window} samples")
+        _, window = self.hop, self.window  # Each is refused unless it is a whole number of samples.
+        if self.size < window:
+            raise InputError(f"n_fft must hold the window of {window} samples")
 
     @property
     def hop(self) -> int:
@@ -53,6 +55,7 @@ class Dmel:
 
     @property
     def size(self) -> int:
+        """The samples in one Fourier transform."""
         return self.n_fft or self.window
 
     def blocks(self, chunks: Iterable[NDArray[np.float32]]) -> Iterator[NDArray[np.int32]]:

@@ -53,8 +53,8 @@ class PatchTower:
         for index, (frames, side, matrix, norm) in enumerate(self.layers):
             if index:
                 x = ops.activate(x, "gelu")
-            # A square's rows are runs of `side` vectors. Every frame of a still is the same, so
-            # folding time is repeating.
+            # Join each square of `side` by `side` vectors into one, row by row. The frames of a
+            # still are all the same, so to join `frames` of them is to repeat that.
             across //= side
             runs = x.view(count * across, side, across, -1)
             folded = ops.concatenate([runs[:, row] for row in range(side)] * frames, dim=2)
@@ -84,8 +84,11 @@ class SoundTower:
 
 
 def plan_scales(config: VisionConfig) -> list[Scale]:
-    """Space is folded a prime factor at a time, largest first, and then time. The layers stop at
-    those scales whose volumes lie nearest to a geometric series."""
+    """The scale before the first layer and after each. The config does not state them.
+
+    The candidates fold space by one prime factor at a time, largest first, and then time. Those
+    are chosen at which a vector's volume grows most evenly from layer to layer.
+    """
     size, steps = config.patch_size, config.layers
     scales = [Scale(1, 1, 3)]
     scales += [Scale(1, side, math.ceil(3 * side**2 / 64) * 64) for side in _growing(size)]
@@ -101,6 +104,7 @@ def plan_scales(config: VisionConfig) -> list[Scale]:
 
 
 def _growing(number: int) -> list[int]:
+    """The running products of the prime factors, largest first: 5, 10, 20, 40 for 40."""
     factors = []
     for prime in range(2, number + 1):
         while number % prime == 0:

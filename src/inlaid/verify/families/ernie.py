@@ -79,9 +79,8 @@ class Ernie(MediaAdapter):
     def values(self, modality: str, spans: Sequence[Span], inputs: Inputs) -> tuple[Tensor, Tensor]:
         if modality == "image":
             return torch.from_numpy(spans[0].payload.patchify()[0]), inputs["pixel_values"]
-        pairs = [
-            list(map(torch.from_numpy, span.payload.patchify())) for span in spans
-        ]  # A last frame may be alone.
+        # A last frame may be alone, and transformers repeats it.
+        pairs = [list(map(torch.from_numpy, span.payload.patchify())) for span in spans]
         return torch.cat([p[i] for p in pairs for i in (0, -1)]), inputs["pixel_values_videos"]
 
 
