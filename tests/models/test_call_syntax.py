@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from inlaid import Engine
+from inlaid import Engine, InlaidError
 from inlaid.models.call_formats import PARAMETER_TAGS
 from inlaid.models.gemma4.calls import GEMMA
 from inlaid.prompt import read_tools
@@ -105,6 +105,16 @@ def test_what_the_grammar_cannot_enforce_is_warned_of(engine):
     tools = [{"type": "function", "function": {"name": "plan", "parameters": parameters}}]
     reply = engine.chat("hi", tools=tools, tool_choice="required")
     assert "the call of plan" in reply.warnings[0]
+
+
+@pytest.mark.parametrize(
+    "field", [{"type": "str"}, {"type": "array", "minItems": 3, "maxItems": 2}]
+)
+def test_parameters_that_cannot_be_enforced_are_refused(engine, field):
+    parameters = {"properties": {"code": field}, "required": ["code"]}
+    tools = [{"type": "function", "function": {"name": "plan", "parameters": parameters}}]
+    with pytest.raises(InlaidError, match="cannot be enforced"):
+        engine.chat("hi", tools=tools, tool_choice="required")
 
 
 KEYS = st.from_regex(r"[a-z_][\w-]{0,5}", fullmatch=True)

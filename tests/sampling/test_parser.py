@@ -34,6 +34,8 @@ TYPED = {"type": "function", "name": "oven", "parameters": {"unit": "</tool_call
         (HERMES, f"Wait.<tool_call>\n{CALL}\n</tool_call>\n<tool_call>{CALL}", "", "Wait.", 2),
         (HERMES, '<tool_call>{"name": "sink"}</tool_call>', "", None, 0),
         (HERMES, '<tool_call>{"name": "oven", "argu', "", None, 0),
+        (HERMES, '<tool_call>{"name": "oven", "arguments": {"heat": NaN}}', "", None, 0),
+        (HERMES, '<tool_call>{"name": "oven", "arguments": {"heat": 1e999}}', "", None, 0),
         (GRANITE, f"<|tool_call|>[{CALL}, {CALL}]", "", "", 2),
         (GRANITE, f"<tool_call>[{CALL}]", "", "", 1),
         (LLAMA, CALL.replace("arguments", "parameters"), "", "", 1),
@@ -53,6 +55,12 @@ def test_an_answer_is_sorted_however_it_is_cut(template, written, reasoning, tex
     assert "".join(s.text for s in said) == (written if text is None else text)
     functions = [call["function"] for s in said for call in s.tool_calls]
     assert functions == [{"name": "oven", "arguments": '{"unit": "</tool_call>"}'}] * calls
+
+
+def test_half_of_a_character_stays_escaped_in_a_calls_arguments():
+    parser = AnswerParser(choose_format(HERMES, KNOWN), read_tools(TOOLS, None), thinking=False)
+    said = parser.add(r'<tool_call>{"name": "oven", "arguments": {"é": "\ud83d"}}', last=True)
+    assert said.tool_calls[0]["function"]["arguments"] == r'{"é": "\ud83d"}'
 
 
 @pytest.fixture

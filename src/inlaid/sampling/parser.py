@@ -9,6 +9,7 @@ from inlaid.prompt import ToolCallFormat, Tools
 from inlaid.results import ToolCall
 from inlaid.sampling.detokenizer import MarkerScanner
 
+# An answer is in its "opening" until its first text. In most formats, thinking begins only there.
 Section = Literal["opening", "thinking", "text", "call"]
 
 
@@ -20,7 +21,7 @@ class ParsedText:
 
 
 class AnswerParser:
-    """Thinking counts only at the start of an answer. A malformed call is returned as text."""
+    """A malformed call is returned as text."""
 
     def __init__(self, call_format: ToolCallFormat, tools: Tools, thinking: bool) -> None:
         self._format = call_format
@@ -42,11 +43,16 @@ class AnswerParser:
         """The text so far of an unfinished call, or None outside a call."""
         return self._call + self._scanner.held if self._section == "call" else None
 
+    @property
+    def _may_think(self) -> bool:
+        return self._section == "opening" or self._format.parts_are_messages
+
     def awaits(self, marker: str) -> bool:
         """Whether `marker` would open or close a section here."""
         if marker and marker == self._format.quote:
             return self._section == "call"
-        is_late_thinking = self._section == "text" and marker not in self._openings
+        is_past_thinking = self._section == "text" and not self._may_think
+        is_late_thinking = is_past_thinking and marker not in self._openings
         return marker in self._scanner.markers and not is_late_thinking
 
     def resume(self, written: str) -> None:
@@ -84,13 +90,14 @@ class AnswerParser:
         ends = {
             "opening": [thinking[0], *openings],
             "thinking": [thinking[1]],
-            "text": openings,
+            "text": [thinking[0], *openings] if self._format.parts_are_messages else openings,
             "call": [call[1]],
         }
         self._section = section
         self._scanner = MarkerScanner([marker for marker in ends[section] if marker])
 
     def _take(self, text: str, out: ParsedText) -> None:
+        """Adds text that holds no marker to the current section."""
         if self._section == "call":
             self._call += text
             return
@@ -109,6 +116,7 @@ class AnswerParser:
             self._section = "text"
 
     def _cross(self, marker: str, out: ParsedText) -> None:
+        """Moves to the section that follows `marker`."""
         call_format = self._format
         if self._section == "thinking":
             self._trim, self._label = True, ""
@@ -126,7 +134,7 @@ class AnswerParser:
                 marker if call_format.call_is_bare and marker != call_format.stray_opening else ""
             )
             self._enter("call")
-        elif self._section == "opening":
+        elif self._may_think:
             self._trim, self._label = True, call_format.thinking_label
             self._enter("thinking")
         else:
@@ -134,12 +142,22 @@ class AnswerParser:
             self._enter("text")
 
     def _close_call(self, out: ParsedText) -> bool:
-        if not (calls := self._format.parse(self._call, self._parameters)):
+        calls = self._format.parse(self._call, self._parameters)
+        try:
+            functions = [{"name": name, "arguments": _as_json(given)} for name, given in calls]
+        except ValueError:  # Python reads NaN and 1e999, but no client could.
             return False
-        for name, arguments in calls:
-            function = {"name": name, "arguments": json.dumps(arguments, ensure_ascii=False)}
+        if not functions:
+            return False
+        for function in functions:
             call_id = f"call_{secrets.token_hex(12)}"
             out.tool_calls.append({"id": call_id, "type": "function", "function": function})
         self.calls += len(calls)
         self._written = 0
         return True
+
+
+def _as_json(arguments: object) -> str:
+    """A lone surrogate stays an escape, since UTF-8 cannot hold it."""
+    text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
+    return text.encode(errors="backslashreplace").decode()

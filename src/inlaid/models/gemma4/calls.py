@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from inlaid.errors import InputError
 from inlaid.prompt import ToolCallFormat
 from inlaid.prompt.call_format import Call, RuleWriter
 from inlaid.prompt.outlines import Outline
@@ -34,7 +35,7 @@ class GemmaFormat(ToolCallFormat):
         pieces = call[2].split(QUOTE)
         pieces[1::2] = map(json.dumps, pieces[1::2])
         pieces[::2] = (_KEY.sub(_quoted_key, _NONE.sub("null", piece)) for piece in pieces[::2])
-        try:
+        try:  # `int` refuses NaN and Infinity.
             return [(call[1], json.loads("".join(pieces), parse_constant=int))]
         except (ValueError, RecursionError):
             return []
@@ -81,6 +82,10 @@ class _Rules:
             return [f" {self._quote} ".join(map(json.dumps, own)) for own in pieces]
         others = {"string": self._string, "array": self._array, "object": self._object}
         types = sorted(outline.types() or {*_SCALARS, *others})
+        if unknown := [name for name in types if name not in _SCALARS and name not in others]:
+            raise InputError(
+                f"the tools' parameters cannot be enforced: {unknown[0]!r:.40} is no JSON type"
+            )
         return [_SCALARS.get(name) or others[name](outline) for name in types]
 
     def _string(self, outline: Outline) -> str:
