@@ -107,6 +107,7 @@ def test_a_table_of_another_question_is_never_overwritten(inlaid, folder):
     for arguments, cause in [
         (("ask", "Other.", *EACH[2:], "t.csv"), "was made with another question"),
         ((*EACH, "t.csv", "--fields", "shop"), "was made with another --fields"),
+        ((*EACH, "t.csv", "--seed", "0"), "was made with another --seed"),
         ((*EACH, "mine.csv"), "no .mine.csv.inlaid says"),
         ((*EACH, "t.xlsx"), "must end in .csv or .jsonl"),
         ((*EACH, "u.csv", "--fields", "file"), "its own column 'file'"),
@@ -143,6 +144,28 @@ def test_a_schema_is_shown_and_its_dates_are_converted(inlaid, dictate, day, rea
     schema = json.dumps({"type": "object", "properties": {"days": days}})
     code, out, err = inlaid("ask", "Read.", "photo.jpg", "--schema", schema)
     assert (code, json.loads(out), "days.0" in err) == (status, {"days": [read]}, bool(status))
+
+
+DAY, NAME = {"type": "string", "format": "date"}, {"type": "string", "pattern": r"^\p{L}+$"}
+
+
+@pytest.mark.parametrize(
+    "pair",
+    [{"prefixItems": [NAME, DAY]}, {"items": [{}, DAY]}],
+    ids=["a pattern that `re` lacks", "a tuple of draft 7"],
+)
+def test_dates_are_found_in_any_schema_that_the_grammar_takes(inlaid, dictate, pair):
+    dictate(lambda *_: '["Ann", "15.06.2024"]')
+    schema = json.dumps({"type": "array", **pair})
+    code, out, _ = inlaid("ask", "Read.", "photo.jpg", "--schema", schema)
+    assert (code, json.loads(out)) == (0, ["Ann", "2024-06-15"])
+
+
+def test_json_that_a_stop_string_cuts_is_explained(inlaid, dictate):
+    dictate(lambda *_: '["a", "b"]')
+    flags = "--schema", '{"type": "array"}', "--stop", ","
+    code, _, err = inlaid("ask", "Read.", "photo.jpg", *flags)
+    assert (code, "a stop string cut" in err) == (2, True)
 
 
 def test_a_forced_value_is_flagged_and_cut_json_fails(inlaid):

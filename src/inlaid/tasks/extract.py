@@ -15,6 +15,7 @@ from inlaid.core import client
 from inlaid.documents.fields import Field
 from inlaid.documents.question import Question
 from inlaid.documents.values import Ambiguous, DateOrder, Unclear, date_in
+from inlaid.errors import InputError
 from inlaid.prompt import Part, Tools
 from inlaid.results import Reply
 from inlaid.tasks.chat import prepare_chat
@@ -41,7 +42,7 @@ def ask(
     opening: str = "",
     **sampling: Any,
 ) -> Reply:
-    """`more` follows the question, and the answer goes on from `opening`."""
+    """One chat about `files`. `more` follows the question; the answer goes on from `opening`."""
     keywords = {**question.sampling, **sampling}
     messages = question.messages(files, more)
     messages += [{"role": "assistant", "content": opening}] * bool(opening)
@@ -91,7 +92,7 @@ def _value_of(wanted: Field, replies: list[Reply], order: DateOrder | None) -> t
 
 
 def _chance(reply: Reply) -> float:
-    """Of the answer's tokens, less the last two, which are mostly a full stop and the end."""
+    """The answer's probability, without its last two tokens: mostly a full stop and the end."""
     steps = list(zip(reply.token_ids, reply.logprobs or (), strict=True))
     return math.exp(sum(logprobs[token] for token, logprobs in steps[: max(1, len(steps) - 2)]))
 
@@ -105,10 +106,18 @@ def ask_schema(service: Service, question: Question, files: Sequence[Part]) -> t
     reply = ask(service, question, files, told, schema=loose, top_logprobs=asked or 1)
     if reply.finish_reason == "length":
         return reply, False
-    whole, fits = {"": json.loads(reply.text)}, True
+    try:
+        whole = {"": json.loads(reply.text)}  # Wrapped, so that a bare value has a parent too.
+    except ValueError:
+        if not question.sampling.get("stop"):
+            raise
+        raise InputError("a stop string cut the answer's JSON short; leave out --stop") from None
     is_greedy = not question.sampling.get("temperature")
     warnings = reply.warnings + list(_forced(service, reply, whole) if is_greedy else ())
-    for *parents, last in (paths := _misfit_dates(schema, whole[""])):
+    paths = [] if loose == schema else _misfit_dates(schema, whole[""])
+    if not (fits := paths is not None):
+        warnings.append("its dates are as they were printed, since the schema is too intricate")
+    for *parents, last in (("", *path) for path in paths or ()):
         parent: Any = whole
         for key in parents:
             parent = parent[key]
@@ -134,23 +143,20 @@ def _without_date_formats(schema: Any) -> Any:
     }
 
 
-def _misfit_dates(schema: Mapping[str, Any], value: object) -> list[tuple[Any, ...]]:
-    """The path of each string that should be an ISO date, and is not one that is possible."""
-    from jsonschema import Draft202012Validator, FormatChecker
-    from referencing import Registry
+def _misfit_dates(schema: Mapping[str, Any], value: object) -> list[tuple[Any, ...]] | None:
+    """The path of each string that should be a possible date in ISO's form, and is not. None if
+    the schema is too intricate to tell."""
+    from inlaid.sampling.schema.checking import Checker  # Slow to import.
+    from inlaid.sampling.schema.normalizing import read_schema
 
-    checker = FormatChecker(())
+    return Checker(read_schema(schema), {}).misfits(value, "date", _is_iso_date)
 
-    @checker.checks("date", raises=Unclear)
-    def is_date(text: object) -> bool:
-        return not isinstance(text, str) or date_in(text).isoformat() == text
 
-    validator = Draft202012Validator(schema, format_checker=checker, registry=Registry())
-    errors, paths = list(validator.iter_errors(value)), []
-    for error in errors:
-        errors += error.context or ()
-        paths += [("", *error.absolute_path)] * (error.validator == "format")
-    return list(dict.fromkeys(paths))
+def _is_iso_date(text: str) -> bool:
+    try:
+        return date_in(text).isoformat() == text
+    except Unclear:
+        return False
 
 
 def _forced(service: Service, reply: Reply, whole: dict[str, Any]) -> Iterator[str]:

@@ -65,6 +65,28 @@ class Checker:
             return f"could not be checked against all of its schema: {one_line(failure)}"
         return error and f"breaks its schema at {error.json_path:.100}: {error.message:.300}"
 
+    def misfits(
+        self, value: object, format_name: str, fits: Callable[[str], bool]
+    ) -> list[tuple[str | int, ...]] | None:
+        """The path of each string in `value` that should have that format, but that `fits` refuses.
+        None if the check cannot be finished."""
+
+        def check(validator: Any, name: str, text: Any, node: Node) -> Errors:
+            if name == format_name and isinstance(text, str) and not fits(text):
+                yield ValidationError(f"{text!r:.100} is no {name}")
+
+        kind = validators.extend(type(self._validator), {"format": check})  # type: ignore[no-untyped-call]
+        self._deadline = time.thread_time() + MAX_SECONDS
+        try:
+            errors = list(kind(self._validator.schema, registry=Registry()).iter_errors(value))
+        except Exception:  # As in `fault`.
+            return None
+        for error in errors:
+            errors += error.context  # Those of a union's branches.
+        return list(
+            dict.fromkeys(tuple(e.absolute_path) for e in errors if e.validator == "format")
+        )
+
     def _doubt(self, value: object) -> str | None:
         """Validates again with pitfalls as errors, so that another branch of a union can pass."""
         doubts: list[str] = []
