@@ -10,7 +10,7 @@ SPEAK_MODEL = "inclusionAI/Ming-Lite-Omni-1.5"
 
 
 def require_voice(voice: str | None, text: str) -> None:
-    """Refuse a voice that `SPEAK_MODEL` cannot use, before its gigabytes are fetched."""
+    """Refuses a voice that `SPEAK_MODEL` cannot use, before its gigabytes are fetched."""
     from inlaid.models.ming.voices import load_voice
 
     load_voice(voice, text)

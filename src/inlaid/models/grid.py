@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from inlaid.layers.rotary import RotaryEmbedding, inverse_frequencies
-from inlaid.models.pixels import Pixels
+from inlaid.models.pixels import Pixels, digest_of_frames
 from inlaid.ops import Ops, Rotation
-from inlaid.prompt import Prompt, Span, digest_of
+from inlaid.prompt import Prompt, Span
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,9 +33,8 @@ class Canvas:
         return height // self.patch_size, width // self.patch_size
 
     def span(self, modality: str) -> Span:
-        digests = np.frombuffer(b"".join(frame.digest() for frame in self.frames), np.uint8)
         length = math.prod(self.grid) // self.merge**2
-        return Span(modality, digest_of(digests, self.step), length, self)
+        return Span(modality, digest_of_frames(self.frames, self.step), length, self)
 
     def places(self) -> NDArray[np.int64]:
         """`[patches, 2]`: each patch's row and column, in token order."""

@@ -56,7 +56,7 @@ def _spelled(value: object) -> str:
 
 def _value(text: str, field: Outline | None) -> object:
     types = field.types() if field else set()
-    try:
+    try:  # `int` refuses NaN and Infinity, which then stay text.
         value = json.loads(_PYTHON_WORDS.get(text.strip(), text), parse_constant=int)
     except (ValueError, RecursionError):
         return text

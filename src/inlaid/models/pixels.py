@@ -1,7 +1,7 @@
 """Pictures on their way to an encoder. They stay bytes, a quarter of the size, until it runs."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -99,3 +99,8 @@ class Pixels:
         patches -= np.array(self.normalization.mean, np.float32)[:, None]
         patches /= np.array(self.normalization.std, np.float32)[:, None]
         return patches.reshape(rows, columns, -1)
+
+
+def digest_of_frames(frames: Iterable[Pixels], *options: object) -> bytes:
+    digests = np.frombuffer(b"".join(frame.digest() for frame in frames), np.uint8)
+    return digest_of(digests, *options)

@@ -129,7 +129,7 @@ def open_session(path: Path) -> Session:
 
 
 def _free_buffers(provider: Any) -> None:
-    """Free the inputs and outputs of a session on a board.
+    """Frees the inputs and outputs of a session on a board.
 
     That provider allocates them in the NPU's memory and never frees them. It lists each as
     pointers to its physical and virtual address. The PCIe provider has no such lists, and frees

@@ -16,7 +16,7 @@ from inlaid.media.source.deferred import Deferred
 from inlaid.ops import PAGE_TOKENS
 from inlaid.prompt.expansions import Expansion, ExpansionCache
 from inlaid.prompt.messages import Message
-from inlaid.prompt.pages import Paged
+from inlaid.prompt.pages import DocumentPages
 from inlaid.prompt.prefill import Prefill
 from inlaid.prompt.processor import Processor
 from inlaid.prompt.rows import read_rows
@@ -60,14 +60,15 @@ class PromptBuilder:
         if "image" not in self.processor.placeholders:
             raise InputError("this model takes no documents, since it cannot see; choose another")
         builder = replace(self, known_pages={})
-        with Paged(messages) as paged:
+        with DocumentPages(messages) as paged:
 
             def build(pages: int) -> Prompt:
                 return builder._from_messages(paged.messages(pages), options, tools, prefill)
 
             def overflows(pages: int) -> bool:
                 with suppress(PromptTooLong):
-                    return not build(pages)
+                    build(pages)
+                    return False
                 return True
 
             with suppress(PromptTooLong):

@@ -12,7 +12,7 @@ Call = tuple[str, dict[str, Any]]  # A function's name and its arguments.
 
 
 class RuleWriter:
-    """Gathers the rules of a grammar, in llguidance's Lark syntax. Its methods give their names."""
+    """Gathers a grammar's rules, in llguidance's Lark syntax. `rule` and `json` return a name."""
 
     def __init__(self, literal: Callable[[str], str], style: Mapping[str, Any]) -> None:
         self.literal = literal  # Writes a text that may be a control token.
@@ -20,6 +20,7 @@ class RuleWriter:
         self._style, self._count = style, 0
 
     def reserve(self) -> str:
+        """A new name for `define`, so that a rule may refer to itself."""
         self._count += 1
         return f"part_{self._count}"
 
@@ -62,6 +63,8 @@ class ToolCallFormat:
     thinking_label: str = ""  # What follows the opening marker, and is no part of the thinking.
     text_precedes_calls: bool = False  # Its templates would put a message's text after its calls.
     quote: str = ""  # A control token that stands around strings in a call.
+    # Each thought, text and call is a message of its own, and they may come in any order.
+    parts_are_messages: bool = False
 
     def call_openings(self, names: Sequence[str]) -> list[str]:
         """Every way in which the model may begin a call of one of these functions."""
@@ -102,7 +105,7 @@ class ToolCallFormat:
         return calls if is_valid else []
 
     def body_rule(self, name: str, arguments_rule: str, opened: bool) -> str:
-        """A call's body in llguidance's Lark syntax. If `opened`, the model began it unbidden."""
+        """A call's body in llguidance's Lark syntax. If `opened`, the model chose to call."""
         before, after = self.around_arguments(name)
         return f"{json.dumps(before)} {arguments_rule} {json.dumps(after)}"
 

@@ -152,14 +152,9 @@ def _read_part(part: object, where: str) -> Part:
     make, option_names = MEDIA_PARTS[kind]
     body: Any = part.get(kind, part)
     body = {**part, **body} if isinstance(body, Mapping) else {**part, "url": body}
+    known = "type", kind, *SOURCE_FIELDS, *IGNORED_FIELDS, *option_names
     for name, value in body.items():
-        if value is not None and name not in (
-            "type",
-            kind,
-            *SOURCE_FIELDS,
-            *IGNORED_FIELDS,
-            *option_names,
-        ):
+        if value is not None and name not in known:
             raise InputError(
                 f"{where} has the unknown field {name!r:.40}; its options are "
                 f"{', '.join(option_names)}"

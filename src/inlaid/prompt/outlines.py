@@ -43,12 +43,11 @@ class Outline:
                     pending.append(self._target(reference))
 
     def types(self) -> set[str]:
-        """Those that the value may have. It is empty if the schema does not tell."""
+        """The JSON types that the value may have. Empty if the schema does not tell."""
         types = {name for value in self._listed() for name in self.types_of(value)}
         for node in self.branches():
-            types.update(
-                map(str, _of(list, node, "type") or [*filter(None, [_of(str, node, "type")])])
-            )
+            named = _of(str, node, "type")
+            types.update([named] if named else map(str, _of(list, node, "type")))
         return types
 
     def choices(self) -> list[Any] | None:
@@ -67,7 +66,7 @@ class Outline:
         }
 
     def required(self) -> set[str]:
-        """Of the keys that alternatives demand, only those that all of them do."""
+        """The keys that every alternative requires."""
         objects = (node for node in self.branches() if "properties" in node)
         keys = [set(map(str, _of(list, node, "required"))) for node in objects]
         return set.intersection(*keys) if keys else set()

@@ -16,7 +16,7 @@ from inlaid.media.source.deferred import Deferred
 from inlaid.prompt.messages import Message, Part
 
 
-class Paged:
+class DocumentPages:
     """Holds the documents open. A page is rendered only when its picture is expanded."""
 
     def __init__(self, messages: list[Message]) -> None:

@@ -24,5 +24,5 @@ class Processor:
         raise NotImplementedError
 
     def annotate(self, prompt: Prompt) -> Prompt:
-        """Add positions and modalities, where the family has a rule for them."""
+        """Adds positions and modalities, where the family has a rule for them."""
         return prompt

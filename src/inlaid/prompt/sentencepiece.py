@@ -44,7 +44,7 @@ def from_sentencepiece(checkpoint: Checkpoint) -> Tokenizer:
 def _added_tokens(
     proto: Any, config: Mapping[str, Any], appended: Mapping[str, int]
 ) -> dict[int, AddedToken]:
-    """The added tokens by id. Older checkpoints list them in `added_tokens.json`: `appended`."""
+    """The added tokens by id. `appended` is the `added_tokens.json` of older checkpoints."""
     named = [token for name, token in config.items() if name.endswith("_token")]
     for name in ("additional_special_tokens", "extra_special_tokens"):
         listed = config.get(name) or []

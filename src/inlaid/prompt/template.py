@@ -36,9 +36,10 @@ from inlaid.weights import Checkpoint
 
 # The ways of handing content to a template, in order of preference: as it came; always as a list;
 # with media written out as text, for a template that has no branch for them; as one string,
-# except where a message holds media that it does have a branch for.
-Form = Literal["given", "list", "placeholders", "string"]
-FORMS: tuple[Form, ...] = ("given", "list", "placeholders", "string")
+# except where a message holds media that it does have a branch for; as a list in which media
+# have OpenAI's types, such as `image_url`.
+Form = Literal["given", "list", "placeholders", "string", "urls"]
+FORMS: tuple[Form, ...] = ("given", "list", "placeholders", "string", "urls")
 
 
 class _Probe:
@@ -144,7 +145,7 @@ class ChatTemplate:
         return (text.rstrip() if thought[:1].isspace() else text) + self._tokenizer.escape(thought)
 
     def _render_whole(self, messages: list[Message], variables: Mapping[str, Any]) -> str:
-        """Render `messages` as they are or, failing that, with the fewest reshapings that work.
+        """Renders `messages` as they are or, failing that, with the fewest reshapings that work.
 
         Templates skip what they do not know without a word. So each shape is first tried with
         marks for texts, and used only if every mark and every item comes out.
@@ -171,7 +172,7 @@ class ChatTemplate:
         while (text := attempt(steps)) is None:
             shape = _reshaped(probe.messages, steps)
             if not (step := next((step for step in remaining if step(shape) != shape), None)):
-                raise self._refusal(faults[len(FORMS) - 1])  # The fault before any reshaping.
+                raise self._refusal(faults[FORMS.index("string")])  # Before any reshaping.
             steps.append(step)
         for step in steps[-2::-1]:  # The last was needed; those before it may not be.
             fewer = [other for other in steps if other is not step]
@@ -218,6 +219,8 @@ class ChatTemplate:
             return part if isinstance(part, str) else self._placeholders[part.modality].text
 
         def content_of(message: Message) -> object:
+            if self.call_format.parts_are_messages and message.calls and not any(message.parts):
+                return []  # "" would become an empty message.
             # In a string, media would go without the markers that its branch puts around it.
             has_branch = not all(
                 isinstance(p, str) or self._lacks(p.modality) for p in message.parts
@@ -227,7 +230,7 @@ class ChatTemplate:
             return [
                 {"type": "text", "text": text_of(part)}
                 if isinstance(part, str) or (spells_media and self._lacks(part.modality))
-                else {"type": part.modality}
+                else {"type": f"{part.modality}_url" if form == "urls" else part.modality}
                 for part in message.parts
             ]
 

@@ -155,7 +155,7 @@ class Grammar:
 
 
 class ForcedTokens:
-    """The draft source of a grammar. Its answer says which `grammar` binds the next token."""
+    """Drafts the tokens that a grammar forces. Its owner sets `grammar` to the one in effect."""
 
     def __init__(self) -> None:
         self.grammar: Grammar | None = None

@@ -1,4 +1,4 @@
-"""Lets a chat model that has no ears answer about sound, by a second model's transcript of it.
+"""Lets a chat model that takes no audio answer about sound, from a second model's transcript.
 
 Only the command line does this, since it loads a model that the caller did not name.
 """
@@ -20,6 +20,8 @@ from inlaid.tasks.transcribe import transcribe
 
 
 class Ears:
+    """Transcribes the sound in a chat's parts with `model`, which is loaded at first need."""
+
     def __init__(
         self, model: str, chat: Service, tell: Callable[[str], None], is_on: bool = True
     ) -> None:
@@ -35,7 +37,7 @@ class Ears:
             self._service.core.close()
 
     def hear(self, parts: Iterable[Part]) -> list[Part]:
-        """Words take the place of a sound, and follow a video."""
+        """The parts, with a transcript in place of each sound and after each video."""
         return [new for part in parts for new in (self._heard(part) if self._is_on else [part])]
 
     def _heard(self, part: Part) -> list[Part]:

@@ -98,7 +98,7 @@ def scans(service: Service, documents: Iterable[Document]) -> Generator[Scan | I
 def _rendered(
     service: Service, documents: Iterable[Document]
 ) -> Generator[tuple[str, Scan] | InlaidError]:
-    """Each page's name, and its scan before it is read. A document's warnings are its first's."""
+    """Each page's name and its unread scan. A document's own warnings go with its first page."""
     for item in documents:
         with ExitStack() as stack:
             try:

@@ -26,9 +26,9 @@ GREEDY = {"temperature": 0, "repetition_penalty": 1, "top_logprobs": 0, "max_tok
 LAST_RESORT: dict[str, Any] = {"temperature": 0.5, "top_p": 0.9, "seed": 0}
 MARGIN = 0.06  # Added to a page that looped, so that every tile of it is cut elsewhere.
 QUICK_CHECK, THOROUGH_CHECK = 16, 128  # In tokens, how often a reading is checked for a loop.
-# A reading that is the right way up has more of its page's marks than this as likely characters.
+# A page is the right way up if its reading has this many likely characters for each mark of ink.
 UPRIGHT_SHARE = 0.25
-TURN_COST = 24  # In characters, so that a page with next to no text stays as it is.
+TURN_COST = 24  # The characters that a turned reading must gain, so that a bare page is not turned.
 TABLE_DOUBT = 0.02  # The mean surprise of a table's tokens, in nats, above which it is read again.
 
 
@@ -56,7 +56,7 @@ class _Attempt:
 
 
 class PageReader:
-    """Its pages share the engine as one owner. It is called from several threads."""
+    """Reads the pages of one call, from several threads. They share the engine as one owner."""
 
     def __init__(self, service: Service) -> None:
         self._service = service
@@ -219,4 +219,4 @@ def _keeps_words(old: str, new: str) -> bool:
     """Whether a second reading of a table has the first's words. It tends to skip a row."""
     before, after = (" ".join(b.text for b in doctags.parse(cells)) for cells in (old, new))
     words = set(before.split())
-    return 50 * sum(word not in after for word in words) <= len(words)
+    return 50 * sum(word not in after for word in words) <= len(words)  # 2% may be lost.

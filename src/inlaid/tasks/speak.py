@@ -24,7 +24,7 @@ PIECES_AT_ONCE = 2
 
 
 class SpeechJob:
-    """One `speak` call. Bad input is refused as it is made, before any sound is generated."""
+    """One `speak` call. The constructor refuses bad input, before any sound is generated."""
 
     def __init__(self, service: Service, params: SpeechParams) -> None:
         config = service.config

@@ -30,7 +30,7 @@ def transcribe(service: Service, source: Any, params: TranscriptionParams) -> Tr
 
 
 def can_time_words(service: Service) -> bool:
-    """Several processes would each hold only some of the heads that time them."""
+    """Word times need all the alignment heads, so the model must be in one process."""
     config = service.config
     return isinstance(config.family.transcriber, StreamingTranscriber) and not config.is_divided
 
@@ -52,7 +52,7 @@ class Transcription:
         self._service, self._source, self._params = service, source, params
 
     def segments(self) -> Generator[Segment]:
-        """The transcript's warnings are issued at the end."""
+        """Yields each segment, and then issues the transcript's warnings."""
         with closing(self.heard()) as heard:
             yield from (segment for segment, _ in heard)
         for line in self.transcript.warnings:
@@ -83,7 +83,7 @@ class Transcription:
 
 
 class _Runner:
-    """Its tasks share the engine as one owner."""
+    """Runs one transcription's passes, which share the engine as one owner."""
 
     def __init__(self, service: Service) -> None:
         self._service = service

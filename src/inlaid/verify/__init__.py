@@ -54,7 +54,7 @@ def compare(
                 values = adapter.values(case.item.modality, ours.prompt.spans, inputs)
                 yield (prepared := stages.media(case, *values))
                 if case.item.modality == "audio" and prepared.agrees:
-                    # Later stages get the same features, or a rounded level would count again.
+                    # transformers gets our features, or a rounding would count in later stages too.
                     values[1].copy_(values[0])
             rows, logprobs = reference.run(inputs, ours.answer)
         if case.item:

@@ -10,14 +10,14 @@ from inlaid.weights.source import Factors, Source
 
 @dataclass(frozen=True)
 class Adaptation:
-    """Each method also notes in the manifest which tensors the adapters may target."""
+    """Applies adapters to sources, and notes in the manifest which tensors they may target."""
 
     merged: Lora | None = None
     served: Mapping[str, Lora] = field(default_factory=dict)  # By the names that requests use.
-    changes_tables: bool = False
+    changes_tables: bool = False  # Whether `merged` may change embedding tables too.
 
     def of_tensor(self, name: str, source: Source, manifest: Manifest) -> Source:
-        """A stored tensor. Served adapters may target it only if it ends up in a matrix."""
+        """A stored tensor, adapted. Served adapters may target it only as part of a matrix."""
         if self.merged:
             return self.of_part(name, source, manifest)
         if self.served and len(source.shape) > 1:

@@ -1,4 +1,4 @@
-"""Where a build's arrays and matrices come from. The weight cache has the other two stores."""
+"""Where a build's arrays and matrices come from. `cache/stores.py` has two more stores."""
 
 from collections.abc import Callable
 
@@ -7,7 +7,7 @@ from inlaid.weights.coded import Array
 
 
 class Store:
-    """Makes each from the checkpoint. `label` tells it from the build's others."""
+    """Reads each array and packs each matrix anew. `label` names it within the build."""
 
     def array(self, label: str, read: Callable[[], Array]) -> Array:
         return read()

@@ -31,18 +31,16 @@ class BertConfig:
     @classmethod
     def read(cls, checkpoint: Checkpoint) -> "BertConfig":
         config = with_defaults(checkpoint.config, DEFAULTS)
-        kind, width, heads = (
-            config["model_type"],
-            config["hidden_size"],
-            config["num_attention_heads"],
-        )
+        kind = config["model_type"]
+        width, heads = config["hidden_size"], config["num_attention_heads"]
         if config["position_embedding_type"] != "absolute" or config.get("is_decoder"):
             raise ValueError("only encoders with absolute positions are supported")
         if width % heads:
             raise ValueError(f"a width of {width} does not divide into {heads} heads")
         classes = config.get("architectures") or ()
         is_classifier = any(name.endswith("ForSequenceClassification") for name in classes)
-        if is_classifier and (labels := len(config.get("id2label") or "01")) != 1:
+        labels = len(config.get("id2label") or ()) or 2  # transformers' default.
+        if is_classifier and labels != 1:
             raise ValueError(f"it sorts texts into {labels} classes, and a reranker has one score")
 
         positions = config["max_position_embeddings"]

@@ -14,7 +14,7 @@ from inlaid.ops import Buffer, Cache
 from inlaid.weights import Weights
 
 FARTHEST = 128  # MPNet's last bucket begins by this distance.
-MAX_SMALL_WIDTH = 512
+MAX_SMALL_WIDTH = 512  # Of a model that bears int8 in more of its matrices.
 
 
 class PostNormBlock(Layer):
@@ -30,10 +30,11 @@ class PostNormBlock(Layer):
         self.v = projections(own.column_parallel().unquantized(), "v", width, key_bias=True)
         self.out = own.row_parallel().linear({"o_proj": width}, width, bias=True)
         self.attention_norm = own.layer_norm("LayerNorm", width, config.eps)
-        # With these and the values in int8, some texts miss a cosine of 0.999.
+        # Like the values, the MLP's first matrix is not quantized in a wide model, nor in the last
+        # third of any. In int8, some texts fall below a cosine of 0.999 with the reference.
         is_fragile = width > MAX_SMALL_WIDTH or 3 * index >= 2 * len(config.attention)
-        widening = (weights.unquantized() if is_fragile else weights).column_parallel()
-        up = widening.linear({"intermediate.dense": hidden}, width, bias=True)
+        columns = (weights.unquantized() if is_fragile else weights).column_parallel()
+        up = columns.linear({"intermediate.dense": hidden}, width, bias=True)
         down = weights.row_parallel().linear({"output.dense": width}, hidden, bias=True)
         self.mlp = Feedforward(weights, up, down, config.activation)
         self.mlp_norm = weights.layer_norm("output.LayerNorm", width, config.eps)
@@ -86,8 +87,8 @@ class TextEncoder(BareDecoder):
 
 
 def _bias_by_distance(weights: Weights, config: BertConfig) -> Buffer:
-    """For `attend`. Half of the buckets are for each direction. Of those, half hold one distance
-    each, and the others grow geometrically."""
+    """MPNet's relative position bias, as `Ops.attend` takes it. Each direction has half of the
+    buckets. Of those, half hold one distance each, and the others grow geometrically."""
     heads, ranks, half = config.text.attention[0].heads, weights.share.ranks, config.buckets // 2
     table = weights.array("encoder.relative_attention_bias.weight", config.buckets, heads)
     back = np.arange(1 - config.text.context, config.text.context)

@@ -57,10 +57,8 @@ class AudioConfig:
     @classmethod
     def read(cls, published: Mapping[str, Any]) -> "AudioConfig":
         audio = with_defaults(without_nulls(published), DEFAULTS)
-        window, (first, second) = (
-            audio["attention_context_left"] - 1,
-            audio["subsampling_conv_channels"],
-        )
+        window = audio["attention_context_left"] - 1
+        first, second = audio["subsampling_conv_channels"]
         if audio["attention_context_right"] or audio["attention_chunk_size"] != window:
             raise ValueError("the sound tower must look back by one chunk, and not ahead")
         return cls(
@@ -88,7 +86,7 @@ class Subsampling:
         self.norm = Norm(weights.tensor("norm.weight", outputs), None, eps, centered=True)
 
     def __call__(self, x: Floats) -> Floats:
-        """`[time, frequency, channels]`"""
+        """Takes and gives `[time, frequency, channels]`, with the first two halved."""
         ops, padded = self.ops, np.pad(x, ((1, 1), (1, 1), (0, 0)))
         squares = sliding_window_view(padded, (3, 3), axis=(0, 1))[::2, ::2]
         y = ops.linear(ops.upload(squares.reshape(-1, self.matrix.inputs)), self.matrix)
@@ -197,7 +195,7 @@ class AudioTower:
         self.embedder = Embedder(weights.at("embed_audio"), config.outputs, width, config.eps)
 
     def working_bytes(self, tokens: int) -> int:
-        """The stem has the most: its first convolution's output, and the second's squares."""
+        """The peak is usually in the stem: one convolution's output, and the next one's patches."""
         stem = 6 * self.config.channels[0] ** 2
         return 4 * min(tokens, MOST_TOKENS) * max(stem, 16 * self.config.width)
 

@@ -26,10 +26,8 @@ class GemmaDecoder(Decoder):
         self, weights: Weights, config: DecoderConfig, text: TextConfig, media_ids: Sequence[int]
     ) -> None:
         body, settings = weights.at(BODY), text.values
-        if (
-            weights.share.stages > 1
-            and settings["num_kv_shared_layers"] + settings["hidden_size_per_layer_input"]
-        ):
+        reads_back = settings["num_kv_shared_layers"] or settings["hidden_size_per_layer_input"]
+        if weights.share.stages > 1 and reads_back:
             raise InputError(
                 "this model's later layers read the keys and the input of its first ones, so "
                 "pipeline_parallel must be 1"
@@ -42,7 +40,7 @@ class GemmaDecoder(Decoder):
             self._inputs = body.mapped("embed_tokens_per_layer.weight", *shape)
 
     def token_tables(self, token_ids: Sequence[int]) -> tuple[NDArray[np.float32], ...]:
-        """Each token's own input for every layer. Media have those of padding."""
+        """Each token's own input for every layer. Media get the padding token's."""
         if not self._input_width:
             return ()
         ids = np.where(np.isin(token_ids, self._media_ids), self._padding, token_ids)
@@ -85,8 +83,8 @@ class GemmaLayer(Layer):
         hidden = config.mlp_width * (2 if is_shared and settings["use_double_wide_mlp"] else 1)
         self.mlp = Feedforward.gated(weights.at("mlp"), width, hidden, config.activation)
         self.experts = ExpertBranch(weights, config, text) if settings["enable_moe_block"] else None
-        has_input = settings["hidden_size_per_layer_input"]
-        self.input = LayerInput(weights, body, config, index, has_input) if has_input else None
+        input_size = settings["hidden_size_per_layer_input"]
+        self.input = LayerInput(weights, body, config, index, input_size) if input_size else None
         self.scalar = weights.number("layer_scalar")
         self.working_floats += 2 * self.widths[0] + self.mlp.working_floats
         self.working_floats += self.experts.bank.working_floats if self.experts else 0
@@ -178,6 +176,7 @@ class LayerInput:
         self.output_norm = weights.rms_norm("post_per_layer_input_norm", width, config.eps)
 
     def __call__(self, x: Buffer, batch: Batch) -> Buffer:
+        # `positional` holds the four rotary tables, and then `GemmaDecoder.token_tables`.
         ops, from_table = self.ops, batch.positional[4][:, self.columns]
         embedded = ops.linear(batch.rows, self.embedded)
         given = ops.add_norm(embedded, self.embedded_norm, from_table, 0.5**0.5)

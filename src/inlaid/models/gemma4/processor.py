@@ -99,7 +99,8 @@ class GemmaProcessor(Processor):
             self._image = Sizing.read(vision, image, tokens)
             # Without settings of its own, a video is given those of pictures.
             stated = video.get("max_soft_tokens", 70) if "num_frames" in video else 70
-            self._video = Sizing.read(vision, video, options.get(OPTION_NAMES[1], stated))
+            per_frame = options.get("max_soft_tokens_per_frame", stated)
+            self._video = Sizing.read(vision, video, per_frame)
             self._frames = int(positive({**video, **options}, "num_frames", 32))
             self.longest_picture = max(self._image.tokens, self._video.tokens)
         if audio:
@@ -133,17 +134,15 @@ class GemmaProcessor(Processor):
                 yield from self._wrapped(self._video.span(frame.image, item))
 
     def _expand_sound(self, item: Audio) -> Iterator[str | Span]:
-        """The reference drops all after 30 seconds. Here each 30 are a clip of their own."""
+        """Each 30 seconds are a clip of their own. The reference drops all but the first."""
         for samples in _clips(stream_audio(item, RATE)):
             mels = self._mels(samples)
-            yield from (
-                "<|audio>",
-                Span("audio", digest_of(mels), -(-len(mels) // 4), mels),
-                "<audio|>",
-            )
+            span = Span("audio", digest_of(mels), -(-len(mels) // 4), mels)
+            yield from ("<|audio>", span, "<audio|>")
 
     def _mels(self, samples: NDArray[np.float32]) -> NDArray[np.float32]:
-        """A frame counts only if another sample follows it. Less than one is padded."""
+        """The log-mel spectrogram, `[frames, mels]`. As in the reference, a frame counts only if
+        another sample follows it. Sound too short for one frame is padded."""
         padded = np.pad(samples, (FRAME // 2, max(0, FRAME // 2 + 1 - len(samples))))
         frames = sliding_window_view(padded[:-1], FRAME)[::HOP] * np.hanning(FRAME + 1)[:-1]
         magnitudes = np.abs(np.fft.rfft(frames, FFT_SIZE))

@@ -1,4 +1,4 @@
-"""What both towers are made of."""
+"""The layers that Gemma 4's towers for pictures and sound share."""
 
 import math
 
@@ -43,7 +43,7 @@ class ClippedLinear:
 
 
 class Embedder:
-    """From a tower's rows to the decoder's."""
+    """Projects a tower's rows to the decoder's width."""
 
     def __init__(self, weights: Weights, inputs: int, width: int, eps: float) -> None:
         self.ops, self.norm = weights.ops, weights.unweighted_norm(inputs, eps)

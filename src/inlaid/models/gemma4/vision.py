@@ -52,7 +52,8 @@ class VisionConfig:
             or size % 4
         ):
             raise ValueError(
-                "the tower's heads must fill its width in fours, and have their own keys"
+                "the tower needs a key head for each head, and a head_dim that is a multiple of 4 "
+                "and equals hidden_size / num_attention_heads"
             )
         encoder = EncoderConfig(
             width=vision["hidden_size"],
@@ -65,13 +66,12 @@ class VisionConfig:
         )
         return cls(
             encoder,
-            *(
-                vision["patch_size"],
-                vision["pooling_kernel_size"],
-                vision["position_embedding_size"],
-            ),
-            setting(section(vision, "rope_parameters"), "rope_theta", 100.0),
-            *(vision["use_clipped_linears"], vision["standardize"]),
+            patch_size=vision["patch_size"],
+            merge=vision["pooling_kernel_size"],
+            positions=vision["position_embedding_size"],
+            rotary_base=setting(section(vision, "rope_parameters"), "rope_theta", 100.0),
+            is_clipped=vision["use_clipped_linears"],
+            standardizes=vision["standardize"],
         )
 
 

@@ -44,10 +44,8 @@ class Filter:
         if normed:
             lengths = weights.array("weight_g", channels[0], 1, 1)
             kernel = kernel.mapped(lambda v: _normalized(v.astype(np.float32)) * lengths)
-        self.kernel, self.bias = (
-            tensor(weights.keep(kernel)),
-            tensor(weights.tensor("bias", self.outputs)),
-        )
+        self.kernel = tensor(weights.keep(kernel))
+        self.bias = tensor(weights.tensor("bias", self.outputs))
         self.stride, self.dilation, self.spreading = stride, dilation, spreading
         self.padding = (taps - stride) * dilation // 2
 

@@ -9,7 +9,7 @@ from inlaid.ops import Buffer
 from inlaid.weights import Weights
 
 END, TEXT_PAD = "<audio_eos>", "<text_pad>"
-# With their published inputs, which stand in until the tensors are at hand.
+# Each weight's published shape after its first axis. A survey without the files assumes it.
 PROJECTIONS = {"vp_head": (192, 1), "thinker_to_talker_proj": (2048,)}
 
 

@@ -25,6 +25,8 @@ PICTURE_AREAS, FRAME_AREAS, VIDEO_AREA = (4, 1800), (128, 768), 7680
 
 
 class TurnEmbedding(Instructed):
+    """The instruction is a system turn, and the input a user's turn."""
+
     def prompt(
         self, prompts: PromptBuilder, parts: Sequence[Part], task: str | None, role: Role | None
     ) -> Prompt:

@@ -134,6 +134,7 @@ class CanvasProcessor(Processor):
         return nearest_frames(clip, np.linspace(0, total - 1, count).round())
 
     def _count(self, wanted: int) -> int:
+        """How many frames are taken. A subclass may round the number."""
         return wanted
 
     def _frame_size(self, size: Size, count: int, item: Video) -> Size:

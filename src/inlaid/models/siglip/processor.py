@@ -12,7 +12,7 @@ from PIL import Image as Pillow
 from inlaid.errors import CheckpointError, InputError
 from inlaid.media import Image, Media, Video, load_image, open_video
 from inlaid.models.family import Embedding, Role, processor_settings
-from inlaid.models.pixels import Normalization, Pixels, resized
+from inlaid.models.pixels import Normalization, Pixels, digest_of_frames, resized
 from inlaid.models.siglip.config import TextConfig
 from inlaid.models.siglip.trunk import TrunkConfig
 from inlaid.models.sizing import nearest_frames
@@ -57,14 +57,9 @@ class FrameProcessor(Processor):
     def expand(self, item: Media) -> Iterator[str | Span]:
         assert isinstance(item, Image | Video)
         pictures = _sampled(item) if isinstance(item, Video) else [load_image(item)]
-        pixels = [
-            Pixels(
-                np.array(resized(picture, (self._side,) * 2, self._resample)), self._normalization
-            )
-            for picture in pictures
-        ]
-        digests = np.frombuffer(b"".join(frame.digest() for frame in pixels), np.uint8)
-        yield Span(item.modality, digest_of(digests), 1, Frames(pixels))
+        squares = (resized(picture, (self._side,) * 2, self._resample) for picture in pictures)
+        pixels = [Pixels(np.array(square), self._normalization) for square in squares]
+        yield Span(item.modality, digest_of_frames(pixels), 1, Frames(pixels))
 
 
 def _sampled(item: Video) -> Iterator[Pillow.Image]:

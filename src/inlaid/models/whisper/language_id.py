@@ -29,8 +29,8 @@ class LanguageTracker:
         self._allowance: Callable[[], float] | None = None
 
     def forked(self, allowance: Callable[[], float]) -> "LanguageTracker":
-        """A tracker for later sound, which begins with this one's language. Only if it has to
-        search does it wait for the `allowance` that all sound before it has left."""
+        """A tracker for later sound, which begins with this one's language. `allowance` waits for
+        the earlier sound and gives the searches that it left, so it is called only when needed."""
         fork = copy(self)
         fork.spoken, fork._searches, fork._allowance = Counter(), 0, allowance
         return fork

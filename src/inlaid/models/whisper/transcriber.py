@@ -45,7 +45,7 @@ class WhisperTranscriber:
         tokenizer: Tokenizer,
         run: Callable[[DecodingTask], None],
     ) -> Transcript:
-        """For a caller that can only decode, one task at a time."""
+        """The whole transcript, without word times. `run` decodes one task at a time."""
         heard = self.stream(audio, params._replace(words=False), tokenizer, _OneByOne(run))
         while True:
             try:
@@ -78,6 +78,8 @@ class WhisperTranscriber:
 
 
 class _OneByOne:
+    """A `Runner` over a plain function: no stretches at once, and no alignment."""
+
     def __init__(self, run: Callable[[DecodingTask], None]) -> None:
         self._run = run
 

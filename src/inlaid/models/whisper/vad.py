@@ -36,9 +36,8 @@ class VoiceActivity:
 
     def __init__(self, samples: Samples) -> None:
         power = _band_powers(samples)
-        lasting = np.sort(_neighbours(power, SYLLABLE_ROWS // 2))[
-            ..., SYLLABLE_ROWS // 2
-        ]  # Median.
+        reach = SYLLABLE_ROWS // 2
+        lasting = np.sort(_neighbours(power, reach))[..., reach]  # The running median.
         least = np.maximum(INAUDIBLE, LEAKAGE * lasting.max(axis=1, keepdims=True))
         # The highest of the lows nearby follows a step in the noise, but not a syllable.
         lows = _running(np.minimum, lasting, SECOND // 2)
@@ -128,7 +127,7 @@ def sounding(samples: Samples) -> Mask:
 
 
 def _band_powers(samples: Samples) -> NDArray[np.float64]:
-    """`[rows, BANDS]`"""
+    """The mean power in each band, `[rows, BANDS]`."""
     frames = np.pad(samples, (0, -len(samples) % ROW_SAMPLES)).reshape(-1, ROW_SAMPLES)
     taper = np.hanning(ROW_SAMPLES)
     bins = np.fft.rfft(frames * taper)[:, FIRST_BIN : FIRST_BIN + BANDS * BAND_BINS]

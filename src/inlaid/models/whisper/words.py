@@ -18,7 +18,7 @@ from inlaid.prompt import Tokenizer
 
 Floats = NDArray[np.float32]
 
-# The exchanges that leave the median of seven values in the middle.
+# A sorting network: the exchanges that leave the median of seven values in the middle.
 MEDIAN_OF_7 = [
     *zip(
         (0, 0, 1, 2, 0, 3, 2, 2, 3, 4, 1, 1, 3),

@@ -68,7 +68,10 @@ def _write(
 
 @triton.jit
 def _move(source, target, cos, sin, rows, live, SIZE: tl.constexpr, PAIRS: tl.constexpr):
-    """One head of each row, as two halves. If `SIZE` is odd, the first is the longer."""
+    """Copies one head of each row, and rotates its two halves if `cos` is given.
+
+    If `SIZE` is odd, the first half is the longer.
+    """
     half: tl.constexpr = (SIZE + 1) // 2
     pairs = tl.arange(0, PAIRS)[None, :]
     in_a, in_b = live & (pairs < half), live & (pairs < SIZE - half)

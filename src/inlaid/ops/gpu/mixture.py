@@ -31,10 +31,8 @@ class Routes(NamedTuple):
 
 def route(logits: Tensor, experts: Experts[Tensor]) -> Routes:
     (rows, count), taken = logits.shape, experts.chosen + experts.shared
-    choices, shares = (
-        logits.new_empty(rows, taken, dtype=torch.int32),
-        logits.new_empty(rows, taken),
-    )
+    choices = logits.new_empty(rows, taken, dtype=torch.int32)
+    shares = logits.new_empty(rows, taken)
     scores = logits.sigmoid() if experts.scores == "sigmoid" else logits.softmax(1)
     launch(
         _choose,

@@ -38,7 +38,7 @@ _passed: deque[bytes] = deque(maxlen=1024)  # Digests of grammars.
 
 
 def rehearse(grammar: str) -> None:
-    """Raise `InputError` if compiling `grammar` crashes or costs too much.
+    """Raises `InputError` if compiling `grammar` crashes or costs too much.
 
     The child compiles for a vocabulary of bytes, so the grammar must name no token.
     """

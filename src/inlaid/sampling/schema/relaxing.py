@@ -99,7 +99,7 @@ class _Relaxer:
         return node
 
     def _keys(self, node: dict[str, Any], names: Node) -> None:
-        """Say by `properties` or `patternProperties` which keys `propertyNames` allows."""
+        """Says by `properties` or `patternProperties` which keys `propertyNames` allows."""
         if patterns := node.get("patternProperties"):
             self._result.is_exact = False
             node["patternProperties"] = {
@@ -263,7 +263,7 @@ def _compiles(kind: str, keyword: str, value: object) -> bool:
 
 @lru_cache(maxsize=1024)
 def _compiles_text(schema: str) -> bool:
-    """Ask llguidance about a few short keywords, which are too small to do it any harm."""
+    """Asks llguidance about a few short keywords, which are too small to do it any harm."""
     from llguidance import LLMatcher
 
     return not LLMatcher.validate_grammar(f"start: %json {schema}")

@@ -14,7 +14,7 @@ PACKAGE = Path(inlaid.__file__).parent
 
 
 def code_digest(kernels: Path) -> str | None:
-    """Of every source file and of the kernels' binary, so that nobody has to raise a version.
+    """A digest of every source file and the kernels' binary, so nobody has to raise a version.
 
     None if one has changed since the package was imported: this process may be running either text.
     """

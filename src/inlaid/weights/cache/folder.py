@@ -24,7 +24,7 @@ SPARE_DISK_BYTES = 1 << 30
 
 @dataclass(frozen=True)
 class CacheFolder:
-    """A file that a process has open holds a shared lock, which marks it as in use."""
+    """The entries on disk. A shared lock on a file marks it as in use."""
 
     path: Path
     limit: int  # In bytes.
