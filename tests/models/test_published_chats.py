@@ -149,6 +149,11 @@ def test_inklings_call_and_result_bear_the_functions_name(inkling_engine, result
     assert prompt.endswith(THOUGHT + TEXT + INVOKED + DONE + hot + MODEL)
 
 
+@pytest.mark.parametrize("text", [None, ""])
+def test_inklings_call_without_text_gets_no_empty_message(inkling_engine, text):
+    assert THOUGHT + INVOKED + DONE in prompt_of(inkling_engine, after_a_call("Hot", text), TOOLS)
+
+
 def test_a_picture_in_inklings_result_is_given_as_the_users(inkling_engine):
     prompt = prompt_of(inkling_engine, after_a_call([PICTURE]), TOOLS)
     assert block("user", "image", "<|unused_200054|>") in prompt.partition(DONE)[2]
@@ -162,6 +167,8 @@ def test_a_picture_in_inklings_result_is_given_as_the_users(inkling_engine):
         (INVOKED, "", "", 1),
         (TEXT + INVOKED.replace("oven", "", 1), "", "On it", 1),
         (THOUGHT + TEXT + INVOKED + INVOKED, "Hm", "On it", 2),
+        (TEXT + THOUGHT + INVOKED, "Hm", "On it", 1),
+        (INVOKED + THOUGHT + INVOKED, "Hm", "", 2),
     ],
 )
 def test_inklings_answers_are_told_apart(inkling_engine, written, thought, text, calls):
@@ -209,6 +216,16 @@ def test_ernie_numbers_its_media_and_thinks_unless_told_not_to(ernie_engine):
     )
     assert prompt_of(ernie_engine, messages) == expected
     assert prompt_of(ernie_engine, messages, enable_thinking=False) == f"{expected}\n\n</think>\n\n"
+
+
+def test_a_template_may_know_media_only_by_openais_types(tmp_path):
+    ernie.write(tmp_path)
+    ernie.publish(tmp_path)
+    template = ERNIE_TEMPLATE.replace('"image"', '"image_url"').replace('"video"', '"video_url"')
+    (tmp_path / "chat_template.jinja").write_text(template)
+    with Engine(tmp_path, device="cpu") as engine:
+        prompt = prompt_of(engine, [PICTURE, Video([tiny.picture(30, 20)])])
+    assert "Picture 1:<|IMAGE_START|><|IMAGE_PLACEHOLDER|><|IMAGE_END|>Video 1:" in prompt
 
 
 def test_ernie_is_told_of_tools_that_its_template_passes_over(ernie_engine):

@@ -47,6 +47,7 @@ INKLING = ToolCallFormat(
     call_is_named=True,
     text_opening="<|content_text|>",
     arguments_key="args",
+    parts_are_messages=True,
 )
 # A fine-tune may bring another family's template, so these are tried after a family's own.
 KNOWN = (INKLING, PARAMETER_TAGS, HERMES, GRANITE, LLAMA3)
