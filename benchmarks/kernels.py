@@ -116,6 +116,7 @@ def decode_attention(ops, precision):
 CASES = {
     "Linear, int8": ("int8", partial(linear, precision="int8")),
     "Linear, int4": ("int8", partial(linear, precision="int4")),
+    "Linear, int16": ("int16", partial(linear, precision="int16")),
     "Linear, bf16": ("bf16", partial(linear, precision="bf16")),
     "Linear, fp32": ("fp32", partial(linear, precision="fp32")),
     "MLP with GELU, int8": ("int8", mlp),

@@ -9,11 +9,11 @@
 
 namespace inlaid {
 
-// Operands are stored as 32-bit words. A word holds 4 int8, 2 bf16 or 1 fp32 neighbours along the
-// axis that is summed over, which is what one lane of a dot-product instruction consumes.
+// Operands are stored as 32-bit words. A word holds 4 int8, 2 int16 or bf16, or 1 fp32 neighbours
+// along the axis that is summed over, which is what one lane of a dot-product instruction consumes.
 using Word = uint32_t;
 
-enum class Precision { int4, int8, bf16, fp32 };  // int4 weights are multiplied as int8.
+enum class Precision { int4, int8, int16, bf16, fp32 };  // int4 weights are multiplied as int8.
 // int16 and int8 have a scale for each token (kernels/scaled.h). A compact cache is int8 too, but
 // is made from a finished sequence, whose statistics it uses (kernels/compaction.h).
 enum class CacheFormat { fp32, bf16, int16, int8, compact };
@@ -31,9 +31,9 @@ constexpr int kMaxStripWidth = 64;  // Of a recurrent matrix (kernels/delta_rule
 
 static constexpr int ceil_div(int n, int unit) { return (n + unit - 1) / unit; }
 static constexpr int round_up(int n, int unit) { return ceil_div(n, unit) * unit; }
-static constexpr bool is_integer(Precision precision) { return precision <= Precision::int8; }
+static constexpr bool multiplies_bytes(Precision precision) { return precision <= Precision::int8; }
 static constexpr int per_word(Precision precision) {
-  return is_integer(precision) ? 4 : precision == Precision::bf16 ? 2 : 1;
+  return multiplies_bytes(precision) ? 4 : precision == Precision::fp32 ? 1 : 2;
 }
 
 static constexpr int per_word(CacheFormat format) {
@@ -101,7 +101,7 @@ struct Matrix {
 // Rows of activations, ready to be multiplied by one matrix.
 struct Operand {
   Rows<Word> words;
-  float* scales;  // [rows], for int8.
+  float* scales;  // [rows], for the integer precisions.
   // Scratch for one panel: 4-bit weights expanded, with their groups' tables, or its steps paired.
   Word* derived = nullptr;
 };

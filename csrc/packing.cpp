@@ -39,7 +39,7 @@ void add_packing(Program& program, int rows, size_t scratch_floats, Body body) {
 
 Matrix describe_matrix(const Kernels& kernels, Precision precision, int outputs, int inputs,
                        bool gated, const Coding& coding) {
-  const int padded = is_integer(precision) ? round_up(inputs, kRotationBlock) : inputs;
+  const int padded = multiplies_bytes(precision) ? round_up(inputs, kRotationBlock) : inputs;
   const int steps = ceil_div(padded, per_word(precision)), code_words = ceil_div(padded, 8);
   return {.data = nullptr,
           .precision = precision,

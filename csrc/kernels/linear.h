@@ -43,7 +43,7 @@ template <class Format, int Height, int Panels>
 // One task: a block of rows times some panels. Each sum is the same in all of these loops.
 template <class Format>
 struct Product {
-  static constexpr bool kInteger = Format::kPerWord == 4;
+  static constexpr bool kInteger = Format::kPerWord == 4 || __is_same(Format, Int16);
 
   const Matrix& matrix;
   const Operand& x;
@@ -188,6 +188,8 @@ inline void multiply(const Matrix& matrix, const Operand& x, int rows, int first
       return multiply_int4<Int8>({matrix, x, rows, first_panel, end_panel, epilogue});
     case Precision::int8:
       return multiply_words<LinearInt8>({matrix, x, rows, first_panel, end_panel, epilogue});
+    case Precision::int16:
+      return multiply_words<Int16>({matrix, x, rows, first_panel, end_panel, epilogue});
     case Precision::bf16:
       return multiply_words<Bf16>({matrix, x, rows, first_panel, end_panel, epilogue});
     case Precision::fp32:

@@ -45,7 +45,7 @@ inline void pack(const Matrix& matrix, int row, const float* weights, float bias
   Word* words = reinterpret_cast<Word*>(spare);
   const float scale = encode_weights(matrix, weights, words, line);
   for (int step = 0; step < matrix.steps; ++step) *column[step] = words[step];
-  const bool has_offset = is_integer(matrix.precision) && !sums_in_runs(matrix.precision);
+  const bool has_offset = multiplies_bytes(matrix.precision) && !sums_in_runs(matrix.precision);
   Ints total{};
   for (int step = 0; has_offset && step < matrix.steps; step += kLanes) {
     total = Int8::dot(total, splat(Int8::kOnes), load<Words>(words + step));

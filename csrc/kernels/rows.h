@@ -125,6 +125,29 @@ inline float rotate_for(const Matrix& matrix, const float* x, float* line) {
          (span > kRotationBlock ? rotate_widely(x, width, span, line) : rotate(x, width, line));
 }
 
+// No row of int16 is longer than this, so by Cauchy-Schwarz the product of two fits in 32 bits.
+constexpr int kLongestRow = 46000;
+
+// What 1 is worth once `x` is rounded to within `peak`. Never zero, and not finite unless `x` is.
+INLAID_INLINE float unit_of(const float* x, int size, int peak) {
+  Floats peaks{}, squares{};
+  for (int i = 0; i < size; i += kLanes) {
+    const Floats v = load(x + i, size - i);
+    peaks = max(peaks, abs(v));
+    squares = fma(v, v, squares);
+  }
+  const float by_peak = max_of(peaks) / peak;
+  const float by_length = __builtin_sqrtf(sum_of(squares)) / kLongestRow;
+  return (by_peak > by_length ? by_peak : by_length) + 1e-18f;
+}
+
+// Its steps are so fine that it needs no rotation.
+inline float encode_int16(const float* x, int width, Word* out) {
+  const float unit = unit_of(x, width, Int16::kPeak);
+  encode_row<Int16>(x, width, out, 1 / unit);
+  return unit;
+}
+
 template <class Format>
 void encode_floats(const float* x, int width, Word* out) {
   encode_row<Format>(x, width, out);
@@ -133,7 +156,8 @@ void encode_floats(const float* x, int width, Word* out) {
 // These two write a row as words, and return what one unit is worth. `x` may be `line`.
 
 inline float encode_weights(const Matrix& matrix, const float* x, Word* out, float* line) {
-  if (!is_integer(matrix.precision)) {
+  if (matrix.precision == Precision::int16) return encode_int16(x, matrix.inputs, out);
+  if (!multiplies_bytes(matrix.precision)) {
     (matrix.precision == Precision::bf16 ? encode_floats<Bf16>
                                          : encode_floats<Fp32>)(x, matrix.inputs, out);
     return 1;
@@ -147,7 +171,8 @@ inline float encode_weights(const Matrix& matrix, const float* x, Word* out, flo
 
 template <class Format = Int8>
 float encode_inputs(const Matrix& matrix, const float* x, Word* out, float* line) {
-  if (!is_integer(matrix.precision)) {
+  if (matrix.precision == Precision::int16) return encode_int16(x, matrix.inputs, out);
+  if (!multiplies_bytes(matrix.precision)) {
     (matrix.precision == Precision::bf16 ? encode_floats<Bf16::Input>
                                          : encode_floats<Fp32>)(x, matrix.inputs, out);
     return 1;

@@ -29,22 +29,6 @@ struct WidenedInt8 {
 template <class Format>
 concept Scaled = requires { Format::kShifts; };
 
-// No query or key is longer than this, so by Cauchy-Schwarz their product fits in 32 bits.
-constexpr int kLongestHead = 46000;
-
-// What 1 is worth once `x` is rounded to within `peak`. Never zero, and not finite unless `x` is.
-INLAID_INLINE float unit_of(const float* x, int size, int peak) {
-  Floats peaks{}, squares{};
-  for (int i = 0; i < size; i += kLanes) {
-    const Floats v = load(x + i, size - i);
-    peaks = max(peaks, abs(v));
-    squares = fma(v, v, squares);
-  }
-  const float by_peak = max_of(peaks) / peak;
-  const float by_length = __builtin_sqrtf(sum_of(squares)) / kLongestHead;
-  return (by_peak > by_length ? by_peak : by_length) + 1e-18f;
-}
-
 // In int8, keys and values are rotated, which spreads their outlier channels. Queries are rotated
 // to match, and results are turned back.
 template <class Format>

@@ -50,7 +50,7 @@ class _Loaded:
         """Load a model from a folder, or by its id on the Hugging Face Hub.
 
         Args:
-            precision: `auto`, `int4`, `int8`, `bf16` or `fp32`.
+            precision: `auto`, `int4`, `int8`, `int16`, `bf16` or `fp32`.
             device: `auto`, or a torch device.
             threads: by default, one for each physical core that the process may use.
             memory: the budget for weights and caches, in bytes or as text such as `"4GiB"`.

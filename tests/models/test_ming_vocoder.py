@@ -102,7 +102,7 @@ def test_frames_for_each_code_come_from_the_tensors(tmp_path, voice):
         vocoder(SENTENCE, voice)
 
 
-@pytest.mark.parametrize(("precision", "error"), [("bf16", 0.02), ("int8", 0.06)])
+@pytest.mark.parametrize(("precision", "error"), [("bf16", 0.02), ("int16", 0.02), ("int8", 0.06)])
 def test_lower_precisions_stay_near(folder, vocoder, voice, precision, error):
     exact = mel_of(vocoder, voice)
     assert 0 < (mel_of(load(folder, precision), voice) - exact).norm() / exact.norm() < error

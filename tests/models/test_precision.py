@@ -39,6 +39,12 @@ def test_a_cache_that_the_back_end_lacks_is_refused(llama, monkeypatch, isa, cac
         Engine(llama.folder, device="cpu", kv_precision=cache)
 
 
+def test_int16_is_refused_without_the_kernels(llama, monkeypatch):
+    monkeypatch.setenv("INLAID_ISA", "torch")
+    with pytest.raises(InputError, match="int16 needs the CPU's kernels"):
+        Engine(llama.folder, device="cpu", precision="int16")
+
+
 @pytest.mark.parametrize("precision", ["int8", "int4"])
 @pytest.mark.parametrize("stored", ["none", "a copy", "another"])
 def test_a_tied_head_is_rescored_from_the_right_rows(tmp_path, precision, stored):
@@ -60,10 +66,11 @@ def test_a_tied_head_is_rescored_from_the_right_rows(tmp_path, precision, stored
     assert kept.ctypes.data == embeddings.ctypes.data
 
 
-@pytest.mark.parametrize(("precision", "first"), [("int8", "bf16"), ("int4", "int4")])
-def test_a_narrow_granite_keeps_its_early_layers_in_bf16(tmp_path, precision, first):
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+def test_a_narrow_granite_keeps_its_early_layers_in_16_bits(tmp_path, precision):
     tiny.text_model(tmp_path, "granitemoe", num_hidden_layers=4)
     layers = EngineConfig(tmp_path, precision, "cpu").load().decoder.layers
+    first = layers[0].ops.half if precision == "int8" else precision
     found = [layer.mlp.banks[0].experts.up[0].precision for layer in layers[:3]]
     assert found == [first, first, precision]
     assert len({layer.heads for layer in layers}) == 1  # Their caches are alike.

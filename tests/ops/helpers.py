@@ -7,7 +7,7 @@ from inlaid.ops import Norm, pages_for
 # Relative to the size of the whole result. In bf16 the twin rounds its outputs to 8 bits, where
 # the kernels keep fp32. In int8 a value on a rounding boundary may fall either way; a wrong scale
 # or a lost rotation would show as 1e-2 or more.
-TOLERANCE = {"fp32": 2e-6, "bf16": 5e-3, "int8": 5e-4, "int4": 5e-4}
+TOLERANCE = {"fp32": 2e-6, "bf16": 5e-3, "int16": 5e-5, "int8": 5e-4, "int4": 5e-4}
 
 
 def error(ours, theirs):

@@ -95,6 +95,23 @@ def test_a_row_does_not_depend_on_its_batch(native, precision):
     assert torch.equal(together, torch.cat(apart))
 
 
+@pytest.mark.parametrize("inputs", [1, 2, 1000, 50_000])
+def test_int16_sums_cannot_overflow(native, inputs):
+    """A row times itself is the largest sum. Each factor is off by half a step at most."""
+    rows = torch.ones(2, inputs) * torch.tensor([[3.0], [-3.0]])
+    ours = native.linear(rows, native.pack(Matrix(2, inputs, "int16"), [rows]))
+    step = max(1 / 32_767, inputs**0.5 / 46_000)
+    assert error(ours, rows @ rows.T) < 1.01 * step
+
+
+@pytest.mark.parametrize("inputs", [64, 4096])
+def test_int16_is_closer_than_bf16(native, inputs):
+    weight, x = torch.randn(2, 64, inputs)
+    x[:, 7] *= 100
+    ours = native.linear(x, native.pack(Matrix(64, inputs, "int16"), [weight]))
+    assert error(ours, x @ weight.T) < error(x @ weight.bfloat16().float().T, x @ weight.T)
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_int8_survives_outlier_channels_and_zero_rows(native, twin, seed):
     """Rounding to steps of s adds independent noise of variance s^2 / 12 to each rotated value.

@@ -104,10 +104,9 @@ class EncoderStack:
     ) -> None:
         self.ops = weights.ops
         self.config = config
-        self.heads = Heads(
-            config.heads, config.width // config.heads, unquantized(weights.precision)
-        )
-        self.compacts = weights.precision != self.heads.precision
+        precision = "int16" if weights.precision == "int16" else unquantized(weights.precision)
+        self.heads = Heads(config.heads, config.width // config.heads, precision)
+        self.compacts = weights.precision != precision
         self.blocks = [block(weights.at(str(i)), config) for i in range(config.layers)]
 
     def working_bytes(self, rows: int) -> int:

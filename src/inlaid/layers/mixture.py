@@ -30,7 +30,7 @@ class Bank:
         self.router = weights.exact().pack(router)  # Rounding could change which expert runs.
         # A bank multiplies in one type, even if it was published in several.
         if any(source.coded for source in chain(*ups, downs)):
-            weights = weights.unquantized()
+            weights = weights.floating()
         self.experts = experts = Experts(
             up=[weights.column_parallel().pack(*parts, gated=True) for parts in ups],
             down=[weights.row_parallel().pack(rows) for rows in downs],

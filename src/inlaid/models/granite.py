@@ -52,7 +52,7 @@ class GraniteMoe(Family):
 
     def _layer(self, weights: Weights, config: DecoderConfig, index: int) -> Block:
         """Rounding in an early layer can change the choice of every router after it. So a narrow
-        model keeps the first half of its layers in bf16."""
+        model keeps the first half of its layers in 16 bits."""
         is_early = index < len(config.attention) // 2
         if is_early and weights.precision == "int8" and config.width <= MAX_FRAGILE_WIDTH:
             weights = replace(weights.unquantized(), kv_precision=weights.cache_precision)

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Generic
+from typing import TYPE_CHECKING, Any, Generic, Literal
 
 from numpy.typing import DTypeLike, NDArray
 
@@ -39,6 +39,7 @@ class Ops(ABC, Generic[B]):
     fast_precisions: tuple[Precision, ...]  # Those that `auto` may pick; the first is the fallback.
     # Those that a cache can have. `auto` takes the first beside quantized weights.
     cache_precisions: tuple[CachePrecision, ...] = ("bf16", "fp32")
+    half: Literal["int16", "bf16"] = "bf16"  # The faster of the two, for what needs 16 bits.
     rescores = False  # Whether `logits` makes use of a head's exact rows.
     _adapters: Mapping[str, B | None] = {}
 

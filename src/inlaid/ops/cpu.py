@@ -61,10 +61,12 @@ class KernelOps(Ops[B]):
 
     def __init__(self, isa: str, threads: int) -> None:
         self.name = isa
-        self.fast_precisions = ("fp32", "bf16", "int8")
+        self.fast_precisions = ("fp32", "bf16", "int16", "int8")
         self.cache_precisions = ("int16", "bf16", "int8", "fp32")
         if isa in ("i8mm", "neon"):  # Unlike most x86, Arm multiplies int16 no faster than fp32.
             self.cache_precisions = ("bf16", "int16", "int8", "fp32")
+        elif isa != "avx512":  # That one multiplies bf16 as fast.
+            self.half = "int16"
         self._isa = INSTRUCTION_SETS[isa]
         self._threads = threads
         self._arena = Arena()

@@ -14,7 +14,7 @@ from torch import Tensor
 from inlaid.ops.base import Ops
 from inlaid.ops.delta_rule import delta_rule
 from inlaid.ops.paging import PAGE_TOKENS
-from inlaid.ops.rounding import Nibbles, Ranges, quantize, quantize_int4
+from inlaid.ops.rounding import Nibbles, Ranges, quantize, quantize_int4, quantize_int16
 from inlaid.ops.transfer import as_array, as_tensor, upload
 from inlaid.ops.types import (
     Activation,
@@ -112,8 +112,9 @@ class TorchOps(Ops[Tensor]):
             fitted = (quantize_int4(block, self.ranges.int4_in_groups) for block in rows)
             fits, units = zip(*fitted, strict=True)
             return self._packed(shape, Nibbles.joined(fits), torch.cat(units).T, bias)
-        if shape.precision == "int8":
-            parts = [quantize(block, self.ranges.weights, self.ranges.rotation) for block in rows]
+        if shape.precision in ("int8", "int16"):
+            in_int8 = partial(quantize, limits=self.ranges.weights, rotation=self.ranges.rotation)
+            parts = map(in_int8 if shape.precision == "int8" else quantize_int16, rows)
             weight, scales = (torch.cat(column) for column in zip(*parts, strict=True))
             return self._packed(shape, weight, scales.T, bias)
         return self._packed(shape, torch.cat(list(rows)), None, bias)
@@ -204,6 +205,8 @@ class TorchOps(Ops[Tensor]):
         if scales is not None:
             if matrix.precision == "int4":
                 x, row_scales = quantize(x, self.ranges.int4_inputs)
+            elif matrix.precision == "int16":
+                x, row_scales = quantize_int16(x)
             else:
                 x, row_scales = quantize(x, self.ranges.inputs, self.ranges.rotation)
             y = F.linear(x.float(), weight.float()) * row_scales * scales

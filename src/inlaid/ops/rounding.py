@@ -1,4 +1,4 @@
-"""How rows become int8 and int4, in plain torch."""
+"""How rows become int16, int8 and int4, in plain torch."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -15,6 +15,7 @@ from inlaid.ops.types import Codes
 
 ROTATION_BLOCK, WIDE_ROTATION = 64, 512
 INT4_GROUP = 16
+INT16_PEAK, LONGEST_ROW = 32_767, 46_000  # The product of two such rows fits in 32 bits.
 # As in csrc/kernels/four_bits.h, which says where they come from.
 LEVELS = (-128, -108, -84, -68, -52, -36, -20, -8, 4, 16, 28, 40, 52, 68, 88, 112)
 PEAK_LEVELS = (-141, -134, -127, -120, -113, 102, 110, 118)
@@ -83,6 +84,12 @@ def quantize(
         return (rotated / steps).round().to(torch.int8), steps
     runs, (multiples, units) = in_runs(rotated), as_multiples(steps)
     return ((runs / (multiples * units)).round() * multiples).flatten(1), units.flatten(1)
+
+
+def quantize_int16(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The values and their `[rows, 1]` scales. Steps this fine need no rotation."""
+    steps = torch.maximum(x.abs().amax(1) / INT16_PEAK, x.norm(dim=1) / LONGEST_ROW) + 1e-18
+    return (x / steps[:, None]).round().to(torch.int16), steps[:, None]
 
 
 def in_runs(x: Tensor) -> Tensor:

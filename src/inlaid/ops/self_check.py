@@ -18,7 +18,7 @@ TOLERANCES: dict[str, float] = {
     "int8": 3e-2,
     "int4": 0.15,
 }
-PRECISIONS: tuple[Precision, ...] = ("fp32", "bf16", "int8", "int4")
+PRECISIONS: tuple[Precision, ...] = ("fp32", "bf16", "int16", "int8", "int4")
 CACHE_PRECISIONS: tuple[CachePrecision, ...] = ("fp32", "bf16", "int16", "int8")
 
 Case = tuple[str, str, NDArray[Any], NDArray[Any]]  # The op, its precision, result and reference.

@@ -10,11 +10,11 @@ from typing_extensions import TypeVar
 
 from inlaid.ops.paging import PAGE_TOKENS
 
-Precision = Literal["int4", "int8", "bf16", "fp32"]
+Precision = Literal["int4", "int8", "int16", "bf16", "fp32"]
 CachePrecision = Literal["int8", "int16", "bf16", "fp32"]
 Activation = Literal["none", "silu", "gelu", "gelu_tanh", "quick_gelu"]
 
-BYTES: dict[Precision, float] = {"int4": 4.5 / 8, "int8": 1, "bf16": 2, "fp32": 4}
+BYTES: dict[Precision, float] = {"int4": 4.5 / 8, "int8": 1, "int16": 2, "bf16": 2, "fp32": 4}
 
 
 def unquantized(precision: Precision) -> Literal["bf16", "fp32"]:
@@ -167,7 +167,7 @@ class Heads(NamedTuple):
     @property
     def page_bytes(self) -> int:
         """In integers, each key and each value also has a scale in fp32."""
-        each = {"int8": 1, "int16": 2, "bf16": 2, "fp32": 4}[self.precision]
+        each = int(BYTES[self.precision])
         scale = 4 * self.precision.startswith("int")
         return 2 * PAGE_TOKENS * self.number * (self.size * each + scale)
 

@@ -11,7 +11,7 @@ from inlaid.verify.cases import Case
 
 PIXEL_BOUND = 0.001  # After normalising, where one step of a byte is about 0.008 or more.
 LEVEL_BOUND = 0.001  # One value in a thousand may lie on the boundary between two levels.
-ROW_BOUNDS = {"fp32": 0.001, "bf16": 0.05, "int8": 0.15}
+ROW_BOUNDS = {"fp32": 0.001, "int16": 0.05, "bf16": 0.05, "int8": 0.15}
 LOGPROB_BOUND = 0.002
 KL_BOUND = 0.01
 

@@ -93,6 +93,11 @@ class Weights:
         return replace(self, precision="fp32")
 
     def unquantized(self) -> "Weights":
+        """16 bits in place of fewer."""
+        return replace(self, precision=self.ops.half) if BYTES[self.precision] < 2 else self
+
+    def floating(self) -> "Weights":
+        """bf16 in place of any integers. A quantized checkpoint's codes are multiplied in it."""
         return replace(self, precision=unquantized(self.precision))
 
     def sensitive(self) -> "Weights":
@@ -112,6 +117,10 @@ class Weights:
         """Whether a tensor is stored. It is False with only a config at hand, so ask for a tensor
         that marks a layout other than the published one."""
         return self.prefix + name in self.stored
+
+    def may_have(self, name: str) -> bool:
+        """Like `has`, but True with only a config at hand: for a part that fine-tunes leave out."""
+        return self.has(name) or not self.stored
 
     def size(self, name: str, axis: int) -> int:
         """The length of a stored tensor's axis, for a model that has no config to state it."""
