@@ -62,7 +62,7 @@ def ask(
     if each_flags.each:
         if as_json:
             raise InputError("--each writes a table; for JSON, give --out a name in .jsonl")
-        _note_unread_stdin(files)
+        _note_unread_stdin(files, "save it and give that file")
         ask_each(
             asked, files, media | {"no_transcribe": not transcribe}, each_flags, model, engine_flags
         )
@@ -70,7 +70,7 @@ def ask(
     if each_flags.out or each_flags.ray:
         raise InputError("--out and --ray go with --each, which names the files to make rows of")
     parts = _attach(files, media)
-    _note_unread_stdin(files)
+    _note_unread_stdin(files, "give - as a file")
     has_schema = asked.sampling["schema"] is not None
     if asked.fields or (has_schema and parts):
         fits = _extract(asked, parts, model, engine_flags, as_json, transcribe)
@@ -134,13 +134,13 @@ class _Stdin:
         return sys.stdin.buffer.read(size)
 
 
-def _note_unread_stdin(files: list[str]) -> None:
+def _note_unread_stdin(files: list[str], remedy: str) -> None:
     """Warn of input on stdin. To read it unasked would hang on a pipe that is kept open."""
     with suppress(OSError, ValueError):
         status = os.fstat(sys.stdin.fileno())
         is_fed = stat.S_ISFIFO(status.st_mode) or (stat.S_ISREG(status.st_mode) and status.st_size)
         if is_fed and not {STDIN, "/dev/stdin", "/dev/fd/0"} & set(files):
-            note_warning("stdin is not read; to ask about it, give - as a file")
+            note_warning(f"stdin is not read; to ask about it, {remedy}")
 
 
 def _extract(
