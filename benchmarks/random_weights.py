@@ -16,6 +16,7 @@ import transformers
 from safetensors.numpy import save_file
 
 from inlaid.config import EngineConfig
+from inlaid.models.qwen3_vl.tower import BLOCK_NAMES
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -28,6 +29,13 @@ def tensor(name, shape, noise):
         return np.full(shape, 0.02 if name.endswith("bias") else 0.5, ml_dtypes.bfloat16)
     block = (noise * np.prod(shape[1:]) ** -0.5).astype(ml_dtypes.bfloat16)
     return np.resize(np.roll(block, sum(name.encode()) * 997), shape)
+
+
+def published(name):
+    """Qwen's towers are loaded under other names, which a peer's converter would not know."""
+    for stored, own in BLOCK_NAMES.items() if "visual.blocks." in name else ():
+        name = name.replace(f".{own}.", f".{stored}.")
+    return name
 
 
 def main():
@@ -49,7 +57,7 @@ def main():
 
     noise, manifest = np.random.default_rng(0).standard_normal(3_000_017), planned.manifest
     shapes = {name: x for name, x in manifest.shapes.items() if name not in manifest.fallbacks}
-    tensors = {name: tensor(name, shape, noise) for name, shape in shapes.items()}
+    tensors = {published(name): tensor(name, shape, noise) for name, shape in shapes.items()}
     save_file(tensors, args.folder / "model.safetensors")
 
 

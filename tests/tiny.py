@@ -69,7 +69,8 @@ def randomized(model):
             parameter.data = noise * (1 if "embed_tokens" in name else fan_in**-0.5)
         else:
             parameter.data = noise * 0.2 + ("bias" not in name)
-    model.set_experts_implementation("eager")  # The default cannot take awkward widths.
+    if isinstance(model, transformers.PreTrainedModel):
+        model.set_experts_implementation("eager")  # The default cannot take awkward widths.
     return model.eval()
 
 

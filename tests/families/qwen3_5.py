@@ -1,4 +1,9 @@
+import json
+from copy import deepcopy
+
+import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from tests import tiny
 from tests.families import qwen3_vl
@@ -45,3 +50,34 @@ def write_text(folder):
     model.save_pretrained(folder)
     tiny.tokenizer().save_pretrained(folder)
     return model
+
+
+class DraftHead(torch.nn.Module):
+    """transformers has none, so this is put together from its layers."""
+
+    def __init__(self, decoder):
+        super().__init__()
+        width = decoder.config.hidden_size
+        self.fc = torch.nn.Linear(2 * width, width, bias=False)
+        self.layers = torch.nn.ModuleList([deepcopy(decoder.layers[1])])
+        self.norm, self.pre_fc_norm_embedding, self.pre_fc_norm_hidden = (
+            deepcopy(decoder.norm) for _ in range(3)
+        )
+
+    def forward(self, states, embeddings, rotation):
+        halves = self.pre_fc_norm_embedding(embeddings), self.pre_fc_norm_hidden(states)
+        mask = torch.full((states.shape[1],) * 2, -torch.inf).triu(1)[None, None]
+        joined = self.fc(torch.cat(halves, -1))
+        return self.norm(self.layers[0](joined, position_embeddings=rotation, attention_mask=mask))
+
+
+def add_draft_head(folder, model):
+    head = tiny.randomized(DraftHead(model.get_decoder()))
+    for name, parameter in head.named_parameters():
+        parameter.data -= float("norm" in name)
+    tensors = load_file(path := folder / "model.safetensors", backend="pread")
+    save_file(tensors | {f"mtp.{name}": x for name, x in head.state_dict().items()}, path)
+    config = json.loads((path := folder / "config.json").read_text())
+    config.get("text_config", config)["mtp_num_hidden_layers"] = 1
+    path.write_text(json.dumps(config))
+    return head

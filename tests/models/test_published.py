@@ -161,7 +161,7 @@ def values_in(shapes):
 
 
 @pytest.mark.parametrize("size", QWEN)
-def test_qwen_asks_for_all_that_is_stored_but_the_draft_head(tmp_path, size):
+def test_qwen_asks_for_all_that_is_stored(tmp_path, size):
     config, width = planned(tmp_path, qwen(size)), QWEN[size][0]
     wanted = wanted_by(config.manifest)
     # The draft head is a layer of full attention, three norms, and a matrix that joins two rows.
@@ -169,10 +169,10 @@ def test_qwen_asks_for_all_that_is_stored_but_the_draft_head(tmp_path, size):
     for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"):
         head[f"mtp.{name}.weight"] = (width,)
     head["mtp.fc.weight"] = (width, 2 * width)
-    assert values_in(wanted | head) == VALUES[size]
+    assert head.items() <= wanted.items()
+    assert values_in(wanted) == VALUES[size]
     if size in TENSORS:
-        assert len(wanted | head) == TENSORS[size]
-    assert set(map(config.family.rename, head)) == {None}
+        assert len(wanted) == TENSORS[size]
 
 
 def test_the_layers_of_qwen_with_experts(tmp_path):

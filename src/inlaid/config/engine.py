@@ -78,11 +78,13 @@ class EngineConfig:
         }
         try:
             self.family = family(self.checkpoint, options)
+            self.family.may_draft = self.speculates and not self.is_divided
             if self.family.uses_torch or self.is_divided:
                 require_torch(f"the family {family.__name__}")
                 self.ops = self.ops.with_tensors()
             outline, self.manifest = self._survey(Share())
             self.spec, self.choices = outline.spec, outline.spec.choices
+            self._has_draft_head = isinstance(outline, Model) and bool(outline.decoder.draft_head)
             weights = self.manifest.nbytes
             if self.is_divided:
                 decoder = outline.decoder.config if isinstance(outline, Model) else None
@@ -93,9 +95,7 @@ class EngineConfig:
             weights += self.adapters.nbytes
             mapped = cache.mapped_by_other_models() if (cache := self._weight_cache(share)) else 0
             self.plan = plan_memory(outline, weights, memory, placement.neighbours(share), mapped)
-            self.plan_within = partial(
-                plan_within, outline, weights
-            )  # Plans again, for a given budget.
+            self.plan_within = partial(plan_within, outline, weights)  # For another budget.
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
             cause = f"{error} is missing" if isinstance(error, KeyError) else one_line(error)
             changed = " with these processor_options" if processor_options else ""
@@ -149,7 +149,7 @@ class EngineConfig:
     def _weight_cache(self, share: Share) -> "WeightCache | None":
         """Every option that reaches the family or `_build` has to be listed here."""
         options = self.precisions, self.kv_precision, self._processor_options
-        asked = *options, [*self.adapters.named], share.ranks, share.stages
+        asked = *options, [*self.adapters.named], share.ranks, share.stages, self._has_draft_head
         logs, size = [self.checkpoint.log, *self.adapters.logs], self.manifest.nbytes
         cache = weight_cache_for(self.family, self.ops, size, logs, asked, self.threads)
         return cache and replace(cache, process=share.process)
@@ -187,6 +187,9 @@ def _cache_precision(ops: Ops, asked: str) -> CachePrecision | None:
 
 def _precision_for(ops: Ops, part: str, asked: str, preferred: Precision) -> Precision:
     """The precision of one part. Only the decoder, with nearly all the weights, takes int4."""
+    if asked == "int16" and asked not in ops.fast_precisions:
+        raise InputError(f"int16 needs the CPU's kernels; on {ops.name}, choose bf16")
+    preferred = ops.half if preferred == "bf16" else preferred
     for precision in BYTES:
         if precision == asked and (precision != "int4" or part == "decoder"):
             return precision

@@ -8,6 +8,7 @@ touches the scheduler, the caches and the model.
 3. Deliver. `_sample` draws a token from each sequence's logits. `_take` gives it to the task, which
    appends it and returns an event, and `_send` passes that to the task's sink, which wakes the
    caller. If the step held a draft, `_verify` goes on to the next row while the draft is right.
+   Where the model has a draft head, `_guess` then runs it for the next step.
 4. End. `_end` frees a sequence's pages when its task has finished, or `cancel` was called.
 5. Fail. `_fail` ends a task with an error. If a step of several sequences fails, each runs alone in
    the next step, so that only the culprit's request fails.
@@ -26,6 +27,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 from inlaid import progress
 from inlaid.core.turns import give_way, turn
 from inlaid.errors import InlaidError, one_line
+from inlaid.execution.drafting import DraftRunner
 from inlaid.execution.encoding import SLICE_SECONDS, EncoderRunner
 from inlaid.execution.executor import ModelExecutor
 from inlaid.execution.runner import ModelRunner, Output, Outputs, PoolingRunner
@@ -90,10 +92,12 @@ class EngineCore:
         self._encoders = EncoderRunner(model.encoders, plan.encoder_cache, model.ops)
         self.encoded = self._encoders.cache
         self._runner: ModelRunner | PoolingRunner
+        self._drafts: DraftRunner | None = None
         if isinstance(model, Model):
             pages = plan.pages, self.scheduler.windows.pool.size, self.scheduler.snapshots.pool.size
             executor = ModelExecutor(model, *pages)
-            self._runner = ModelRunner(model, executor, self._encoders, workers, give_way)
+            self._drafts = drafts = DraftRunner.of(model.decoder, plan.pages)
+            self._runner = ModelRunner(model, executor, self._encoders, workers, give_way, drafts)
             if workers:
                 workers.begin(*pages)
         else:
@@ -172,7 +176,7 @@ class EngineCore:
         self._active.clear()
         self._epilogues.clear()
         self._runner.close()
-        del self._runner, self._encoders, self.encoded, self._ops
+        del self._runner, self._drafts, self._encoders, self.encoded, self._ops
         self.speaker = None
         _open_cores.discard(self)
 
@@ -224,8 +228,11 @@ class EngineCore:
             for chunk in chunks:
                 self._retry_alone(chunk.sequence)
             return
+        undrafted = None  # The seconds that a decode step would have taken without its drafts.
         if is_decode:
-            self.scheduler.row_cost.observe(len(outputs), time.perf_counter() - started)
+            seconds, cost = time.perf_counter() - started, self.scheduler.row_cost
+            cost.observe(len(outputs), seconds)
+            undrafted = seconds * cost.of(len(chunks)) / cost.of(len(outputs))
 
         due: list[_Row] = []
         row = 0
@@ -240,6 +247,22 @@ class EngineCore:
                 sequence.drafter.drafted += len(sequence.draft)
         while due:  # Each round takes one more token of every draft that still stands.
             due = [after for own in self._sample(outputs, due) if (after := self._verify(*own))]
+        if self._drafts and not chunks[0].sequence.pooling:
+            self._guess(self._drafts, chunks, undrafted)
+
+    def _guess(self, drafts: DraftRunner, chunks: list[Chunk], undrafted: float | None) -> None:
+        wanted, depth = self.scheduler.plan_guesses(chunks)
+        started = time.perf_counter()
+        try:
+            guesses = drafts.guess(wanted, depth)
+        except BaseException as error:  # No answer depends on a guess.
+            self._log_once("the draft head failed", error)
+            return
+        if depth and undrafted:
+            self.scheduler.head_cost.observe((time.perf_counter() - started) / depth / undrafted)
+        for sequence, tokens in guesses.items():
+            assert sequence.drafter
+            sequence.drafter.head.offer(tokens)
 
     def _sample(self, outputs: Outputs, due: list[_Row]) -> list[tuple[_Row, Output | Sampled]]:
         """What each row's task is to be given. Those that draw are sampled in one call."""

@@ -50,6 +50,7 @@ class Step:
     ending: Sequence[int] = ()  # The sequences whose last rows are the `outputs`.
     slots: Buffer | None = None
     ahead: Buffer | None = None
+    states: Buffer | None = None  # Only where one process holds the model.
 
     @property
     def inputs(self) -> list[Buffer]:
@@ -116,6 +117,7 @@ class ModelExecutor:
             pause=pause,
             slots=step.slots,
             ahead=step.ahead,
+            states=step.states,
             output_metadata=self._output_metadata,
             ops=self.ops,
         )

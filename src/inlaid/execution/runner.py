@@ -9,13 +9,14 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from numpy.typing import NDArray
 
+from inlaid.execution.drafting import DraftRunner
 from inlaid.execution.encoding import EncoderRunner
 from inlaid.execution.executor import ModelExecutor, Places, Step
 from inlaid.models import Model, Pooling
 from inlaid.ops import CONTINUED, FRESH, PAGE_TOKENS, Buffer, Ops
 from inlaid.prompt import ROWS
 from inlaid.scheduling.scheduler import STEP_TOKENS, Chunk
-from inlaid.scheduling.sequence import Sequence
+from inlaid.scheduling.sequence import Sequence, positions_of
 from inlaid.scheduling.windows import window_table
 
 if TYPE_CHECKING:
@@ -33,6 +34,7 @@ class ModelRunner:
         encoders: EncoderRunner,
         workers: "WorkerGroup | None",
         give_way: Callable[[], None] | None = None,
+        drafts: DraftRunner | None = None,
     ) -> None:
         """`give_way` is called between the layers of a step that is longer than usual."""
         self._model, self._ops, self._spec = model, model.ops, model.spec
@@ -40,6 +42,7 @@ class ModelRunner:
         self._encoders = encoders
         self._workers = workers
         self._give_way = give_way
+        self._drafts = drafts
         # What each of a sequence's earlier chunks adds to its pooled rows.
         self._parts: WeakKeyDictionary[Sequence, list[NDArray[Any]]] = WeakKeyDictionary()
 
@@ -55,6 +58,8 @@ class ModelRunner:
         if self._spec.state.cross_tokens and not (chunks := self._write_cross(decoder, chunks)):
             return np.empty((0, 0), np.float32)
         step = self._step(decoder, chunks)
+        if self._drafts and not pooling:  # The rows are inlaid in place, so it sees the media.
+            step = replace(step, states=self._drafts.expect(step, chunks))
         if all(chunk.is_decode for chunk in chunks):
             rows = self._model.embed_generated(step.rows)
             return self._result(replace(step, work="decode", rows=rows))
@@ -108,10 +113,7 @@ class ModelRunner:
         token_ids = [
             token for s, start, end in chunks for token in s.token_ids[start:end] + s.draft
         ]
-        columns = [sequence.positions(start, end) for sequence, start, end in chunks]
-        if (axes := max(own.shape[1] for own in columns)) > 1:
-            columns = [np.broadcast_to(own, (len(own), axes)) for own in columns]
-        positions = np.concatenate(columns).astype(np.int64) - first
+        positions = positions_of(chunks) - first
         tables = decoder.config.positional(positions) + decoder.token_tables(token_ids)
         adapters = [sequence.prompt.adapter for sequence, _, _ in chunks]
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,8 +26,11 @@ from inlaid.ops import (
 )
 from inlaid.weights import Share, Source, Weights
 
-# A narrow decoder suffers most from int8. Up to this width it keeps in bf16 the matrices that give
-# the most error for their size: the value projections, and the last MLP, which prefill skips.
+if TYPE_CHECKING:
+    from inlaid.layers.draft_head import DraftHead
+
+# A narrow decoder suffers most from int8. Up to this width it keeps in 16 bits the matrices that
+# give the most error for their size: the value projections, and the last MLP, which prefill skips.
 MAX_FRAGILE_WIDTH = 1024
 
 
@@ -94,6 +97,7 @@ class Batch:
     ahead: Buffer | None = None  # For two-way spans, as `Ops.attend` takes it.
     # `metadata` and `window_metadata` for the rows of `outputs` alone, if any layer needs them.
     output_metadata: Sequence[AttentionMetadata] = ()
+    states: Buffer | None = None  # To be filled for a draft head: every row, after the final norm.
 
     def wanted(self, rows: Buffer) -> Buffer:
         return rows if self.outputs is None else self.ops.gather(rows, self.outputs)
@@ -271,6 +275,7 @@ class BareDecoder:
     # If true, layers may attend with `Batch.of_outputs`, and last layers that keep nothing get it.
     attends_for_outputs = False
     head: Matrix | None = None  # Without one, it makes vectors but no tokens.
+    draft_head: "DraftHead | None" = None
 
     def __init__(self, ops: Ops, config: DecoderConfig) -> None:
         self.ops = ops
@@ -292,7 +297,8 @@ class BareDecoder:
 
     @property
     def state_totals(self) -> StateTotals:
-        stages = [self.layers[own.start : own.stop] for own in self.stages]
+        stages = [[*self.layers[own.start : own.stop]] for own in self.stages]
+        stages[0] += [self.draft_head.layer] if self.draft_head else []
         return StateTotals.of([[s for layer in own for s in layer.state_specs] for own in stages])
 
     def working_bytes(self, tokens: int, outputs: int) -> int:
@@ -417,7 +423,12 @@ class Decoder(BareDecoder):
 
     def __call__(self, batch: Batch) -> Buffer:
         assert self.head
-        x = self._through_layers(batch)
+        if batch.states is None:
+            x = self._through_layers(batch)
+        else:
+            x = self._through_layers(replace(batch, outputs=None))
+            self.ops.copy(batch.states, self.ops.norm(x, self.norm))
+            x = batch.wanted(x)
         if not len(x):
             return self.ops.empty(0, self.choices)
         with self.ops.adapting_rows(batch.wanted):

@@ -165,7 +165,8 @@ class Family(ABC):
     A `ValueError`, `KeyError` or `TypeError` raised here is reported as a fault of the config.
     """
 
-    # What `auto` means for each part, where the back end is fast at it.
+    # What `auto` means for each part, where the back end is fast at it. In place of bf16, it
+    # takes int16 where that is faster.
     precisions: ClassVar[Mapping[str, Precision]] = {"decoder": "int8"}
     renamed: ClassVar[Mapping[str, str]] = {}  # Patterns in stored names, and what `build` uses.
     option_names: ClassVar[tuple[str, ...]] = ()
@@ -180,6 +181,7 @@ class Family(ABC):
     embedding: Embedding | None = None
     reranking: Reranking | None = None
     transcriber: Transcriber | None = None
+    may_draft = False  # Whether to build a draft head, where the checkpoint has one.
     missing: Sequence[str] = ()  # Files or tensors whose absence keeps the model from speaking.
 
     def __init__(self, checkpoint: Checkpoint, processor_options: Mapping[str, Any]) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import cycle
 
-from inlaid.drafts import Guess
+from inlaid.drafts import LEARNING_RATE, Guess
 
 GAP = -1  # Stands in a text for what no answer can hold, such as a picture.
 
@@ -14,7 +14,6 @@ GAP = -1  # Stands in a text for what no answer can hold, such as a picture.
 # bit length are one class. These are the classes' chances of going on, until the answer shows more.
 PRIORS = (0.3, 0.4, 0.3, 0.6, 0.8, 0.9, 0.97)
 LONGEST_MATCH = 2 ** (len(PRIORS) - 2)
-LEARNING_RATE = 0.1
 # After a miss, the place is looked for among this many on either side of where it was lost. So a
 # token takes bounded time, however long and repetitive the text.
 CANDIDATES = 8

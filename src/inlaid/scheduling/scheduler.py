@@ -10,7 +10,7 @@ from inlaid.prompt import ROWS, Span
 from inlaid.scheduling.pages import PagePool
 from inlaid.scheduling.sequence import Sequence
 from inlaid.scheduling.snapshots import Snapshots
-from inlaid.scheduling.speculation import RowCost, choose_drafts
+from inlaid.scheduling.speculation import HeadCost, RowCost, choose_drafts
 from inlaid.scheduling.waiting import WaitingQueue
 from inlaid.scheduling.windows import Windows
 
@@ -70,7 +70,7 @@ class Scheduler:
         self.waiting = WaitingQueue()
         self.running: list[Sequence] = []  # Oldest first.
         self.preemptions = 0
-        self.row_cost = RowCost()
+        self.row_cost, self.head_cost = RowCost(), HeadCost()
         self._slots: Counter[object] = Counter()  # How many of `running` each owner has.
         self._arrivals = count()
         self._encoding: Span | None = None
@@ -118,6 +118,17 @@ class Scheduler:
             self._lengthen(chunk, draft) if draft else chunk
             for chunk, draft in zip(decodes, drafts, strict=True)
         ]
+
+    def plan_guesses(self, chunks: list[Chunk]) -> tuple[list[Sequence], int]:
+        """After the step of `chunks`: for whom a draft head is worth running, and how often."""
+        if any(sequence.remaining > 1 for sequence in self.running):
+            return [], 0  # A step with a prompt in it holds no drafts.
+        advanced = [sequence for sequence, start, _ in chunks if sequence.computed > start]
+        heads = {s: s.drafter.head for s in advanced if s.drafter and s.drafter.wants_head}
+        depth = self.head_cost.depth([*heads.values()], len(self.running), self.row_cost.ratio)
+        # Each guess after the first caches a row, in a page that the sequence must hold.
+        depth = min([depth, *(1 + len(s.pages) * PAGE_TOKENS - s.computed for s in heads)])
+        return list(heads) if depth else [], depth
 
     def advance(self, chunk: Chunk) -> None:
         """Note that a chunk has been computed. It holds no token that may yet be rejected."""

@@ -2,6 +2,7 @@
 
 import hashlib
 from array import array
+from collections.abc import Iterable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -76,3 +77,11 @@ class Sequence:
                 key.update(self.prompt.modalities[start:end].tobytes().rstrip(b"\0"))
             self._keys.append(key.digest())
         return self._keys[page]
+
+
+def positions_of(chunks: Iterable[tuple[Sequence, int, int]]) -> NDArray[np.int64]:
+    """`Sequence.positions` for several runs of tokens, end to end."""
+    columns = [sequence.positions(start, end) for sequence, start, end in chunks]
+    if (axes := max(own.shape[1] for own in columns)) > 1:
+        columns = [np.broadcast_to(own, (len(own), axes)) for own in columns]
+    return np.concatenate(columns).astype(np.int64)

@@ -5,13 +5,14 @@ from collections.abc import Iterator, Sequence
 from heapq import heappop, heappush
 from statistics import median
 
-from inlaid.drafts import Guess
+from inlaid.drafts import Estimate, Guess, HeadGuesses
 
 MAX_DRAFT = 15  # With the sequence's own token, 16 rows.
 # The limits of `RowCost.ratio`, and its value until steps have been timed. Even at the highest, a
 # sequence alone drafts what is nearly certain, so the cost is measured again.
 LOWEST_RATIO, FIRST_RATIO, HIGHEST_RATIO = 0.02, 0.25, 2.0
 KEPT_TIMINGS = 15
+FIRST_HEAD_COST = 0.25
 
 
 class RowCost:
@@ -26,6 +27,9 @@ class RowCost:
         self._ratios = deque([FIRST_RATIO] * 3, KEPT_TIMINGS)
         self._last = 0, 0.0
 
+    def of(self, rows: int) -> float:
+        return 1 + self.ratio * rows
+
     def observe(self, rows: int, seconds: float) -> None:
         (few, short), (many, long) = sorted([self._last, (rows, seconds)])
         self._last = rows, seconds
@@ -34,6 +38,27 @@ class RowCost:
             ratio = (long - short) / fixed if fixed > 0 else HIGHEST_RATIO
             self._ratios.append(min(max(ratio, LOWEST_RATIO), HIGHEST_RATIO))
             self.ratio = median(self._ratios)
+
+
+class HeadCost(Estimate):
+    """The time of one guess by a draft head, as a share of a decode step without drafts."""
+
+    def __init__(self) -> None:
+        super().__init__(FIRST_HEAD_COST)
+
+    def depth(self, heads: Sequence[HeadGuesses], sequences: int, ratio: float) -> int:
+        """How many guesses in a row raise the expected tokens for the time, in a step of so many
+        `sequences`, of which these `heads` would guess."""
+        self.age()
+        tokens, time = float(sequences), 1 + ratio * sequences
+        added = self.value * time + ratio * len(heads)
+        depth, reached = 0, [1.0] * len(heads)
+        for chances in zip(*(head.chances for head in heads), strict=True):
+            reached = [before * own.value for before, own in zip(reached, chances, strict=True)]
+            if sum(reached) * time <= added * tokens:
+                break
+            depth, tokens, time = depth + 1, tokens + sum(reached), time + added
+        return depth
 
 
 def choose_drafts(

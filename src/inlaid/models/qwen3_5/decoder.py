@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from inlaid.layers.decoder import Batch, Block, DecoderConfig, GatedMlp, Layer, Mlp
+from inlaid.layers.draft_head import DraftHead
 from inlaid.layers.rotary import rotary_from_config
 from inlaid.layers.state import RecurrentSpec
 from inlaid.models.llama import decoder_config
@@ -33,6 +34,8 @@ DEFAULTS = {
     "linear_value_head_dim": 128,
     "linear_num_key_heads": 16,
     "linear_num_value_heads": 32,
+    "mtp_num_hidden_layers": 0,
+    "mtp_use_dedicated_embeddings": False,
 }
 DEFAULTS_WITH_EXPERTS = DEFAULTS | {
     "hidden_size": 2048,
@@ -70,11 +73,21 @@ class HybridLayers:
         rotary = with_grid_axes(rotary_from_config(text, rotated), rope, (11, 11, 10))
         attention = [replace(own, gated=True, rotated=rotated) for own in plain.attention]
         self.config = replace(plain, attention=attention, positional=rotary.padded(size))
+        # A draft head of any other form than the published one is skipped.
+        head = text["mtp_num_hidden_layers"], text["mtp_use_dedicated_embeddings"]
+        self.states_draft_head = head == (1, False)
 
     def __call__(self, weights: Weights, config: DecoderConfig, index: int) -> Layer:
         if self._types[index] == FULL:
             return Block(weights, config, index, self._mlp)
         return DeltaLayer(weights, config, index, self._mlp, self._text)
+
+    def draft_head(self, weights: Weights) -> DraftHead | None:
+        """A fine-tune saved by transformers still states one, but has lost its tensors."""
+        own = weights.at("mtp").unadapted()
+        if not own.may_have("fc.weight"):
+            return None
+        return DraftHead(own, self.config, Block(own.at("layers.0"), self.config, 0, self._mlp))
 
 
 class DeltaLayer(Layer):
