@@ -4,6 +4,7 @@
 
 It is for random weights, whose head is never right. So the head runs and is timed as always, but
 each of its guesses is then swapped for the true token at the given rate. No other source drafts.
+Answers are held to 200 token ids, since a guess costs more where those are high.
 """
 
 import argparse
@@ -45,12 +46,14 @@ def main():
     parser.add_argument("--rates", type=float, nargs="+", default=[0, 0.6, 0.8])
     parser.add_argument("--prompt", type=int, default=512, help="tokens to prefill")
     parser.add_argument("--tokens", type=int, default=128, help="tokens to decode")
+    parser.add_argument("--first-id", type=int, default=1000, help="of the tokens in the answer")
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
 
     options = {"device": "cpu", "threads": args.threads}
     sampling = {"max_tokens": args.tokens, "temperature": 0, "ignore_eos": True}
+    sampling["logit_bias"] = dict.fromkeys(range(args.first_id, args.first_id + 200), 100)
     ratios = {}
     with (
         Engine(args.model, speculate=False, **options) as plain,

@@ -1,6 +1,7 @@
 """Qwen3.5's draft head: what it guesses, when it runs, and that it changes no answer."""
 
 import json
+import math
 from collections import defaultdict
 from types import SimpleNamespace
 
@@ -10,6 +11,7 @@ import torch
 from inlaid import Engine
 from inlaid.config import EngineConfig
 from inlaid.drafts import Drafter, HeadGuesses
+from inlaid.execution import drafting
 from inlaid.execution.drafting import DraftRunner
 from inlaid.scheduling.speculation import HeadCost
 from tests import tiny
@@ -43,11 +45,12 @@ def guessed(monkeypatch):
     monkeypatch.setattr(DraftRunner, "guess", noting)
     monkeypatch.setattr(HeadCost, "depth", lambda _, heads, *more: 3 if heads else 0)
     monkeypatch.setattr(Drafter, "wants_head", True)
+    monkeypatch.setattr(drafting, "COMMON_PART", 1)
     return seen
 
 
 @torch.no_grad()
-def shortfalls(model, token_ids, inputs, guessed):
+def shortfalls(model, token_ids, inputs, guessed, choices=None):
     """For each guess, how far the reference head's logit for it lies below its best."""
     decoder, seen = model.reference.get_decoder(), {}
 
@@ -67,7 +70,7 @@ def shortfalls(model, token_ids, inputs, guessed):
         for token in tokens:
             rotation = [table[:, : states.shape[1]] for table in seen["rotation"]]
             last = model.head(states, embeddings, rotation)[:, -1:]
-            logits = model.reference.lm_head(last)[0, 0]
+            logits = model.reference.lm_head(last)[0, 0, :choices]
             yield float(logits.max() - logits[token])
             states = torch.cat([states, last], 1)
             embeddings = torch.cat([embeddings, decoder.embed_tokens(torch.tensor([[token]]))], 1)
@@ -100,6 +103,17 @@ def test_a_prompt_that_ended_at_once_leaves_the_heads_keys_for_the_next(model, g
     assert reply.drafted
     ((sequence, guesses),) = guessed.items()
     assert max(shortfalls(model, sequence.token_ids, {}, guesses)) < 0.002
+
+
+def test_it_guesses_only_common_tokens_while_the_answer_has_those(model, guessed, monkeypatch):
+    monkeypatch.setattr(drafting, "COMMON_PART", 0.25)
+    with Engine(model.folder, **EXACT) as engine:
+        for favoured in (range(10, 70), range(100, 160)):
+            engine.generate([7], **OBSERVED | {"logit_bias": dict.fromkeys(favoured, 100)})
+    (sequence, common), (_, others) = guessed.items()
+    count = math.ceil(tiny.VOCAB / 4)
+    assert max(shortfalls(model, sequence.token_ids, {}, common, count)) < 0.002
+    assert any(token >= count for _, tokens in others for token in tokens)
 
 
 def test_a_head_that_fails_harms_no_answer(model, guessed, monkeypatch, caplog):

@@ -95,6 +95,13 @@ def test_a_row_does_not_depend_on_its_batch(native, precision):
     assert torch.equal(together, torch.cat(apart))
 
 
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_a_view_gives_the_first_outputs(native, precision):
+    (matrix,), x = pack_for([native], 200, 70, precision), torch.randn(3, 70)
+    first = native.linear(x, native.first_outputs(matrix, 75))
+    assert torch.equal(first, native.linear(x, matrix)[:, :75])
+
+
 @pytest.mark.parametrize("inputs", [1, 2, 1000, 50_000])
 def test_int16_sums_cannot_overflow(native, inputs):
     """A row times itself is the largest sum. Each factor is off by half a step at most."""

@@ -5,13 +5,14 @@ last row of a reused prefix may be of another prompt. That can only make a guess
 """
 
 from collections import abc
+from math import ceil
 
 import numpy as np
 
 from inlaid.execution.executor import Step
 from inlaid.layers.decoder import BareDecoder, Batch, Decoder
 from inlaid.layers.draft_head import DraftHead
-from inlaid.ops import Buffer
+from inlaid.ops import Buffer, ExactRows
 from inlaid.scheduling.scheduler import STEP_TOKENS, Chunk
 from inlaid.scheduling.sequence import Sequence, positions_of
 
@@ -19,10 +20,20 @@ Pages = abc.Mapping[
     Chunk, abc.Sequence[int]
 ]  # The chunks of one pass, each with its sequence's pages.
 
+# Most of a guess's time goes to the vocabulary, and BPE numbers the commonest tokens first. So only
+# the first part is scored, unless an answer's recent tokens often lie beyond it.
+COMMON_PART = 0.25
+RECENT_TOKENS, MOST_UNCOMMON = 32, 0.15
+
 
 class DraftRunner:
     def __init__(self, decoder: Decoder, head: DraftHead, pages: int) -> None:
         self._decoder, self._head, self._ops = decoder, head, decoder.ops
+        assert decoder.head
+        self._all = decoder.head, decoder.exact_head
+        count, exact = ceil(COMMON_PART * decoder.choices), decoder.exact_head
+        exact = exact and ExactRows(exact.table[:count], exact.scale)
+        self._common = self._ops.first_outputs(decoder.head, count), exact
         self._cache = head.layer.new_cache(pages, 0)
         self._metadata = self._ops.new_metadata()
         # One buffer serves every step, since a replay writes where its recording did.
@@ -46,17 +57,25 @@ class DraftRunner:
         last, self._last = self._last, None
         if not last or not (caught_up := self._catch_up(*last, wanted)):
             return {}
-        (chunks, x), ops, decoder = caught_up, self._ops, self._decoder
-        assert decoder.head
+        (chunks, x), ops = caught_up, self._ops
+        is_common = all(self._is_common(chunk.sequence) for chunk in chunks)
+        vocabulary, exact = self._common if is_common else self._all
         rounds: list[list[int]] = []
         for _ in range(depth):
             if rounds:  # The head's own state now stands in for the decoder's.
                 chunks = [Chunk(sequence, end, end + 1) for sequence, _, end in chunks]
                 pages = {chunk: chunk.sequence.pages for chunk in chunks}
                 x = self._run(pages, ops.norm(x, self._head.norm), self._embed(rounds[-1]), None)
-            logits = ops.logits(x, decoder.head, self._head.norm, decoder.exact_head)
+            logits = ops.logits(x, vocabulary, self._head.norm, exact)
             rounds.append(ops.download(logits).argmax(axis=1).tolist())
         return {chunk.sequence: [own[i] for own in rounds] for i, chunk in enumerate(chunks)}
+
+    def _is_common(self, sequence: Sequence) -> bool:
+        recent = sequence.token_ids[
+            len(sequence.token_ids) - min(sequence.generated, RECENT_TOKENS) :
+        ]
+        uncommon = sum(token >= self._common[0].outputs for token in recent)
+        return uncommon <= MOST_UNCOMMON * len(recent)
 
     def _catch_up(
         self, step: Step, chunks: list[Chunk], wanted: abc.Container[Sequence]

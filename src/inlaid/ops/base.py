@@ -96,6 +96,10 @@ class Ops(ABC, Generic[B]):
         """Fill `shape` with exported arrays, which are used where they lie."""
         raise NotImplementedError
 
+    def first_outputs(self, matrix: Matrix, count: int) -> Matrix:
+        """A view of a matrix that is not gated, without its later outputs and its adapters."""
+        raise NotImplementedError
+
     # Layout and elementwise ops, for what lies between the products.
 
     @abstractmethod

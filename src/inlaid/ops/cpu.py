@@ -141,6 +141,10 @@ class KernelOps(Ops[B]):
     def restore(self, shape: Matrix, arrays: Sequence[NDArray[Any]]) -> Matrix:
         return self._new_matrix(shape, arrays[1:], arrays[0])
 
+    def first_outputs(self, matrix: Matrix, count: int) -> Matrix:
+        words, *tables = self._exports[matrix]
+        return self._new_matrix(replace(matrix, outputs=count, updates={}), tables, words)
+
     def empty(self, *shape: int) -> B:
         return self._wrap(self._pool.floats(shape))
 
@@ -433,7 +437,7 @@ class KernelOps(Ops[B]):
             coding = levels, group_of, int(groups), bool(has_zeros)
         precision, sizes = _native.Precision[shape.precision], (shape.outputs, shape.inputs)
         packed = _native.Matrix(self._isa, precision, *sizes, shape.gated, coding)
-        words = self._arena.take(packed.words) if words is None else words
+        words = self._arena.take(packed.words) if words is None else words[: packed.words]
         packed.attach(words)
         self._exports[matrix := replace(shape, packed=packed)] = [words, *tables]
         return matrix
