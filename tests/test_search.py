@@ -50,7 +50,7 @@ def test_embed_saves_rows_and_says_what_they_are(run, siglip):
     listing = json.loads(Path("o/v.rows.json").read_text())
     assert listing["rows"] == [*({"path": path} for path in PATHS), {"text": "hi"}]
     assert (status, out.splitlines()[2]) == (0, "2\tphotos/deep/c\\td.png")
-    assert "skipped photos/notes.txt" in err
+    assert "skipped photos/notes.txt: is a text file, not an image, audio or video\n" in err
     assert "skipped 'xxx" in err
 
 
@@ -94,6 +94,13 @@ def test_unreadable_files_are_reported_and_skipped(run):
     assert set(found) == set(PATHS)
     for name in ("cut.png", "empty.jpg", "gone.jpg", "pipe"):
         assert f"skipped photos/{name}: " in err
+
+
+def test_a_skipped_text_or_pdf_points_to_places(run):
+    Path("photos/a; b.txt").write_text("A cat")
+    tiny.picture(20, 20).save("photos/c.pdf")
+    _, err = searched(run, "cat")
+    assert err.count("not an image, audio or video; --places searches PDFs, and texts") == 2
 
 
 def test_a_kill_loses_nothing(run, siglip):

@@ -9,6 +9,14 @@ class InputError(InlaidError):
     """The caller's input is at fault: a file, a message or an option."""
 
 
+class TextForMedia(InputError):
+    """A text or a PDF stands where media is wanted. The remedy is for one who writes a prompt."""
+
+    @property
+    def without_remedy(self) -> str:
+        return str(self).rpartition("; ")[0]
+
+
 class CheckpointError(InlaidError):
     """A model cannot be found, read or run as published."""
 

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass
+from functools import partial
 from itertools import islice, takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -93,8 +94,11 @@ def search(
 
     from inlaid.search import VectorStore, default_location, files_under, rank
     from inlaid.search.places import Finder
+    from inlaid.search.places.extraction import TEXT_SUFFIXES
     from inlaid.search.places.models import Models
 
+    remedy = f"--places searches PDFs, and texts that end in {', '.join(TEXT_SUFFIXES)}"
+    skip = partial(note_skipped, for_text=remedy)
     with ExitStack() as stack:
 
         def load(name: str, ability: str) -> "Service":
@@ -107,9 +111,9 @@ def search(
         models = Models(load, model, *others, asdict(vector_flags), asdict(media_flags))
         key = "" if place_flags.places else models.sight.key
         store = stack.enter_context(closing(VectorStore(index or default_location(), key)))
-        paths = [path for path in files_under(folder, note_skipped) if not store.owns(path)]
+        paths = [path for path in files_under(folder, skip) if not store.owns(path)]
         if place_flags.places:
-            finder = Finder(store, models, media_flags.open, note_skipped, _announce)
+            finder = Finder(store, models, media_flags.open, skip, _announce)
             with progress_bar():
                 matches = finder.find(wanted, paths)
             _print_places(islice(takewhile(lambda m: m.score >= least, matches), top), as_json)
@@ -117,7 +121,7 @@ def search(
             return
         with progress_bar():
             vector, embedder = models.sight.vector(wanted), models.sight.documents
-            ranking = rank(vector, paths, media_flags.open, embedder, store, note_skipped)
+            ranking = rank(vector, paths, media_flags.open, embedder, store, skip)
 
     for score, path in takewhile(lambda match: match[0] >= least, ranking.matches[:top]):
         if as_json:

@@ -12,6 +12,7 @@ from typing import TextIO
 
 from inlaid import progress
 from inlaid.cli.interrupts import cleaning_up
+from inlaid.errors import TextForMedia
 from inlaid.results import Delta, Reply
 
 # A model can be led to write escape sequences, which a terminal would obey.
@@ -27,8 +28,12 @@ def note_warning(line: str) -> None:
     note(f"inlaid: warning: {line}")
 
 
-def note_skipped(error: Exception) -> None:
-    note(f"inlaid: skipped {error}")
+def note_skipped(error: Exception, for_text: str = "") -> None:
+    """`for_text` is this command's remedy for a text or a PDF, if it has one."""
+    told = str(error)
+    if isinstance(error, TextForMedia):
+        told = "; ".join(filter(None, [error.without_remedy, for_text]))
+    note(f"inlaid: skipped {told}")
 
 
 def print_row(*cells: str) -> None:

@@ -26,9 +26,9 @@ RECOMMENDED = {
     defaults.EMBED_MODEL: Listing("picture search", ("embed",), _SEES, 778, 237),
     defaults.TEXT_MODEL: Listing("text search", ("embed",), ("text",), 87, 44),
     defaults.RERANK_MODEL: Listing("reranking", ("rerank",), ("text",), 87, 45),
-    "Qwen/Qwen3.5-2B": Listing("better answers", _TALKS, _SEES, 4340, 3770, has_run=False),
+    "Qwen/Qwen3.5-2B": Listing("better answers", _TALKS, _SEES, 4340, 3830, has_run=False),
     "google/gemma-4-E2B-it": Listing(
-        "better answers, sound", _TALKS, (*_SEES, "audio"), 9770, 4295, has_run=False
+        "better answers, sound", _TALKS, (*_SEES, "audio"), 9770, 4297, has_run=False
     ),
 }
 ALSO_RUN = (

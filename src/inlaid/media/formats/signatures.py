@@ -3,7 +3,7 @@
 import codecs
 import re
 
-from inlaid.errors import InputError
+from inlaid.errors import InputError, TextForMedia
 from inlaid.media.errors import damaged, input_error
 from inlaid.media.source import Content
 
@@ -42,10 +42,12 @@ def unreadable(content: Content, wanted: str, evidence: str | None = None) -> In
     head = content.read_at(0, 1024)
     for pattern, kind, remedy in _FOREIGN:
         if re.match(pattern, head, re.DOTALL):
-            return input_error(content.name, f"is {kind}, not {wanted}", remedy)
+            error = input_error(content.name, f"is {kind}, not {wanted}", remedy)
+            return TextForMedia(*error.args) if kind == "a PDF" else error
     if _is_text(head):
         remedy = "pass text as part of the prompt"
-        return input_error(content.name, f"is a text file, not {wanted}", remedy)
+        error = input_error(content.name, f"is a text file, not {wanted}", remedy)
+        return TextForMedia(*error.args)
     if evidence:
         return damaged(content.name, evidence)
     remedy = "convert it to a common one, such as PNG, WAV or MP4"
