@@ -16,9 +16,8 @@ from inlaid.ops import Buffer, ExactRows
 from inlaid.scheduling.scheduler import STEP_TOKENS, Chunk
 from inlaid.scheduling.sequence import Sequence, positions_of
 
-Pages = abc.Mapping[
-    Chunk, abc.Sequence[int]
-]  # The chunks of one pass, each with its sequence's pages.
+# The chunks of one pass, each with its sequence's pages.
+Pages = abc.Mapping[Chunk, abc.Sequence[int]]
 
 # Most of a guess's time goes to the vocabulary, and BPE numbers the commonest tokens first. So only
 # the first part is scored, unless an answer's recent tokens often lie beyond it.
@@ -71,9 +70,8 @@ class DraftRunner:
         return {chunk.sequence: [own[i] for own in rounds] for i, chunk in enumerate(chunks)}
 
     def _is_common(self, sequence: Sequence) -> bool:
-        recent = sequence.token_ids[
-            len(sequence.token_ids) - min(sequence.generated, RECENT_TOKENS) :
-        ]
+        tokens = sequence.token_ids
+        recent = tokens[len(tokens) - min(sequence.generated, RECENT_TOKENS) :]
         uncommon = sum(token >= self._common[0].outputs for token in recent)
         return uncommon <= MOST_UNCOMMON * len(recent)
 
