@@ -78,6 +78,13 @@ def test_thinking_and_two_calls_are_told_apart(engine, kind):
     assert (reply.reasoning, reply.text, arguments_of(reply)) == ("Hm.", "", [ARGUMENTS] * 2)
 
 
+def test_a_broken_character_stays_before_the_marker_that_follows_it(engine, kind):
+    written = THOUGHT[kind].replace("Hm.", "Hm\ufffd") + WRITTEN[kind].replace("007", "0\ufffd")
+    reply = dictated(engine, written, read_tools(TOOLS, None))
+    assert (reply.reasoning, reply.text) == ("Hm\ufffd", "")
+    assert arguments_of(reply) == [ARGUMENTS | {"code": "0\ufffd"}]
+
+
 def test_a_call_that_is_cut_off_comes_back_as_text(engine, kind):
     reply = dictated(engine, WRITTEN[kind][:60], read_tools(TOOLS, None))
     assert reply.tool_calls == []

@@ -11,7 +11,7 @@ BYTES = tiny.tokenizer().backend_tokenizer
 
 def pieces_of(tokenizer, token_ids):
     detokenizer = Detokenizer(tokenizer.decode)
-    return [*map(detokenizer.add, token_ids), detokenizer.pending()]
+    return [*map(detokenizer.add, token_ids), detokenizer.flush()]
 
 
 @given(st.lists(st.integers(0, tiny.VOCAB - 1), max_size=40))

@@ -16,7 +16,7 @@ class Detokenizer:
 
     def add(self, token_id: int) -> str:
         self._window.append(token_id)
-        fresh = self.pending()
+        fresh = self._pending()
         if not fresh and not self._decode([token_id, token_id]):
             self._window.pop()  # A control token, which leaves no trace.
             return ""
@@ -26,7 +26,13 @@ class Detokenizer:
         self._settled, self._settled_length = len(self._window), len(self._decode(self._window))
         return fresh
 
-    def pending(self) -> str:
+    def flush(self) -> str:
+        """The held text, where nothing can complete it: before a marker, and at the end."""
+        if text := self._pending():
+            del self._window[self._settled :]
+        return text
+
+    def _pending(self) -> str:
         return self._decode(self._window)[self._settled_length :]
 
 

@@ -141,9 +141,9 @@ class Request:
             reason = "stop"
         text = "" if is_end else self._detokenizer.add(token)
         if self._parser.awaits(marker := self._markers.get(token, "")):
-            text += marker
+            text += self._detokenizer.flush() + marker
         if reason:
-            text += self._detokenizer.pending()
+            text += self._detokenizer.flush()
         if count >= sampling.min_tokens:
             text, stop = self._stops.add(text)
             if stop:
