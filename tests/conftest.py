@@ -8,11 +8,15 @@ from types import SimpleNamespace
 
 import huggingface_hub.constants
 import pytest
+import torch
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 os.environ["INLAID_WEIGHT_CACHE"] = "off"  # Also for the processes that tests start.
+if not torch.cuda.is_available():
+    # Read when Triton is imported, which any test module can cause through transformers.
+    os.environ["TRITON_INTERPRET"] = "1"
 WAS_OFFLINE = huggingface_hub.constants.HF_HUB_OFFLINE
 
 

@@ -200,7 +200,7 @@ def test_a_pipe_that_is_not_asked_for_is_not_read(monkeypatch, capsys):
     reading, writing = os.pipe()
     with os.fdopen(reading) as stdin, os.fdopen(writing, "w"):
         monkeypatch.setattr(sys, "stdin", stdin)
-        _note_unread_stdin(["-"])
+        _note_unread_stdin(["-"], "give -")
         assert not capsys.readouterr().err
-        _note_unread_stdin([])
+        _note_unread_stdin([], "give -")
     assert "stdin is not read" in capsys.readouterr().err

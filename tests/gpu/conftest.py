@@ -1,14 +1,9 @@
 """With a GPU, the kernels run on it. Without one, they run in Triton's interpreter."""
 
-import os
-
 import pytest
 import torch
 
 from tests.gpu.pretend import Cuda
-
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"  # Read when Triton is imported.
 
 
 @pytest.fixture(autouse=True)
