@@ -16,7 +16,7 @@ class Detokenizer:
 
     def add(self, token_id: int) -> str:
         self._window.append(token_id)
-        fresh = self._pending()
+        fresh = self.pending()
         if not fresh and not self._decode([token_id, token_id]):
             self._window.pop()  # A control token, which leaves no trace.
             return ""
@@ -28,11 +28,11 @@ class Detokenizer:
 
     def flush(self) -> str:
         """The held text, where nothing can complete it: before a marker, and at the end."""
-        if text := self._pending():
+        if text := self.pending():
             del self._window[self._settled :]
         return text
 
-    def _pending(self) -> str:
+    def pending(self) -> str:
         return self._decode(self._window)[self._settled_length :]
 
 
