@@ -57,9 +57,11 @@ def race(args):
                         results[figure][name] += [value] if number else []
     if args.faster_whisper:
         model, recording = args.faster_whisper
+        peer = transcription.FasterWhisper, args.python, model, args.threads
         listeners = {
             report.OURS: (transcription.Inlaid, TRANSCRIBE_MODEL, args.threads),
-            "faster-whisper": (transcription.FasterWhisper, args.python, model, args.threads),
+            "faster-whisper": (*peer, ()),
+            "faster-whisper, batched": (*peer, (("batch_size", 8),)),
         }
         sides = alternate(list(listeners.values()), [recording] * (args.rounds + 1))
         for name, rounds in zip(listeners, sides, strict=True):
