@@ -136,3 +136,11 @@ def test_native_equals_torch(family):
         with family.open_engine(backend, "fp32") as engine:
             tables.append([table(reply) for reply in together(engine, family)[0]])
     assert max(largest_gap(*pair) for pair in zip(*tables, strict=True)) < 2e-4
+
+
+def test_recordings_keep_no_logits(engine):
+    """The memory plan counts the logits of one step, and there is a recording for each size."""
+    engine.chat("A short one", **SAMPLING)
+    runner = engine._core._runner
+    *_, (_, latest) = runner._executor._recordings.values()
+    assert latest().shape[1] == runner._spec.width != runner._spec.choices

@@ -122,6 +122,8 @@ class ModelExecutor:
             ops=self.ops,
         )
         with self.ops.adapting(step.adapters):
+            if step.work == "decode":
+                return decoder.head_rows(batch)
             if step.work == "alignment":
                 return decoder.alignment(batch)
             return decoder.states(batch) if step.work == "states" else decoder(batch)
@@ -136,7 +138,10 @@ class ModelExecutor:
         recorded, replay = self._recordings[key]
         for target, values in zip(recorded.inputs, step.inputs, strict=True):
             self.ops.copy(target, values)
-        return replay()
+        rows = replay()
+        # The head is not recorded, or each recording would keep rows as wide as the vocabulary.
+        with self.ops.adapting(step.adapters):
+            return self._model.decoder_for(step.decoder).logits(rows)
 
     def _recorded_rows(self) -> int:
         return sum(len(step.rows) for step, _ in self._recordings.values())

@@ -329,9 +329,19 @@ class BareDecoder:
         one head after another."""
         raise NotImplementedError
 
+    def head_rows(self, batch: Batch) -> Buffer:
+        """The rows of `batch.outputs`, as `logits` takes them."""
+        raise NotImplementedError
+
+    def logits(self, rows: Buffer) -> Buffer:
+        raise NotImplementedError
+
     def __call__(self, batch: Batch) -> Buffer:
         """The logits of `batch.outputs`."""
-        raise NotImplementedError
+        if not len(rows := self.head_rows(batch)):
+            return self.logits(rows)
+        with self.ops.adapting_rows(batch.wanted):
+            return self.logits(rows)
 
     def _through_layers(self, batch: Batch) -> Buffer:
         """Rows go from one pipeline stage to the next, and the outputs back to the first process.
@@ -421,16 +431,16 @@ class Decoder(BareDecoder):
         x = self._through_layers(batch)
         return self.ops.norm(x, self.norm) if len(x) else x
 
-    def __call__(self, batch: Batch) -> Buffer:
-        assert self.head
+    def head_rows(self, batch: Batch) -> Buffer:
         if batch.states is None:
-            x = self._through_layers(batch)
-        else:
-            x = self._through_layers(replace(batch, outputs=None))
-            self.ops.copy(batch.states, self.ops.norm(x, self.norm))
-            x = batch.wanted(x)
-        if not len(x):
+            return self._through_layers(batch)
+        x = self._through_layers(replace(batch, outputs=None))
+        self.ops.copy(batch.states, self.ops.norm(x, self.norm))
+        return batch.wanted(x)
+
+    def logits(self, rows: Buffer) -> Buffer:
+        assert self.head
+        if not len(rows):
             return self.ops.empty(0, self.choices)
-        with self.ops.adapting_rows(batch.wanted):
-            logits = self.ops.logits(x, self.head, self.norm, self.exact_head)
+        logits = self.ops.logits(rows, self.head, self.norm, self.exact_head)
         return self.ops.soft_cap(logits, cap) if (cap := self.config.logit_cap) else logits
