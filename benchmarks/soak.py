@@ -388,7 +388,7 @@ def main():
     parser.add_argument("photo", type=Path)
     parser.add_argument("video", type=Path)
     parser.add_argument("--model", default=CHAT_MODEL)
-    parser.add_argument("--memory", default="520MiB", help="the server's budget")
+    parser.add_argument("--memory", default="585MiB", help="a budget with room for 64 answers")
     parser.add_argument("--requests", type=int, default=2000)
     parser.add_argument("--clients", type=int, default=32)
     parser.add_argument("--seconds", type=float, default=1200, help="fail after this long")

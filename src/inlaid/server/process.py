@@ -19,7 +19,7 @@ from inlaid.server.settings import Settings
 
 def run(settings: Settings, create: Callable[[Settings], FastAPI]) -> None:
     """Serve until SIGTERM or Ctrl-C, and then finish the requests under way."""
-    _return_large_blocks()
+    _keep_the_heap_small()
     # Bound first, so that a taken port is reported at once; it listens only once the models are in.
     with _bind(settings.host, settings.port) as listener:
         app = create(settings)
@@ -49,11 +49,13 @@ def run(settings: Settings, create: Callable[[Settings], FastAPI]) -> None:
         server.run([listener])
 
 
-def _return_large_blocks() -> None:
-    """Make glibc return freed blocks of a picture's size, which each thread would else keep."""
+def _keep_the_heap_small() -> None:
+    """glibc gives each thread a heap, which keeps what it frees. Make all share one, and return
+    freed blocks of a picture's size."""
     if sys.platform == "linux" and platform.libc_ver()[0] == "glibc":
-        mmap_threshold = -3
-        ctypes.CDLL(None).mallopt(mmap_threshold, 256 << 10)
+        mallopt, mmap_threshold, arena_max = ctypes.CDLL(None).mallopt, -3, -8
+        mallopt(mmap_threshold, 256 << 10)
+        mallopt(arena_max, 1)
 
 
 def _bind(host: str, port: int) -> socket.socket:
