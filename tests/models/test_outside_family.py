@@ -115,3 +115,20 @@ def test_three_axes_deepstack_and_a_decode_hook(llama, folder, backend, step_tok
     for reply in replies:
         expected = stepped_by_hand(llama.reference, before, after, reply.token_ids, 9)
         assert largest_gap(table(reply), expected) < 2e-4
+
+
+def test_a_decoder_that_makes_its_own_logits_does_so_in_every_step(
+    llama, llama_copy, backend, monkeypatch
+):
+    class Sharpened(Decoder):
+        def __call__(self, batch):
+            return self.ops.scale(super().__call__(batch), 2)
+
+    monkeypatch.setattr(Llama, "build", lambda self, w: Model(Sharpened(w, self.config), {}))
+    prompt = tiny.token_ids(11, 1)
+    with Engine(llama_copy, precision="fp32", device="cpu") as engine:
+        reply = engine.generate(prompt, **OBSERVED)
+    with torch.no_grad():
+        logits = llama.reference(torch.tensor([prompt + reply.token_ids[:-1]])).logits[0]
+    assert len(reply.token_ids) > 1
+    assert largest_gap(table(reply), (2 * logits[len(prompt) - 1 :]).log_softmax(-1)) < 2e-4

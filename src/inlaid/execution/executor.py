@@ -122,7 +122,7 @@ class ModelExecutor:
             ops=self.ops,
         )
         with self.ops.adapting(step.adapters):
-            if step.work == "decode":
+            if step.work == "decode" and decoder.has_separate_head:
                 return decoder.head_rows(batch)
             if step.work == "alignment":
                 return decoder.alignment(batch)
@@ -138,10 +138,13 @@ class ModelExecutor:
         recorded, replay = self._recordings[key]
         for target, values in zip(recorded.inputs, step.inputs, strict=True):
             self.ops.copy(target, values)
+        decoder = self._model.decoder_for(step.decoder)
+        if not decoder.has_separate_head:
+            return replay()
         rows = replay()
         # The head is not recorded, or each recording would keep rows as wide as the vocabulary.
         with self.ops.adapting(step.adapters):
-            return self._model.decoder_for(step.decoder).logits(rows)
+            return decoder.logits(rows)
 
     def _recorded_rows(self) -> int:
         return sum(len(step.rows) for step, _ in self._recordings.values())

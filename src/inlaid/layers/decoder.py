@@ -329,6 +329,11 @@ class BareDecoder:
         one head after another."""
         raise NotImplementedError
 
+    @property
+    def has_separate_head(self) -> bool:
+        """Whether a call is `head_rows` and then `logits`. A family may override it as a whole."""
+        return type(self).__call__ is BareDecoder.__call__
+
     def head_rows(self, batch: Batch) -> Buffer:
         """The rows of `batch.outputs`, as `logits` takes them."""
         raise NotImplementedError
